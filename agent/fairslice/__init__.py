@@ -1,0 +1,1 @@
+"""Share NVIDIA GPUs between containers. The command line is the interface: every module here is private."""

@@ -1,0 +1,1 @@
+"""Decisions only. Nothing here does I/O or reads a clock: time is an argument."""

@@ -1,0 +1,1 @@
+"""The adapter for the NVIDIA driver, and the only home of pynvml."""

@@ -1,0 +1,1 @@
+"""The adapter for the API server, and the only home of the Kubernetes client."""

@@ -1,0 +1,1 @@
+"""The adapter for the kubelet, and the only home of its gRPC APIs."""

@@ -1,0 +1,1 @@
+"""The simulated GPU and the demo. Nothing that enforces imports this."""

@@ -1,0 +1,92 @@
+"""Builds the C libraries and the gRPC stubs into the package.
+
+pip runs this as a hatchling hook. In a checkout, `python hatch_build.py [PART...]` rebuilds in place.
+`CC` names another compiler than zig's; `CFLAGS` adds flags.
+"""
+
+import os
+import platform
+import shlex
+import subprocess
+import sys
+from collections.abc import Callable, Iterable
+from importlib.metadata import distribution
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+ROOT = Path(__file__).resolve().parent
+SOURCES = ROOT / "agent/native"
+PACKAGE = ROOT / "agent/fairslice"
+
+FLAGS = ["-std=gnu11", "-D_GNU_SOURCE", "-O2", "-Wall", "-Wextra", "-Wshadow", "-fPIC", "-fvisibility=hidden"]
+
+
+def compiler() -> list[str]:
+    if chosen := os.environ.get("CC"):
+        return shlex.split(chosen)
+    # The interposer loads into users' images, so it must need no newer glibc than the oldest of them.
+    return [sys.executable, "-m", "ziglang", "cc", "-target", f"{platform.machine()}-linux-gnu.2.17"]
+
+
+def nvidia_includes() -> list[str]:
+    """Flags that find NVIDIA's headers in its own wheels. Their licence keeps them out of this tree."""
+    flags = []
+    for wheel, header in [("nvidia-cuda-runtime", "cuda.h"), ("nvidia-nvml-dev", "nvml.h")]:
+        found = next(file for file in distribution(wheel).files or [] if file.name == header)
+        flags += ["-isystem", str(Path(found.locate()).parent)]
+    return flags
+
+
+def link_library(name: str, sources: Iterable[Path], *flags: str) -> None:
+    output = PACKAGE / "_native" / name
+    output.parent.mkdir(parents=True, exist_ok=True)
+    # Renamed into place: overwriting a library crashes the processes that have it mapped.
+    draft = output.with_name(f".{os.getpid()}.{output.name}")
+    command = [*compiler(), *FLAGS, *shlex.split(os.environ.get("CFLAGS", "")), *nvidia_includes()]
+    command += ["-shared", f"-Wl,-soname,{output.name}", *flags, *map(str, sorted(sources))]
+    subprocess.run([*command, "-o", str(draft), "-ldl", "-lpthread"], check=True)
+    draft.replace(output)
+
+
+def build_interposer() -> None:
+    link_library("libfairslice.so", (SOURCES / "interposer").glob("*.c"), "-Wl,-z,nodelete")
+
+
+def build_simgpu() -> None:
+    shared = list((SOURCES / "simgpu").glob("*.c"))
+    for name, folder in [("libcuda.so.1", "cuda"), ("libnvidia-ml.so.1", "nvml")]:
+        # Without -Bsymbolic, cuGetProcAddress would hand out an interposer's exports as the driver's own.
+        link_library(f"simgpu/{name}", [*shared, *(SOURCES / "simgpu" / folder).glob("*.c")], "-Wl,-Bsymbolic")
+
+
+def build_protos() -> None:
+    (PACKAGE / "_proto").mkdir(exist_ok=True)
+    (PACKAGE / "_proto/__init__.py").touch()
+    outputs = [f"--{kind}_out=agent" for kind in ("python", "pyi", "grpc_python")]
+    protos = sorted(f"protos/{path.name}" for path in (ROOT / "protos").glob("*.proto"))
+    protoc = [sys.executable, "-m", "grpc_tools.protoc", "-Ifairslice/_proto=protos"]
+    subprocess.run([*protoc, *outputs, *protos], check=True, cwd=ROOT)
+
+
+PARTS: dict[str, Callable[[], None]] = {
+    "protos": build_protos,
+    "interposer": build_interposer,
+    "simgpu": build_simgpu,
+}
+
+
+class BuildHook(BuildHookInterface):  # type: ignore[type-arg]
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        for build in PARTS.values():
+            build()
+        # The libraries do not link to Python, so one wheel serves every Python version.
+        system = "linux" if os.environ.get("CC") else "manylinux2014"
+        build_data["pure_python"] = False
+        build_data["tag"] = f"py3-none-{system}_{platform.machine()}"
+
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or PARTS:
+        PARTS[part]()
