@@ -1,0 +1,44 @@
+"""Sizes and times, and how people write them."""
+
+import math
+import re
+from decimal import Decimal
+
+from fairslice.core.errors import InputError, quoted
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+# The kubelet stores slice IDs across upgrades, so their size can never change.
+SLICE_BYTES = 256 * MIB
+
+US = 1_000
+MS = 1_000_000
+SECOND = 1_000_000_000
+
+_QUANTITY = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20}) *(?:([KMGTk])(i?)B?)?")
+
+
+def parse_bytes(text: str) -> int:
+    """Read a size the way Kubernetes does (`512Mi`, `1.5Gi`, `2G`), with or without a final `B`."""
+    match = _QUANTITY.fullmatch(text.strip())
+    if not match:
+        raise InputError(f"{quoted(text)} is not a size: write it like 512Mi or 4Gi")
+    number, prefix, binary = match.groups()
+    power = "KMGT".index(prefix.upper()) + 1 if prefix else 0
+    size_bytes: int = math.ceil(Decimal(number) * (1024 if binary else 1000) ** power)
+    if size_bytes < MIB:
+        # Almost always a forgotten unit. Rounding it up to a slice would hide the mistake.
+        raise InputError(f"{quoted(text)} is less than 1Mi: give a size with its unit, like 512Mi or 4Gi")
+    return size_bytes
+
+
+def format_bytes(size_bytes: int) -> str:
+    if size_bytes >= GIB:
+        return f"{round(size_bytes / GIB, 2):g}Gi"
+    return f"{round(size_bytes / MIB, 1):g}Mi"
+
+
+def slices_for(size_bytes: int) -> int:
+    """The fewest slices that hold this much."""
+    return -(-size_bytes // SLICE_BYTES)
