@@ -1,0 +1,1 @@
+"""Tools for working on fairslice. None of this ships."""

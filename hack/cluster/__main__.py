@@ -1,0 +1,55 @@
+"""The test cluster for people: `python -m hack.cluster up`."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+
+from hack.cluster import control_plane, images, tools
+from hack.cluster.agent import Agent
+from hack.cluster.cluster import running_cluster
+
+
+@click.group()
+def main() -> None:
+    """A real Kubernetes in private namespaces."""
+    if obstacle := tools.obstacle():
+        raise click.UsageError(obstacle)
+
+
+@main.command()
+def build() -> None:
+    """Build the images, and print the path of their archive."""
+    click.echo(images.build(images.AGENT, images.TENANT))
+
+
+@main.command()
+@click.option("--simulate", metavar="CARDS", help="Install fairslice, on simulated GPUs such as 2x16Gi.")
+@click.argument("command", nargs=-1)
+def up(simulate: str | None, command: tuple[str, ...]) -> None:
+    """Start the cluster and run COMMAND, or a shell, on its node. The cluster ends when that does."""
+    click.echo("Building the images...", err=True)
+    archive = images.build(images.TENANT, *([images.AGENT] if simulate else []))
+    click.echo("Starting the cluster...", err=True)
+    with running_cluster(archive) as cluster:
+        if simulate:
+            Agent(cluster).install(simulate)
+        click.echo(f"Ready. Pods can use the image {images.TENANT}.", err=True)
+        environment = {
+            "KUBECONFIG": control_plane.KUBECONFIG,
+            "PS1": r"test-cluster:\w\$ ",
+            "TERM": os.environ.get("TERM", "dumb"),
+        }
+        if not command:
+            command = ("bash", "--norc")
+            # From here on, Ctrl-C is meant for what runs in the shell.
+            signal.signal(signal.SIGINT, lambda *_: None)
+        inside = cluster.sandbox.command("env", f"--chdir={Path.cwd()}", *command, env=environment)
+        sys.exit(subprocess.run(inside).returncode)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""The images that tests run, built with no registry from a Debian made on the spot."""
+
+import hashlib
+import platform
+import time
+from pathlib import Path
+
+from hack.cluster import tools
+from hack.cluster.podman import BUILD_TIMEOUT_S, FOLDER, Podman, sandboxed_podman
+
+# Debian with Python. Left to itself it sleeps, so it also serves as the pause image.
+BASE = "localhost/fairslice-base:test"
+AGENT = "localhost/fairslice:test"
+TENANT = "localhost/fairslice-tenant:test"
+
+CONTEXTS = {AGENT: tools.CHECKOUT, TENANT: Path(__file__).with_name("tenant")}
+CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
+
+# Another checkout that shares the cache may be about to load an archive younger than this.
+KEEP_ARCHIVES_S = 3600
+KEEP_UNUSED_LAYERS = "168h"
+
+
+def build(*names: str) -> Path:
+    """Brings these images up to date with the checkout. Returns an archive of them and of BASE."""
+    with sandboxed_podman(host_network=True) as podman:
+        _build_base(podman)
+        for name in names:
+            podman.build(name, CONTEXTS[name], BASE)
+        podman("image", "prune", "--force", f"--filter=until={KEEP_UNUSED_LAYERS}")
+        return _save(podman, [BASE, *names])
+
+
+def _build_base(podman: Podman) -> None:
+    tarball = "/run/tmp/base.tar"
+    bootstrap = [
+        "mmdebstrap",
+        "--variant=apt",
+        "--include=python3,python3-venv",
+        "--dpkgopt=path-exclude=/usr/share/doc/*",
+        "--dpkgopt=path-exclude=/usr/share/locale/*",
+        "--dpkgopt=path-exclude=/usr/share/man/*",
+        # pip must trust in a build what it trusts on the host, which may be behind a proxy.
+        f"--customize-hook=upload {CERTIFICATES} {CERTIFICATES}",
+        platform.freedesktop_os_release()["VERSION_CODENAME"],
+        tarball,
+    ]
+    settings = [
+        "--change=ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+        f"--change=ENV PIP_CERT={CERTIFICATES}",
+        '--change=CMD ["sleep", "infinity"]',
+    ]
+    recipe = _digest(*bootstrap, *settings, Path(CERTIFICATES).read_text())
+    if not podman("images", "--quiet", f"--filter=reference={BASE}", f"--filter=label=recipe={recipe}"):
+        podman.sandbox.run(*bootstrap, timeout_s=BUILD_TIMEOUT_S)
+        podman("import", *settings, f"--change=LABEL recipe={recipe}", tarball, BASE)
+
+
+def _save(podman: Podman, names: list[str]) -> Path:
+    archive = FOLDER / f"{_digest(podman('image', 'inspect', '--format={{.Id}}', *names))}.tar"
+    if not archive.exists():
+        draft = FOLDER / "draft.tar"
+        draft.unlink(missing_ok=True)
+        podman("save", "--multi-image-archive", f"--output={draft}", *names)
+        draft.rename(archive)
+    archive.touch()
+    for other in FOLDER.glob("*.tar"):
+        if other.stat().st_mtime < time.time() - KEEP_ARCHIVES_S:
+            other.unlink()
+    return archive
+
+
+def _digest(*texts: str) -> str:
+    return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:16]
