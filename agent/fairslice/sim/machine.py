@@ -1,0 +1,236 @@
+"""A simulated machine: a folder laid out like a driver root, which any number of processes can share.
+
+Programs use it through `libcuda.so.1` and `libnvidia-ml.so.1`. This module builds one, reads what really
+happened on it, and makes it fail.
+"""
+
+import filecmp
+import re
+import shutil
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from fairslice.core.errors import InputError
+from fairslice.core.units import MIB, parse_bytes
+from fairslice.sim import ledger
+
+DRIVER_LIBRARIES = ("libcuda.so.1", "libnvidia-ml.so.1")
+
+# Short names for `fail_nvml`, each for the calls whose names begin so.
+NVML_CALL_KINDS = {
+    "all": "nvml",
+    "handle": "nvmlDeviceGetHandleBy",
+    "memory": "nvmlDeviceGetMemoryInfo",
+    "processes": "nvmlDeviceGetComputeRunningProcesses",
+    "utilization": "nvmlDeviceGetUtilizationRates",
+    "events": "nvmlDeviceRegisterEvents",
+}
+
+
+@dataclass(frozen=True)
+class Card:
+    memory_bytes: int
+    reserved_bytes: int = 256 * MIB  # kept by the driver
+    context_bytes: int = 300 * MIB  # taken by each CUDA context
+    name: str = "Simulated GPU"
+    mig: bool = False
+    minor: int | None = None  # of its device file; by default its index
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.reserved_bytes < self.memory_bytes < 2**50:
+            raise InputError(
+                f"a card of {self.memory_bytes} bytes is impossible: it must be larger than the driver's "
+                f"reserve of {self.reserved_bytes} bytes and smaller than 1Pi, like 16Gi"
+            )
+        if self.context_bytes < 0:
+            raise InputError(f"a context cannot take {self.context_bytes} bytes")
+        if len(self.name.encode()) > ledger.MAX_NAME_BYTES:
+            raise InputError(f"the card name {self.name!r} is longer than {ledger.MAX_NAME_BYTES} bytes")
+
+
+class ProcessUse(NamedTuple):
+    pid: int  # in the caller's namespace; 0 if unknown there
+    alive: bool
+    memory_bytes: int
+    peak_memory_bytes: int
+    busy_ns: int
+    kernels_done: int
+    queued_ns: int
+    longest_wait_ns: int  # the longest that its queued work waited for a slice
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    now_ns: int
+    busy_ns: int  # useful time, without the cost of switching
+    used_bytes: int  # without the driver's reserve
+    processes: list[ProcessUse]  # the last 256 to die, then the living
+
+    def process(self, pid: int) -> ProcessUse:
+        """The latest process with this PID. Raises KeyError if none has used the card."""
+        return {process.pid: process for process in self.processes}[pid]
+
+
+def parse_cards(text: str) -> list[Card]:
+    """Reads a list such as `2x16Gi,1x24Gi` or `16Gi`."""
+    cards: list[Card] = []
+    for group in text.split(","):
+        match = re.fullmatch(r"\s*(?:([0-9]{1,9})x)?([^x\s]+)\s*", group)
+        if not match:
+            raise InputError(f"{group!r} does not describe cards: write COUNTxSIZE, like 2x16Gi")
+        count = int(match[1] or 1)
+        if count == 0:
+            raise InputError(f"{group!r} asks for no cards: the count must be at least 1")
+        _check_count(len(cards) + count)
+        cards += [Card(parse_bytes(match[2]))] * count
+    return cards
+
+
+class Machine:
+    def __init__(self, root: Path | str) -> None:
+        self.root = Path(root).resolve()
+        self.library_dir = self.root / "lib"
+        self._ledger = ledger.Ledger(self.root / "dev/nvidiactl")
+        self.uuids = [f"GPU-{uuid.UUID(bytes=bytes(spec.uuid))}" for spec in self._ledger.specs()]
+        self._pids_by_serial: dict[int, dict[int, int]] = {}
+
+    @classmethod
+    def create(cls, root: Path | str, cards: Sequence[Card]) -> Self:
+        """Builds a machine at `root`. One that is there with the same cards goes on undisturbed."""
+        root = Path(root).resolve()
+        _check_count(len(cards))
+        specs = [_spec(root, index, card) for index, card in enumerate(cards)]
+        if len({spec.minor for spec in specs}) < len(specs):
+            raise InputError("two cards have the same minor number")
+        control = root / "dev/nvidiactl"
+        if control.exists() and not control.is_file():
+            raise InputError(f"{control} is a real device: choose another folder for the simulated machine")
+        for folder in (root / "lib", root / "dev"):
+            folder.mkdir(parents=True, exist_ok=True)
+            folder.chmod(0o755)
+        _install_libraries(root / "lib")
+        _install_devices(root / "dev", specs)
+        return cls(root)
+
+    def environment(self) -> dict[str, str]:
+        """The variables that make a program load this machine's driver."""
+        return {"LD_LIBRARY_PATH": str(self.library_dir)}
+
+    def snapshot(self, gpu: int = 0) -> Snapshot:
+        """The card's timeline, replayed to now."""
+        report = ledger.CardReport()
+        if not self._ledger.call("snapshot", self._checked(gpu), report):
+            raise TimeoutError(f"every observer's seat on simulated GPU {gpu} is taken")
+        rows = report.process_rows()
+        # A process that died in another namespace keeps the PID under which it was seen alive.
+        known = self._pids_by_serial.get(gpu, {})
+        pids = self._pids_by_serial[gpu] = {row[0]: row[1] or known.get(row[0], 0) for row in rows}
+        processes = [ProcessUse(pids[row[0]], bool(row[2]), *row[3:]) for row in rows]
+        return Snapshot(report.now_ns, report.busy_ns, report.used_bytes, processes)
+
+    def advance_clock(self, duration_ns: int = 0) -> None:
+        """Stops the machine's clock, if it is running, and moves it on by exactly this much."""
+        self._ledger.call("advance_clock", _unsigned(duration_ns))
+
+    def release_clock(self) -> None:
+        """Returns the machine to real time."""
+        self._ledger.call("release_clock")
+
+    def raise_xid(self, gpu: int, xid: int) -> None:
+        self._ledger.call("raise_xid", self._checked(gpu), _unsigned(xid))
+
+    def set_lost(self, gpu: int, lost: bool) -> None:
+        """Takes the card off the bus, or puts it back. It raises no Xid by itself."""
+        self._ledger.call("set_lost", self._checked(gpu), lost)
+
+    def fail_nvml(self, gpu: int, call: str, code: int) -> None:
+        """Makes calls on this card return an NVML error, until the same `call` is given code 0.
+
+        `call` is a key of `NVML_CALL_KINDS`, or the start of a function's name.
+        """
+        prefix = NVML_CALL_KINDS.get(call, call)
+        if not prefix.startswith("nvml"):
+            raise InputError(f"{call!r} is neither an NVML function nor one of {', '.join(NVML_CALL_KINDS)}")
+        if not self._ledger.call("fail_nvml", self._checked(gpu), prefix.encode(), _unsigned(code)):
+            raise InputError(f"simulated GPU {gpu} has too many NVML faults: clear one first")
+
+    def fail_allocations(self, gpu: int, count: int) -> None:
+        """The next `count` allocations on the card, by any process, find it out of memory."""
+        self._ledger.call("fail_allocations", self._checked(gpu), _unsigned(count))
+
+    def set_allocation_delay(self, seconds: float) -> None:
+        self._ledger.call("delay_allocations", _unsigned(round(seconds * 1e9)))
+
+    def set_nvml_delay(self, seconds: float) -> None:
+        """Makes NVML calls hang for this long. Setting 0 also frees those that are hanging."""
+        self._ledger.call("delay_nvml", _unsigned(round(seconds * 1e9)))
+
+    def _checked(self, gpu: int) -> int:
+        if not 0 <= gpu < len(self.uuids):
+            raise InputError(f"there is no simulated GPU {gpu}: this machine has {len(self.uuids)}")
+        return gpu
+
+
+def _unsigned(number: int) -> int:
+    if number < 0:
+        raise InputError(f"{number} cannot be negative")
+    return number
+
+
+def _check_count(count: int) -> None:
+    if not 1 <= count <= ledger.MAX_CARDS:
+        raise InputError(f"a simulated machine has 1 to {ledger.MAX_CARDS} cards, not {count}")
+
+
+def _spec(root: Path, index: int, card: Card) -> ledger.CardSpec:
+    return ledger.CardSpec(
+        memory_bytes=card.memory_bytes,
+        reserved_bytes=card.reserved_bytes,
+        context_bytes=card.context_bytes,
+        minor=index if card.minor is None else _unsigned(card.minor),
+        mig=card.mig,
+        uuid=tuple(uuid.uuid5(uuid.NAMESPACE_URL, f"{root.as_uri()}#{index}").bytes),
+        name=card.name.encode(),
+    )
+
+
+@contextmanager
+def _replacing(path: Path, mode: int) -> Iterator[Path]:
+    """Yields a draft that then takes the path's place. Processes that have the old file mapped keep it."""
+    draft = path.with_name(f".{uuid.uuid4().hex}.{path.name}")
+    try:
+        yield draft
+        draft.chmod(mode)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _install_libraries(folder: Path) -> None:
+    for name in DRIVER_LIBRARIES:
+        source, target = ledger.LIBRARIES / name, folder / name
+        if not (target.exists() and filecmp.cmp(source, target, shallow=False)):
+            with _replacing(target, 0o755) as draft:
+                shutil.copyfile(source, draft)
+
+
+def _install_devices(folder: Path, specs: list[ledger.CardSpec]) -> None:
+    devices = {folder / f"nvidia{spec.minor}" for spec in specs}
+    for path in folder.glob("nvidia[0-9]*"):
+        if path not in devices and path.is_file():
+            path.unlink()
+    for path in devices:
+        if not path.exists():
+            with _replacing(path, 0o666) as draft:
+                draft.touch()
+
+    control = folder / "nvidiactl"
+    with suppress(InputError):
+        if list(map(bytes, ledger.Ledger(control).specs())) == list(map(bytes, specs)):
+            return
+    with _replacing(control, 0o666) as draft:
+        ledger.format_ledger(draft, specs)

@@ -1,0 +1,163 @@
+/* The machine's back door, for sim/ledger.py: creates a ledger, reads it and injects faults.
+ * It is never installed beside the driver. Callers check card numbers, and make one call at a time. */
+#include <dlfcn.h>
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "../seat.h"
+
+#define EXPORT __attribute__((visibility("default")))
+
+/* These two are mirrored in sim/ledger.py. */
+struct process_report {
+    uint64_t serial, pid, alive;
+    uint64_t memory_bytes, peak_memory_bytes;
+    uint64_t busy_ns, kernels_done, queued_ns, longest_wait_ns;
+};
+
+struct card_report {
+    uint64_t now_ns, busy_ns, used_bytes, process_count;
+    struct process_report processes[REMEMBERED_DEPARTURES + MAX_LANES];
+};
+
+/* Makes an empty file a ledger. Returns 0 or an errno value. */
+EXPORT int simgpu_format(int fd, const struct card_spec *specs, uint32_t count) {
+    struct ledger_header header = {.magic = LEDGER_MAGIC, .version = LEDGER_VERSION, .card_count = count};
+    if (ftruncate(fd, (off_t)ledger_size(count)) != 0 || pwrite(fd, &header, sizeof header, 0) < 0)
+        return errno;
+    for (uint32_t i = 0; i < count; i++)
+        if (pwrite(fd, &specs[i], sizeof specs[i], (off_t)ledger_size(i)) < 0)
+            return errno;
+    return 0;
+}
+
+/* Returns NULL and sets errno on failure. */
+EXPORT struct ledger *simgpu_open(const char *path) {
+    struct ledger *ledger = malloc(sizeof *ledger);
+    int error = ledger ? ledger_open(ledger, path) : ENOMEM;
+    if (!error)
+        return ledger;
+    free(ledger);
+    errno = error;
+    return NULL;
+}
+
+EXPORT void simgpu_close(struct ledger *ledger) {
+    /* A process that also uses CUDA keeps the descriptor: closing it would end that process's lanes. */
+    void *cuda = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    if (cuda) {
+        dlclose(cuda);
+        ledger->fd = -1;
+    }
+    ledger_close(ledger);
+    free(ledger);
+}
+
+EXPORT uint32_t simgpu_describe(const struct ledger *ledger, struct card_spec specs[MAX_CARDS]) {
+    for (uint32_t i = 0; i < ledger->card_count; i++)
+        specs[i] = ledger->file->cards[i].spec;
+    return ledger->card_count;
+}
+
+static void report_lane(struct card_report *report, const struct lane *lane, pid_t pid, bool alive) {
+    report->processes[report->process_count++] = (struct process_report){
+        .serial = lane->serial,
+        .pid = pid > 0 ? (uint64_t)pid : 0,
+        .alive = alive,
+        .memory_bytes = alive ? lane->memory_bytes : 0,
+        .peak_memory_bytes = lane->peak_memory_bytes,
+        .busy_ns = lane->done_ns,
+        .kernels_done = lane->kernels_done,
+        .queued_ns = alive ? lane_queued_ns(lane) : 0,
+        .longest_wait_ns = lane->longest_wait_ns,
+    };
+}
+
+/* The kernel forgets a dead process's PID. The one that it wrote down holds only in its own namespace. */
+static pid_t remembered_pid(const struct lane *lane, uint32_t pid_namespace) {
+    return pid_namespace != 0 && lane->pid_namespace == pid_namespace ? (pid_t)lane->pid : 0;
+}
+
+EXPORT bool simgpu_snapshot(struct ledger *ledger, uint32_t gpu, struct card_report *report) {
+    static struct seat seat;
+    struct card *card = &ledger->file->cards[gpu];
+    if (!seat_observe(&seat, ledger, card))
+        return false;
+    const struct timeline *view = &seat.view;
+    report->now_ns = view->now_ns;
+    report->busy_ns = view->busy_ns;
+    report->used_bytes = view->used_bytes;
+    report->process_count = 0;
+
+    uint32_t pid_namespace = own_pid_namespace();
+    uint64_t forgotten = view->departures - min_u64(view->departures, REMEMBERED_DEPARTURES);
+    for (uint64_t ordinal = forgotten + 1; ordinal <= view->departures; ordinal++) {
+        const struct departure *record = &card->journal.departed[ordinal % REMEMBERED_DEPARTURES];
+        if (record->ordinal == ordinal)
+            report_lane(report, &record->lane, remembered_pid(&record->lane, pid_namespace), false);
+    }
+    for (uint32_t i = 0; i < view->lane_count; i++) {
+        pid_t pid = lane_pid(ledger, &view->lanes[i]);
+        report_lane(report, &view->lanes[i], pid < 0 ? remembered_pid(&view->lanes[i], pid_namespace) : pid,
+                    true);
+    }
+    return true;
+}
+
+/* Stops the clock if it is running, then moves it on. */
+EXPORT void simgpu_advance_clock(struct ledger *ledger, uint64_t duration_ns) {
+    ledger->file->held_clock_ns = ledger_now_ns(ledger) + duration_ns;
+}
+
+EXPORT void simgpu_release_clock(struct ledger *ledger) {
+    ledger->file->held_clock_ns = 0;
+}
+
+EXPORT void simgpu_raise_xid(struct ledger *ledger, uint32_t gpu, uint32_t xid) {
+    struct card *card = &ledger->file->cards[gpu];
+    for (bool written = false; !written;) {
+        uint64_t count = card->xid_count;
+        _Atomic uint64_t *entry = &card->xids[count % XID_HISTORY];
+        uint64_t old = *entry;
+        written = old >> 32 <= count && atomic_compare_exchange_strong(entry, &old, (count + 1) << 32 | xid);
+        /* Whoever wrote the entry may have died before counting it. */
+        atomic_compare_exchange_strong(&card->xid_count, &count, count + 1);
+    }
+}
+
+EXPORT void simgpu_set_lost(struct ledger *ledger, uint32_t gpu, bool lost) {
+    ledger->file->cards[gpu].lost = lost;
+}
+
+/* False if the card has no room for another fault. */
+EXPORT bool simgpu_fail_nvml(struct ledger *ledger, uint32_t gpu, const char *prefix, uint32_t code) {
+    struct nvml_fault *faults = ledger->file->cards[gpu].nvml_faults, *unused = NULL;
+    for (struct nvml_fault *fault = faults; fault < faults + MAX_NVML_FAULTS; fault++) {
+        if (strncmp(fault->prefix, prefix, sizeof fault->prefix - 1) == 0) {
+            fault->code = code;
+            return true;
+        }
+        if (fault->code == 0)
+            unused = fault;
+    }
+    if (unused) {
+        snprintf(unused->prefix, sizeof unused->prefix, "%s", prefix);
+        unused->code = code;
+    }
+    return unused || code == 0;
+}
+
+EXPORT void simgpu_fail_allocations(struct ledger *ledger, uint32_t gpu, uint32_t count) {
+    ledger->file->cards[gpu].failing_allocations = count;
+}
+
+EXPORT void simgpu_delay_allocations(struct ledger *ledger, uint64_t delay_ns) {
+    ledger->file->allocation_delay_ns = delay_ns;
+}
+
+EXPORT void simgpu_delay_nvml(struct ledger *ledger, uint64_t delay_ns) {
+    ledger->file->nvml_delay_ns = delay_ns;
+}

@@ -1,0 +1,107 @@
+/* What a device says about itself. */
+#include <stdio.h>
+#include <string.h>
+
+#include "device.h"
+
+#define ATTRIBUTE(name) [CU_DEVICE_ATTRIBUTE_##name]
+
+/* A plausible data-centre card. Whatever is not listed is 0, which for a feature means "absent". */
+static const int attributes[CU_DEVICE_ATTRIBUTE_MAX] = {
+    ATTRIBUTE(MULTIPROCESSOR_COUNT) = 100,
+    ATTRIBUTE(MAX_THREADS_PER_MULTIPROCESSOR) = 1536,
+    ATTRIBUTE(MAX_BLOCKS_PER_MULTIPROCESSOR) = 24,
+    ATTRIBUTE(MAX_THREADS_PER_BLOCK) = MAX_THREADS_PER_BLOCK,
+    ATTRIBUTE(MAX_BLOCK_DIM_X) = 1024,
+    ATTRIBUTE(MAX_BLOCK_DIM_Y) = 1024,
+    ATTRIBUTE(MAX_BLOCK_DIM_Z) = 64,
+    ATTRIBUTE(MAX_GRID_DIM_X) = INT32_MAX,
+    ATTRIBUTE(MAX_GRID_DIM_Y) = 65535,
+    ATTRIBUTE(MAX_GRID_DIM_Z) = 65535,
+    ATTRIBUTE(WARP_SIZE) = 32,
+    ATTRIBUTE(MAX_REGISTERS_PER_BLOCK) = 65536,
+    ATTRIBUTE(MAX_REGISTERS_PER_MULTIPROCESSOR) = 65536,
+    ATTRIBUTE(MAX_SHARED_MEMORY_PER_BLOCK) = 48 * KIB,
+    ATTRIBUTE(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN) = 99 * KIB,
+    ATTRIBUTE(MAX_SHARED_MEMORY_PER_MULTIPROCESSOR) = 100 * KIB,
+    ATTRIBUTE(TOTAL_CONSTANT_MEMORY) = 64 * KIB,
+    ATTRIBUTE(L2_CACHE_SIZE) = 48 * MIB,
+    ATTRIBUTE(MAX_PITCH) = INT32_MAX,
+    ATTRIBUTE(TEXTURE_ALIGNMENT) = 512,
+    ATTRIBUTE(CLOCK_RATE) = 1500000,
+    ATTRIBUTE(MEMORY_CLOCK_RATE) = 1500000,
+    ATTRIBUTE(GLOBAL_MEMORY_BUS_WIDTH) = 4096,
+    ATTRIBUTE(COMPUTE_CAPABILITY_MAJOR) = COMPUTE_MAJOR,
+    ATTRIBUTE(COMPUTE_CAPABILITY_MINOR) = COMPUTE_MINOR,
+    ATTRIBUTE(COMPUTE_PREEMPTION_SUPPORTED) = 1,
+    ATTRIBUTE(COOPERATIVE_LAUNCH) = 1,
+    ATTRIBUTE(STREAM_PRIORITIES_SUPPORTED) = 1,
+    ATTRIBUTE(UNIFIED_ADDRESSING) = 1,
+    ATTRIBUTE(CAN_MAP_HOST_MEMORY) = 1,
+    ATTRIBUTE(HOST_REGISTER_SUPPORTED) = 1,
+    ATTRIBUTE(MANAGED_MEMORY) = 1,
+    ATTRIBUTE(CONCURRENT_MANAGED_ACCESS) = 1,
+    ATTRIBUTE(MEMORY_POOLS_SUPPORTED) = 1,
+    ATTRIBUTE(VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) = 1,
+    ATTRIBUTE(HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) = 1,
+    ATTRIBUTE(HOST_NUMA_MEMORY_POOLS_SUPPORTED) = 1,
+};
+
+CUresult cuDeviceGet(CUdevice *handle, int ordinal) {
+    ENTER();
+    REQUIRE(handle);
+    FIND_DEVICE(ordinal);
+    *handle = device->ordinal;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice ordinal) {
+    ENTER();
+    REQUIRE(value && attribute > 0 && attribute < CU_DEVICE_ATTRIBUTE_MAX);
+    FIND_DEVICE(ordinal);
+    bool is_bus = attribute == CU_DEVICE_ATTRIBUTE_PCI_BUS_ID;
+    *value = is_bus ? (int)card_pci_bus(&ledger, device->card) : attributes[attribute];
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetName(char *name, int length, CUdevice ordinal) {
+    ENTER();
+    REQUIRE(name && length > 0);
+    FIND_DEVICE(ordinal);
+    snprintf(name, (size_t)length, "%s", device->card->spec.name);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetPCIBusId(char *bus_id, int length, CUdevice ordinal) {
+    ENTER();
+    REQUIRE(bus_id && length > 0);
+    FIND_DEVICE(ordinal);
+    snprintf(bus_id, (size_t)length, "0000:%02X:00.0", card_pci_bus(&ledger, device->card));
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice ordinal) {
+    ENTER();
+    REQUIRE(uuid);
+    FIND_DEVICE(ordinal);
+    memcpy(uuid->bytes, device->card->spec.uuid, sizeof uuid->bytes);
+    return CUDA_SUCCESS;
+}
+
+/* CUDA's total leaves out the driver's reserve; NVML's includes it. */
+CUresult cuDeviceTotalMem_v2(size_t *bytes, CUdevice ordinal) {
+    ENTER();
+    REQUIRE(bytes);
+    FIND_DEVICE(ordinal);
+    *bytes = card_usable_bytes(device->card);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceCanAccessPeer(int *can_access, CUdevice ordinal, CUdevice peer) {
+    ENTER();
+    REQUIRE(can_access);
+    FIND_DEVICE(ordinal);
+    TRY(device_find(peer, &device));
+    *can_access = 0;
+    return CUDA_SUCCESS;
+}

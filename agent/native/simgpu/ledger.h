@@ -1,0 +1,90 @@
+/* The file that is a simulated machine: its cards, their timelines and the faults asked of them.
+ * Every process maps it. Most of it is never touched, and so takes no disk. */
+#pragma once
+
+#include "timeline.h"
+
+#define LEDGER_MAGIC UINT64_C(0x5550474d49535346) /* "FSSIMGPU" */
+#define LEDGER_VERSION 1                          /* of every struct in the file */
+#define DRIVER_VERSION "620.00"
+
+enum {
+    MAX_CARDS = 16,
+    XID_HISTORY = 64,
+    MAX_NVML_FAULTS = 16,
+    COMPUTE_MAJOR = 9,
+    COMPUTE_MINOR = 0,
+    UUID_TEXT_SIZE = sizeof "GPU-00000000-0000-0000-0000-000000000000",
+};
+
+/* Mirrored in sim/ledger.py. */
+struct card_spec {
+    uint64_t memory_bytes, reserved_bytes, context_bytes;
+    uint32_t minor, mig;
+    uint8_t uuid[16];
+    char name[64];
+};
+
+struct nvml_fault {
+    char prefix[60]; /* of the names of the calls that fail */
+    _Atomic uint32_t code;
+};
+
+struct card {
+    struct card_spec spec;
+
+    _Atomic uint32_t lost;
+    _Atomic uint32_t failing_allocations;
+    _Atomic uint64_t xid_count;
+    _Atomic uint64_t xids[XID_HISTORY]; /* the ordinal, from 1, in the high half; the Xid in the low */
+    struct nvml_fault nvml_faults[MAX_NVML_FAULTS];
+
+    _Atomic uint64_t swept_ns; /* when someone last looked for dead processes */
+    _Atomic uint64_t head;     /* which draft is the card's timeline; see seat.h */
+    struct journal journal;
+    struct timeline drafts[2 * MAX_SEATS];
+};
+
+struct ledger_header {
+    uint64_t magic;
+    uint32_t version, card_count;
+};
+
+struct ledger_file {
+    struct ledger_header header;
+    _Atomic uint64_t last_serial;
+    _Atomic uint64_t held_clock_ns; /* 0 while the machine follows CLOCK_MONOTONIC */
+    _Atomic uint64_t allocation_delay_ns, nvml_delay_ns;
+    struct card cards[];
+};
+
+struct ledger {
+    struct ledger_file *file;
+    int fd;
+    uint32_t card_count;
+};
+
+static inline size_t ledger_size(uint32_t card_count) {
+    return sizeof(struct ledger_file) + card_count * sizeof(struct card);
+}
+
+static inline uint64_t card_usable_bytes(const struct card *card) {
+    return card->spec.memory_bytes - card->spec.reserved_bytes;
+}
+
+static inline unsigned card_pci_bus(const struct ledger *ledger, const struct card *card) {
+    return 0x10 + (unsigned)(card - ledger->file->cards);
+}
+
+/* Returns 0 or an errno value; EPROTO means that the file is not a ledger of this version. */
+int ledger_open(struct ledger *ledger, const char *path);
+/* Closing any descriptor of a file drops all the process's POSIX locks on it, and so ends its lanes. */
+void ledger_close(struct ledger *ledger);
+/* Opens the machine that this library is installed in, and lists the cards whose device files are in view.
+ * Returns their number, or -1 if there is no machine. */
+int ledger_discover(struct ledger *ledger, struct card *visible[MAX_CARDS]);
+
+uint64_t ledger_now_ns(const struct ledger *ledger);
+void card_uuid_text(const struct card *card, char text[UUID_TEXT_SIZE]);
+uint64_t monotonic_ns(void);
+void sleep_ns(uint64_t duration_ns);

@@ -1,0 +1,166 @@
+/* Readings taken from the timeline: memory, processes, utilisation, and the heat and power that follow. */
+#include <time.h>
+
+#include "session.h"
+
+enum {
+    IDLE_CELSIUS = 35,
+    BUSY_CELSIUS = 75,
+    IDLE_MILLIWATTS = 60000,
+    BUSY_MILLIWATTS = 300000,
+    UTILIZATION_PROBE_COUNT = 100, /* what real drivers answer a size probe with, whatever the load */
+};
+#define SAMPLE_LIFETIME_NS (10 * SECOND)
+#define NO_INSTANCE UINT32_MAX
+
+static unsigned scale(uint64_t busy_ns, unsigned idle, unsigned busy) {
+    return idle + (unsigned)(((busy - idle) * busy_ns + SAMPLE_PERIOD_NS / 2) / SAMPLE_PERIOD_NS);
+}
+
+/* In the first version, `used` includes the driver's reserve. */
+nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) {
+    ENTER(device);
+    REQUIRE(memory);
+    OBSERVE(card);
+    memory->total = card->spec.memory_bytes;
+    memory->used = card->spec.reserved_bytes + view->used_bytes;
+    memory->free = memory->total - memory->used;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory) {
+    ENTER(device);
+    REQUIRE(memory);
+    if (memory->version != nvmlMemory_v2)
+        return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+    OBSERVE(card);
+    memory->total = card->spec.memory_bytes;
+    memory->reserved = card->spec.reserved_bytes;
+    memory->used = view->used_bytes;
+    memory->free = card_usable_bytes(card) - view->used_bytes;
+    return NVML_SUCCESS;
+}
+
+/* As in recent drivers, PIDs are those of the caller's namespace, and processes outside it are left out. */
+static nvmlReturn_t list_processes(struct card *card, unsigned *count, nvmlProcessInfo_t *infos) {
+    REQUIRE(count && (infos || *count == 0));
+    OBSERVE(card);
+    unsigned room = *count;
+    *count = 0;
+    for (const struct lane *lane = view->lanes; lane < view->lanes + view->lane_count; lane++) {
+        pid_t pid = lane_pid(&session.ledger, lane);
+        if (pid <= 0 || (lane->contexts == 0 && lane->memory_bytes == 0))
+            continue;
+        if (*count < room)
+            infos[*count] = (nvmlProcessInfo_t){.pid = (unsigned)pid,
+                                                .usedGpuMemory = lane->memory_bytes,
+                                                .gpuInstanceId = NO_INSTANCE,
+                                                .computeInstanceId = NO_INSTANCE};
+        ++*count;
+    }
+    return *count <= room ? NVML_SUCCESS : NVML_ERROR_INSUFFICIENT_SIZE;
+}
+
+static nvmlReturn_t list_nobody(unsigned *count) {
+    REQUIRE(count);
+    *count = 0;
+    return NVML_SUCCESS;
+}
+
+#define PROCESS_LIST(name, answer)                                                                           \
+    nvmlReturn_t name(nvmlDevice_t device, unsigned *count, nvmlProcessInfo_t *infos) {                      \
+        ENTER(device);                                                                                       \
+        (void)infos;                                                                                         \
+        return answer;                                                                                       \
+    }
+PROCESS_LIST(nvmlDeviceGetComputeRunningProcesses_v2, list_processes(card, count, infos))
+PROCESS_LIST(nvmlDeviceGetComputeRunningProcesses_v3, list_processes(card, count, infos))
+PROCESS_LIST(nvmlDeviceGetGraphicsRunningProcesses_v2, list_nobody(count))
+PROCESS_LIST(nvmlDeviceGetGraphicsRunningProcesses_v3, list_nobody(count))
+PROCESS_LIST(nvmlDeviceGetMPSComputeRunningProcesses_v2, list_nobody(count))
+PROCESS_LIST(nvmlDeviceGetMPSComputeRunningProcesses_v3, list_nobody(count))
+
+nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t *utilization) {
+    ENTER(device);
+    REQUIRE(utilization);
+    if (card->spec.mig)
+        return NVML_ERROR_NOT_SUPPORTED;
+    OBSERVE(card);
+    *utilization = (nvmlUtilization_t){.gpu = scale(view->sample_busy_ns, 0, 100)};
+    return NVML_SUCCESS;
+}
+
+/* Samples bear wall-clock times. The offset is read once, so that a sample's time never changes and a caller
+ * who passes it back does not see that sample again. */
+static uint64_t wall_clock_us(uint64_t machine_ns) {
+    static uint64_t offset_ns;
+    if (offset_ns == 0) {
+        struct timespec wall;
+        clock_gettime(CLOCK_REALTIME, &wall);
+        offset_ns = (uint64_t)wall.tv_sec * SECOND + (uint64_t)wall.tv_nsec - monotonic_ns();
+    }
+    return (machine_ns + offset_ns) / US;
+}
+
+nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t device, nvmlProcessUtilizationSample_t *samples,
+                                             unsigned *count, unsigned long long last_seen_us) {
+    ENTER(device);
+    REQUIRE(count);
+    if (card->spec.mig)
+        return NVML_ERROR_NOT_SUPPORTED;
+    OBSERVE(card);
+    unsigned room = samples ? *count : 0, found = 0;
+    for (const struct lane *lane = view->lanes; lane < view->lanes + view->lane_count; lane++) {
+        uint64_t time_us = wall_clock_us(lane->sample_end_ns);
+        bool fresh = lane->sample_busy_ns > 0 && time_us > last_seen_us &&
+                     view->now_ns - lane->sample_end_ns < SAMPLE_LIFETIME_NS;
+        pid_t pid = fresh ? lane_pid(&session.ledger, lane) : 0;
+        if (pid <= 0)
+            continue;
+        if (found < room)
+            samples[found] = (nvmlProcessUtilizationSample_t){
+                .pid = (unsigned)pid, .timeStamp = time_us, .smUtil = scale(lane->sample_busy_ns, 0, 100)};
+        found++;
+    }
+    *count = found > room ? (unsigned)max_u64(found, UTILIZATION_PROBE_COUNT) : found;
+    if (found == 0)
+        return NVML_ERROR_NOT_FOUND;
+    return found > room ? NVML_ERROR_INSUFFICIENT_SIZE : NVML_SUCCESS;
+}
+
+static nvmlReturn_t read_gauge(struct card *card, unsigned *reading, unsigned idle, unsigned busy) {
+    REQUIRE(reading);
+    OBSERVE(card);
+    *reading = scale(view->sample_busy_ns, idle, busy);
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetTemperature(nvmlDevice_t device, nvmlTemperatureSensors_t sensor,
+                                      unsigned *celsius) {
+    ENTER(device);
+    REQUIRE(sensor == NVML_TEMPERATURE_GPU);
+    return read_gauge(card, celsius, IDLE_CELSIUS, BUSY_CELSIUS);
+}
+
+nvmlReturn_t nvmlDeviceGetTemperatureV(nvmlDevice_t device, nvmlTemperature_t *temperature) {
+    ENTER(device);
+    REQUIRE(temperature && temperature->sensorType == NVML_TEMPERATURE_GPU);
+    if (temperature->version != nvmlTemperature_v1)
+        return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+    return read_gauge(card, (unsigned *)&temperature->temperature, IDLE_CELSIUS, BUSY_CELSIUS);
+}
+
+nvmlReturn_t nvmlDeviceGetPowerUsage(nvmlDevice_t device, unsigned *milliwatts) {
+    ENTER(device);
+    return read_gauge(card, milliwatts, IDLE_MILLIWATTS, BUSY_MILLIWATTS);
+}
+
+nvmlReturn_t nvmlDeviceGetEnforcedPowerLimit(nvmlDevice_t device, unsigned *milliwatts) {
+    ENTER(device);
+    return read_gauge(card, milliwatts, BUSY_MILLIWATTS, BUSY_MILLIWATTS);
+}
+
+nvmlReturn_t nvmlDeviceGetPowerManagementLimit(nvmlDevice_t device, unsigned *milliwatts) {
+    ENTER(device);
+    return read_gauge(card, milliwatts, BUSY_MILLIWATTS, BUSY_MILLIWATTS);
+}

@@ -1,0 +1,184 @@
+#include "timeline.h"
+
+#include <string.h>
+
+void timeline_copy(struct timeline *to, const struct timeline *from) {
+    memcpy(to, from, offsetof(struct timeline, lanes));
+    if (to->lane_count > MAX_LANES)
+        to->lane_count = 0;
+    if (to->next_lane == 0 || to->next_lane > to->lane_count)
+        to->slice_left_ns = 0;
+    memcpy(to->lanes, from->lanes, to->lane_count * sizeof(struct lane));
+}
+
+struct lane *timeline_lane(struct timeline *timeline, uint64_t serial) {
+    for (uint32_t i = 0; i < timeline->lane_count; i++)
+        if (timeline->lanes[i].serial == serial)
+            return &timeline->lanes[i];
+    return NULL;
+}
+
+struct job *journal_job(struct journal *journal, const struct lane *lane, uint64_t ticket) {
+    return &journal->jobs[lane->seat % MAX_SEATS][ticket % QUEUE_DEPTH];
+}
+
+/* No clock reading has the top bit set. */
+static uint64_t unfinished_mark(const struct lane *lane, uint64_t ticket) {
+    return UINT64_C(1) << 63 | lane->serial << 40 | (ticket & ((UINT64_C(1) << 40) - 1));
+}
+
+void journal_prepare(struct journal *journal, const struct lane *lane, uint64_t total_ns,
+                     uint64_t total_kernels) {
+    uint64_t ticket = lane->jobs_submitted + 1;
+    struct job *job = journal_job(journal, lane, ticket);
+    atomic_store_explicit(&job->finished_ns, unfinished_mark(lane, ticket), memory_order_release);
+    atomic_store_explicit(&job->total_ns, total_ns, memory_order_release);
+    atomic_store_explicit(&job->total_kernels, total_kernels, memory_order_release);
+}
+
+/* Stamps the jobs that the lane has just got through. A process that was stopped here may wake long after
+ * the entry has passed to another job, so the stamp replaces only this job's own mark. */
+static void finish_jobs(struct lane *lane, struct journal *journal, uint64_t now_ns) {
+    while (lane->jobs_done < lane->jobs_submitted) {
+        struct job *job = journal_job(journal, lane, lane->jobs_done + 1);
+        uint64_t total_ns = job->total_ns;
+        if (total_ns > lane->done_ns)
+            return;
+        uint64_t mark = unfinished_mark(lane, ++lane->jobs_done);
+        atomic_compare_exchange_strong(&job->finished_ns, &mark, now_ns - (lane->done_ns - total_ns));
+        lane->kernels_done = job->total_kernels;
+    }
+}
+
+/* Gives a slice to the next lane in the ring that has work. False if none has. */
+static bool begin_turn(struct timeline *timeline) {
+    for (uint32_t i = 0; i < timeline->lane_count; i++) {
+        uint32_t index = (timeline->next_lane + i) % timeline->lane_count;
+        struct lane *lane = &timeline->lanes[index];
+        if (lane_queued_ns(lane) == 0)
+            continue;
+        bool switches = timeline->resident != 0 && timeline->resident != lane->serial;
+        timeline->switch_left_ns = switches ? SWITCH_NS : 0;
+        timeline->slice_left_ns = SLICE_NS;
+        timeline->resident = lane->serial;
+        timeline->next_lane = index + 1;
+        uint64_t start_ns = timeline->now_ns + timeline->switch_left_ns;
+        if (start_ns > lane->waiting_since_ns)
+            lane->longest_wait_ns = max_u64(lane->longest_wait_ns, start_ns - lane->waiting_since_ns);
+        return true;
+    }
+    return false;
+}
+
+/* Plays the current turn until it ends or `until_ns` comes. */
+static void play_turn(struct timeline *timeline, struct journal *journal, uint64_t until_ns) {
+    struct lane *lane = &timeline->lanes[timeline->next_lane - 1];
+    uint64_t switch_ns = min_u64(timeline->switch_left_ns, until_ns - timeline->now_ns);
+    timeline->switch_left_ns -= switch_ns;
+    timeline->now_ns += switch_ns;
+
+    uint64_t turn_ns = min_u64(timeline->slice_left_ns, lane_queued_ns(lane));
+    uint64_t run_ns = min_u64(turn_ns, until_ns - timeline->now_ns);
+    timeline->now_ns += run_ns;
+    timeline->busy_ns += run_ns;
+    timeline->period_busy_ns += run_ns;
+    lane->done_ns += run_ns;
+    lane->period_busy_ns += run_ns;
+    lane->waiting_since_ns = timeline->now_ns;
+    timeline->slice_left_ns = run_ns == turn_ns ? 0 : timeline->slice_left_ns - run_ns;
+    finish_jobs(lane, journal, timeline->now_ns);
+}
+
+static void close_period(struct timeline *timeline) {
+    timeline->sample_busy_ns = timeline->period_busy_ns;
+    timeline->period_busy_ns = 0;
+    for (uint32_t i = 0; i < timeline->lane_count; i++) {
+        struct lane *lane = &timeline->lanes[i];
+        if (lane->period_busy_ns == 0)
+            continue;
+        lane->sample_busy_ns = lane->period_busy_ns;
+        lane->sample_end_ns = timeline->now_ns;
+        lane->period_busy_ns = 0;
+    }
+}
+
+static void advance(struct timeline *timeline, struct journal *journal, uint64_t to_ns) {
+    while (timeline->now_ns < to_ns) {
+        uint64_t period_end_ns = (timeline->now_ns / SAMPLE_PERIOD_NS + 1) * SAMPLE_PERIOD_NS;
+        uint64_t until_ns = min_u64(to_ns, period_end_ns);
+        if (timeline->slice_left_ns > 0 || begin_turn(timeline))
+            play_turn(timeline, journal, until_ns);
+        else if (timeline->period_busy_ns == 0 && timeline->sample_busy_ns == 0)
+            break; /* Idle periods are all alike, however many are left. */
+        else
+            timeline->now_ns = until_ns;
+        if (timeline->now_ns == period_end_ns)
+            close_period(timeline);
+    }
+    /* This steps back after a reboot, which restarts the clock. A turn is kept as durations, so it holds. */
+    timeline->now_ns = to_ns;
+}
+
+static void remove_lane(struct timeline *timeline, struct journal *journal, struct lane *lane) {
+    uint64_t ordinal = ++timeline->departures;
+    struct departure *record = &journal->departed[ordinal % REMEMBERED_DEPARTURES];
+    if (record->ordinal < ordinal) {
+        record->lane = *lane;
+        record->ordinal = ordinal;
+    }
+
+    uint32_t index = (uint32_t)(lane - timeline->lanes);
+    if (timeline->next_lane == index + 1)
+        timeline->slice_left_ns = 0;
+    if (timeline->next_lane > index)
+        timeline->next_lane--;
+    timeline->used_bytes -= lane->memory_bytes;
+    memmove(lane, lane + 1, (--timeline->lane_count - index) * sizeof *lane);
+}
+
+static void apply(struct timeline *timeline, struct journal *journal, const struct change *change) {
+    if (change->kind == CHANGE_JOIN && timeline->lane_count < MAX_LANES)
+        timeline->lanes[timeline->lane_count++] = (struct lane){.serial = change->serial,
+                                                                .seat = change->seat,
+                                                                .pid = change->pid,
+                                                                .pid_namespace = change->pid_namespace};
+    struct lane *lane = timeline_lane(timeline, change->serial);
+    if (!lane)
+        return;
+    switch (change->kind) {
+    case CHANGE_LEAVE:
+        remove_lane(timeline, journal, lane);
+        break;
+    case CHANGE_CONTEXT:
+    case CHANGE_MEMORY:
+        lane->contexts += (uint32_t)change->contexts;
+        lane->memory_bytes += (uint64_t)change->amount;
+        lane->peak_memory_bytes = max_u64(lane->peak_memory_bytes, lane->memory_bytes);
+        timeline->used_bytes += (uint64_t)change->amount;
+        break;
+    case CHANGE_SUBMIT:
+        if (lane_queued_ns(lane) == 0)
+            lane->waiting_since_ns = timeline->now_ns;
+        lane->submitted_ns += (uint64_t)change->amount;
+        lane->jobs_submitted++;
+        break;
+    }
+}
+
+void timeline_settle(struct timeline *timeline, struct journal *journal) {
+    advance(timeline, journal, timeline->pending.at_ns);
+    if (timeline->pending.kind != CHANGE_NONE)
+        apply(timeline, journal, &timeline->pending);
+    timeline->pending.kind = CHANGE_NONE;
+}
+
+uint64_t timeline_least_wait_ns(const struct timeline *timeline, const struct lane *lane, uint64_t total_ns) {
+    uint64_t own_ns = total_ns - lane->done_ns;
+    if (timeline->slice_left_ns == 0)
+        return own_ns;
+    const struct lane *running = &timeline->lanes[timeline->next_lane - 1];
+    if (running == lane)
+        return timeline->switch_left_ns + own_ns;
+    uint64_t turn_ns = min_u64(timeline->slice_left_ns, lane_queued_ns(running));
+    return timeline->switch_left_ns + turn_ns + SWITCH_NS + own_ns;
+}
