@@ -56,9 +56,11 @@ def build_interposer() -> None:
 
 def build_simgpu() -> None:
     shared = list((SOURCES / "simgpu").glob("*.c"))
-    for name, folder in [("libcuda.so.1", "cuda"), ("libnvidia-ml.so.1", "nvml")]:
+    libraries = {"libcuda.so.1": "cuda", "libnvidia-ml.so.1": "nvml", "libsimgpu-control.so": "control"}
+    for name, folder in libraries.items():
+        sources = [*shared, *(SOURCES / "simgpu" / folder).glob("*.c")]
         # Without -Bsymbolic, cuGetProcAddress would hand out an interposer's exports as the driver's own.
-        link_library(f"simgpu/{name}", [*shared, *(SOURCES / "simgpu" / folder).glob("*.c")], "-Wl,-Bsymbolic")
+        link_library(f"simgpu/{name}", sources, "-Wl,-Bsymbolic", "-Wl,-z,nodelete", "-Wl,-z,defs")
 
 
 def build_protos() -> None:
