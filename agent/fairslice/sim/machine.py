@@ -92,7 +92,8 @@ def parse_cards(text: str) -> list[Card]:
 
 class Machine:
     def __init__(self, root: Path | str) -> None:
-        self.root = Path(root).resolve()
+        # Not resolved: /proc/PID/root leads into another mount namespace, but reads as a link to /.
+        self.root = Path(root).absolute()
         self.library_dir = self.root / "lib"
         self._ledger = ledger.Ledger(self.root / "dev/nvidiactl")
         self.uuids = [f"GPU-{uuid.UUID(bytes=bytes(spec.uuid))}" for spec in self._ledger.specs()]
