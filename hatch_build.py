@@ -51,7 +51,7 @@ def link_library(name: str, sources: Iterable[Path], *flags: str) -> None:
 
 
 def build_interposer() -> None:
-    link_library("libfairslice.so", (SOURCES / "interposer").glob("*.c"), "-Wl,-z,nodelete")
+    link_library("libfairslice.so", (SOURCES / "interposer").glob("*.c"), "-Wl,-z,nodelete", "-Wl,-Bsymbolic")
 
 
 def build_simgpu() -> None:

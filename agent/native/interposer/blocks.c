@@ -1,0 +1,136 @@
+/* Plain, pitched and managed memory, and the table of everything that dies with its context. */
+#include "memory.h"
+
+#include <pthread.h>
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct table blocks; /* owner: the context */
+
+static void remember(struct entry block) {
+    struct entry stale;
+    pthread_mutex_lock(&lock);
+    /* The driver reuses only what was freed, so a twin was freed by a call that we did not see. */
+    if (table_take(&blocks, block.key, &stale))
+        quota_refund(stale.gpu, stale.bytes);
+    /* If the host is too short of memory to note the block, it stays charged: the safe error. */
+    table_put(&blocks, block);
+    pthread_mutex_unlock(&lock);
+}
+
+CUresult block_made(CUresult result, uint64_t key, int gpu, uint64_t bytes) {
+    CUcontext context = NULL;
+    if (result != CUDA_SUCCESS) {
+        quota_refund(gpu, bytes);
+    } else {
+        driver.cuCtxGetCurrent(&context);
+        remember((struct entry){.key = key, .bytes = bytes, .owner = (uintptr_t)context, .gpu = gpu});
+    }
+    return result;
+}
+
+struct entry block_freeing(uint64_t key) {
+    struct entry block = {0};
+    pthread_mutex_lock(&lock);
+    table_take(&blocks, key, &block);
+    pthread_mutex_unlock(&lock);
+    return block;
+}
+
+CUresult block_freed(CUresult result, struct entry block) {
+    if (block.key && result == CUDA_SUCCESS)
+        quota_refund(block.gpu, block.bytes);
+    else if (block.key)
+        remember(block);
+    return result;
+}
+
+struct sweep {
+    int gpu;
+    bool (*ended)(CUcontext, void *);
+    void *argument;
+};
+
+static bool refund_if_ended(const struct entry *block, void *argument) {
+    const struct sweep *sweep = argument;
+    if (block->gpu != sweep->gpu || !sweep->ended((CUcontext)block->owner, sweep->argument))
+        return false;
+    quota_refund(block->gpu, block->bytes);
+    return true;
+}
+
+void blocks_sweep(int gpu, bool (*ended)(CUcontext, void *), void *argument) {
+    pthread_mutex_lock(&lock);
+    table_sweep(&blocks, refund_if_ended, &(struct sweep){gpu, ended, argument});
+    pthread_mutex_unlock(&lock);
+}
+
+void blocks_forget(void) {
+    lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    blocks = (struct table){0};
+}
+
+CUresult cuMemAlloc_v2(CUdeviceptr *pointer, size_t size) {
+    REQUIRE(cuMemAlloc_v2);
+    int gpu = current_gpu();
+    CUresult result = quota_reserve(gpu, footprint(size));
+    if (result != CUDA_SUCCESS)
+        return result;
+    result = driver.cuMemAlloc_v2(pointer, size);
+    return block_made(result, result == CUDA_SUCCESS ? *pointer : 0, gpu, footprint(size));
+}
+
+/* Charged in full, though the driver may keep part of it on the host: it can move in at any moment. */
+CUresult cuMemAllocManaged(CUdeviceptr *pointer, size_t size, unsigned flags) {
+    REQUIRE(cuMemAllocManaged);
+    int gpu = current_gpu();
+    CUresult result = quota_reserve(gpu, footprint(size));
+    if (result != CUDA_SUCCESS)
+        return result;
+    result = driver.cuMemAllocManaged(pointer, size, flags);
+    return block_made(result, result == CUDA_SUCCESS ? *pointer : 0, gpu, footprint(size));
+}
+
+/* The driver chooses the pitch. We reserve for its usual choice, and settle the difference after. */
+CUresult cuMemAllocPitch_v2(CUdeviceptr *pointer, size_t *pitch, size_t width, size_t height,
+                            unsigned element_size) {
+    REQUIRE(cuMemAllocPitch_v2);
+    int gpu = current_gpu();
+    uint64_t expected = footprint(product(round_up(width, 512), height));
+    CUresult result = quota_reserve(gpu, expected);
+    if (result != CUDA_SUCCESS)
+        return result;
+    result = driver.cuMemAllocPitch_v2(pointer, pitch, width, height, element_size);
+    if (result != CUDA_SUCCESS)
+        return block_made(result, 0, gpu, expected);
+
+    uint64_t bytes = footprint(product(*pitch, height));
+    if (bytes > expected && (result = quota_reserve(gpu, bytes - expected)) != CUDA_SUCCESS) {
+        driver.cuMemFree_v2(*pointer);
+        return block_made(result, 0, gpu, expected);
+    }
+    quota_refund(gpu, less(expected, bytes));
+    return block_made(result, *pointer, gpu, bytes);
+}
+
+/* Both ways to free accept both kinds of pointer. */
+#define FREE(pointer, call)                                                                                  \
+    struct entry block = block_freeing(pointer);                                                             \
+    if (block.key)                                                                                           \
+        return block_freed(call, block);                                                                     \
+    block = pool_block_freeing(pointer);                                                                     \
+    return pool_block_freed(call, block)
+
+CUresult cuMemFree_v2(CUdeviceptr pointer) {
+    REQUIRE(cuMemFree_v2);
+    FREE(pointer, driver.cuMemFree_v2(pointer));
+}
+
+CUresult cuMemFreeAsync(CUdeviceptr pointer, CUstream stream) {
+    REQUIRE(cuMemFreeAsync);
+    FREE(pointer, driver.cuMemFreeAsync(pointer, stream));
+}
+
+CUresult cuMemFreeAsync_ptsz(CUdeviceptr pointer, CUstream stream) {
+    REQUIRE(cuMemFreeAsync_ptsz);
+    FREE(pointer, driver.cuMemFreeAsync_ptsz(pointer, stream));
+}

@@ -1,0 +1,41 @@
+/* The work that this process has on the GPU, followed by events of our own recorded behind it.
+ * Nothing here synchronises or waits. The caller holds the gate's lock, except where noted. */
+#pragma once
+
+#include "driver.h"
+
+/* One launch, with any that went unmarked before it. */
+struct work {
+    uint64_t kernel;
+    int64_t cost_ns;     /* of the marked launch, estimated */
+    int64_t low_ns;      /* the least that it is likely to take */
+    int64_t unmarked_ns; /* of those before it */
+    int launches;
+    bool timed;
+};
+
+struct load {
+    int launches;
+    int64_t remaining_ns; /* estimated */
+    int64_t overrun_ns;   /* how far the running launches are past their estimates */
+    int64_t pause_ns;     /* how long one can sleep without leaving the GPU idle */
+    int64_t emptied_ns;   /* when the last work finished, as nearly as we know */
+    int64_t finished_ns;  /* GPU time of the work that this poll found finished */
+};
+
+struct marker;
+
+/* NULL if the driver gives no events; the launch is then not followed. */
+struct marker *flight_prepare(CUcontext context, CUstream stream, struct work work);
+/* These two go either side of the launch, without the lock. */
+void marker_begin(struct marker *marker);
+bool marker_end(struct marker *marker);
+void flight_add(struct marker *marker, bool recorded, int64_t now);
+
+struct load flight_poll(int64_t now);
+bool flight_has(CUcontext context, CUstream stream);
+
+/* While a context may be ending, its events must not be touched. */
+void flight_suspend(CUcontext context);
+void flight_resume(CUcontext context, bool ended);
+void flight_forget(void);

@@ -1,0 +1,233 @@
+/* The interposer's one thread. It obeys the arbiter's orders, and reports when the process has fallen
+ * idle or drained, which no launching thread is there to see. */
+#include "gate_state.h"
+#include "link.h"
+#include "memory.h"
+#include "process.h"
+
+#include <poll.h>
+#include <signal.h>
+#include <sys/prctl.h>
+#include <unistd.h>
+
+#define HEARTBEAT_NS (50 * MS)  /* while busy; the arbiter dismisses a process after three are missed */
+#define CHORES_NS (250 * MS)    /* also the rate of pings from a process that waits */
+#define RECONNECT_NS (100 * MS) /* while there is no arbiter */
+#define SILENCE_NS (1 * SECOND) /* an arbiter that leaves a ping unanswered this long is frozen */
+#define UNKEPT_WINDOW_NS (20 * MS)
+#define PACED_WINDOW_NS (2 * MS)
+/* "Drained" is said this early, so that the next holder's first launch arrives as our last one ends. */
+#define HAND_OVER_NS (150 * US)
+/* Our last launch may then wait out a hardware slice of the next holder's. Beyond that, we were wrong. */
+#define LATE_NS (3 * MS)
+/* A process whose pauses are always too long to bridge gives its turn up sooner. */
+#define HABITUAL_GAPS 4
+#define HASTY_IDLE_NS (200 * US)
+
+static struct keeper {
+    int fd, status_fd;
+    uint32_t serial;
+    int64_t idle_ns;
+    bool said_wants, said_busy;
+    int64_t ordered_ns, reported_ns, dialled_ns;
+    int64_t pinged_ns; /* of the oldest unanswered ping, or 0 */
+} keeper = {.fd = -1};
+
+static void set_gate(int state, int64_t window_ns) {
+    gate.state = state;
+    gate.window_ns = window_ns;
+    POKE(gate_is_free, state == GATE_FREE || (state == GATE_UNKEPT && gate.time_limit_ppm == WHOLE_PPM));
+    pthread_cond_broadcast(&gate.changed);
+}
+
+static void go_unkept(void) {
+    struct limits latest; /* the limit may have changed since the process began */
+    if (limits_read(&latest))
+        gate.time_limit_ppm = latest.time_limit_ppm;
+    set_gate(GATE_UNKEPT, gate.time_limit_ppm < WHOLE_PPM ? PACED_WINDOW_NS : UNKEPT_WINDOW_NS);
+}
+
+static void hang_up(void) {
+    if (keeper.fd >= 0)
+        close(keeper.fd);
+    keeper = (struct keeper){.fd = -1, .status_fd = keeper.status_fd, .dialled_ns = keeper.dialled_ns};
+}
+
+static void dial(int64_t now) {
+    keeper.dialled_ns = now;
+    keeper.fd = link_open(keeper.status_fd);
+    if (keeper.fd >= 0)
+        set_gate(GATE_CLOSED, 0);
+}
+
+/* A message that cannot be sent is not lost for long: every ping repeats the whole state. */
+static void report(bool busy, int64_t remaining_ns, bool ping, int64_t now) {
+    keeper.said_wants = gate.state == GATE_CLOSED && gate.waiting > 0;
+    keeper.said_busy = busy;
+    keeper.reported_ns = now;
+    if (ping && !keeper.pinged_ns)
+        keeper.pinged_ns = now;
+    uint16_t flags =
+        (keeper.said_wants ? REPORT_WANTS : 0) | (busy ? REPORT_BUSY : 0) | (ping ? REPORT_PING : 0);
+    link_send(keeper.fd,
+              (struct message){
+                  .kind = MESSAGE_REPORT, .state = flags, .serial = keeper.serial, .work_ns = remaining_ns});
+}
+
+void keeper_ask_for_turn(int64_t now) {
+    if (!keeper.said_wants)
+        report(keeper.said_busy, gate_load(now).remaining_ns, false, now);
+}
+
+static bool is_draining(struct load load) {
+    if (gate.launching || !load.launches)
+        return gate.launching;
+    if (!keeper.said_busy)
+        return load.overrun_ns > LATE_NS || load.remaining_ns > LATE_NS;
+    return load.overrun_ns > 0 || load.remaining_ns > HAND_OVER_NS;
+}
+
+static void obey(const struct message *order, int64_t now) {
+    struct load load = gate_load(now); /* before the change, which decides who accounts for it */
+    keeper.serial = order->serial;
+    keeper.ordered_ns = now;
+    keeper.idle_ns = earlier(order->idle_ns, SECOND);
+    keeper.said_wants = false;
+    keeper.said_busy = order->state != GATE_FREE; /* as the arbiter presumes */
+    set_gate(order->state, order->work_ns);
+    if (order->state == GATE_CLOSED)
+        report(is_draining(load), load.remaining_ns, false, now);
+    else if (order->state == GATE_TURN)
+        keeper.reported_ns = now;
+}
+
+static void listen_to_arbiter(int64_t now) {
+    struct message message;
+    enum link_result result;
+    while ((result = link_receive(keeper.fd, &message)) == LINK_MESSAGE) {
+        keeper.pinged_ns = 0;
+        if (gate.state == GATE_UNKEPT) { /* it has thawed, and its orders are stale: start afresh */
+            hang_up();
+            return;
+        }
+        if (message.kind == MESSAGE_ORDER && message.state <= GATE_FREE)
+            obey(&message, now);
+    }
+    if (result == LINK_LOST)
+        hang_up();
+    if (result == LINK_LOST ||
+        (gate.state != GATE_UNKEPT && keeper.pinged_ns && now - keeper.pinged_ns > SILENCE_NS))
+        go_unkept();
+}
+
+/* These three return when they must next be called. */
+
+static int64_t watch_turn(struct load load, int64_t now) {
+    int64_t idle_ns =
+        gate.long_gaps >= HABITUAL_GAPS ? earlier(keeper.idle_ns, HASTY_IDLE_NS) : keeper.idle_ns;
+    if (load.launches)
+        return now + later(load.pause_ns, idle_ns / 2);
+    if (gate.waiting || gate.launching)
+        return now + idle_ns;
+    int64_t ends_ns = later(load.emptied_ns, keeper.ordered_ns) + idle_ns;
+    if (now < ends_ns)
+        return ends_ns;
+    set_gate(GATE_CLOSED, 0);
+    report(false, 0, false, now);
+    return INT64_MAX;
+}
+
+static int64_t watch_drain(struct load load, int64_t now) {
+    if (is_draining(load) != keeper.said_busy)
+        report(!keeper.said_busy, load.remaining_ns, false, now);
+    if (gate.launching)
+        return now + HAND_OVER_NS;
+    if (!load.launches)
+        return INT64_MAX;
+    return now + (keeper.said_busy ? load.pause_ns : LATE_NS);
+}
+
+static int64_t keep(int64_t now) {
+    if (keeper.fd >= 0)
+        listen_to_arbiter(now);
+    if (keeper.fd < 0 && now - keeper.dialled_ns >= RECONNECT_NS)
+        dial(now);
+    struct load load = gate_load(now);
+    if (gate.state == GATE_FREE || gate.state == GATE_UNKEPT)
+        return keeper.fd < 0 ? keeper.dialled_ns + RECONNECT_NS : INT64_MAX;
+
+    int64_t wake_ns = gate.state == GATE_TURN ? watch_turn(load, now) : watch_drain(load, now);
+    if (!keeper.said_busy && !keeper.said_wants)
+        return wake_ns;
+    int64_t interval_ns = keeper.said_busy ? HEARTBEAT_NS : CHORES_NS;
+    if (now - keeper.reported_ns >= interval_ns)
+        report(keeper.said_busy, load.remaining_ns, true, now);
+    return earlier(wake_ns, keeper.reported_ns + interval_ns);
+}
+
+static void *run(void *unused) {
+    prctl(PR_SET_NAME, "fairslice");
+    prctl(PR_SET_TIMERSLACK, 1); /* the default 50 us would be lost at every hand-over */
+    int64_t chores_ns = now_ns() + CHORES_NS;
+    pthread_mutex_lock(&gate.lock);
+    while (!gate.stopped) {
+        int64_t now = now_ns();
+        if (now >= chores_ns) {
+            pools_refresh_unless_busy();
+            chores_ns = now + CHORES_NS;
+        }
+        int64_t wake_ns = earlier(keep(now), chores_ns);
+        struct pollfd link = {.fd = keeper.fd, .events = POLLIN};
+        pthread_mutex_unlock(&gate.lock);
+        struct timespec timeout = as_timespec(later(0, wake_ns - now_ns()));
+        ppoll(&link, 1, &timeout, NULL);
+        pthread_mutex_lock(&gate.lock);
+    }
+    pthread_mutex_unlock(&gate.lock);
+    return unused;
+}
+
+static bool start_thread(void) {
+    sigset_t all, before;
+    pthread_t thread;
+    sigfillset(&all); /* the thread inherits this, so the program's signals never land on it */
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    bool started = pthread_create(&thread, NULL, run, NULL) == 0;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return started && pthread_detach(thread) == 0;
+}
+
+bool gate_start(int status_fd) {
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+
+    pthread_mutex_lock(&gate.lock);
+    pthread_cond_init(&gate.changed, &monotonic);
+    gate.time_limit_ppm = process_limits.time_limit_ppm;
+    keeper.status_fd = status_fd;
+    bool started = start_thread();
+    /* Here and not in the thread, so that even a process that is refused and exits at once is counted. */
+    if (started)
+        dial(now_ns());
+    if (started && keeper.fd < 0)
+        go_unkept();
+    pthread_mutex_unlock(&gate.lock);
+    return started;
+}
+
+void gate_stop(void) {
+    pthread_mutex_lock(&gate.lock);
+    if (!gate.stopped)
+        gate_load(now_ns());
+    gate.stopped = true;
+    pthread_cond_broadcast(&gate.changed);
+    pthread_mutex_unlock(&gate.lock);
+}
+
+void gate_forget_after_fork(void) {
+    hang_up();
+    flight_forget();
+    gate = (struct gate){.lock = PTHREAD_MUTEX_INITIALIZER};
+    gate_is_free = false;
+}

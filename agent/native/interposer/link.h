@@ -1,0 +1,11 @@
+/* The connection to the arbiter. No call blocks. */
+#pragma once
+
+#include "protocol.h"
+
+/* Connects to the tenant's own socket, which is all the identity that a process needs. -1 on failure. */
+int link_open(int status_fd);
+bool link_send(int fd, struct message message);
+
+enum link_result { LINK_MESSAGE, LINK_EMPTY, LINK_LOST };
+enum link_result link_receive(int fd, struct message *message);

@@ -1,0 +1,46 @@
+/* What the interposer shares with the arbiter; fairslice/arbiter/wire.py is the other end.
+ * A container keeps its library for life, so a released layout never changes: a new one gets a new
+ * version. */
+#pragma once
+
+#include "base.h"
+
+#define PROTOCOL_VERSION 1
+#define MAX_GPUS 16
+
+enum message_kind {
+    MESSAGE_HELLO = 1,  /* to the arbiter, with the descriptor of a `struct status` */
+    MESSAGE_REPORT = 2, /* to the arbiter */
+    MESSAGE_ORDER = 3,  /* from the arbiter */
+    MESSAGE_ALIVE = 4,  /* from the arbiter, in answer to REPORT_PING */
+};
+
+enum report_flag { REPORT_WANTS = 1, REPORT_BUSY = 2, REPORT_PING = 4 };
+
+enum gate_state { GATE_CLOSED = 0, GATE_TURN = 1, GATE_FREE = 2 };
+
+struct message {
+    uint8_t version;
+    uint8_t kind;
+    uint16_t state;  /* report flags, or an order's gate state */
+    uint32_t serial; /* of the order, or of the last order obeyed */
+    int64_t work_ns; /* a report's remaining work, or an order's window */
+    int64_t idle_ns; /* in an order: how long a turn outlasts its work */
+};
+
+/* The process raises `total`. The arbiter notes in `collected` how much of it has been counted, so
+ * that its successor counts nothing twice. */
+struct counter {
+    _Atomic uint64_t total;
+    uint64_t collected;
+};
+
+/* One process's figures, which the arbiter reads when it likes, even after the process has died. */
+struct status {
+    struct counter unarbitrated_ns; /* GPU time used outside turns: alone, or with no arbiter */
+    struct {
+        _Atomic uint64_t used_bytes;
+        _Atomic uint64_t refused_bytes; /* the size of the latest refusal */
+        struct counter refusals;
+    } gpus[MAX_GPUS]; /* in the order of the limits file */
+};

@@ -1,0 +1,72 @@
+/* Size queries show the tenant a card as large as its quota, with only its own use on it. Frameworks
+ * size their caches by these. */
+#include "ledger.h"
+#include "memory.h"
+#include "nvml_hooks.h"
+#include "process.h"
+
+struct sizes {
+    uint64_t total_bytes, free_bytes;
+};
+
+static struct sizes tenants_view(int gpu, struct sizes card) {
+    if (gpu < 0)
+        return (struct sizes){0};
+    pools_refresh();
+    ledger_reap();
+    uint64_t quota_bytes = process_limits.gpus[gpu].quota_bytes;
+    uint64_t total_bytes = quota_bytes < card.total_bytes ? quota_bytes : card.total_bytes;
+    uint64_t free_bytes = less(total_bytes, ledger_used_bytes(gpu));
+    return (struct sizes){total_bytes, free_bytes < card.free_bytes ? free_bytes : card.free_bytes};
+}
+
+CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
+    REQUIRE(cuMemGetInfo_v2);
+    struct sizes card;
+    CUresult result = driver.cuMemGetInfo_v2(&card.free_bytes, &card.total_bytes);
+    if (result != CUDA_SUCCESS)
+        return result;
+    struct sizes view = tenants_view(current_gpu(), card);
+    if (free_bytes)
+        *free_bytes = view.free_bytes;
+    if (total_bytes)
+        *total_bytes = view.total_bytes;
+    return result;
+}
+
+CUresult cuDeviceTotalMem_v2(size_t *bytes, CUdevice device) {
+    REQUIRE(cuDeviceTotalMem_v2);
+    CUresult result = driver.cuDeviceTotalMem_v2(bytes, device);
+    if (result == CUDA_SUCCESS)
+        *bytes = tenants_view(gpu_of_device(device), (struct sizes){.total_bytes = *bytes}).total_bytes;
+    return result;
+}
+
+#define NVML(function) ((__typeof__(function) *)loaded_symbol(NVML_SONAME, #function))
+
+/* NVML also lists cards that CUDA hides. Those that are not the tenant's keep their own figures. */
+#define SHOW_QUOTA(function, also)                                                                           \
+    __typeof__(function) *real = NVML(function);                                                             \
+    nvmlReturn_t result = real ? real(device, memory) : NVML_ERROR_FUNCTION_NOT_FOUND;                       \
+    int gpu = result == NVML_SUCCESS ? gpu_of_handle(device) : NO_GPU;                                       \
+    if (gpu >= 0) {                                                                                          \
+        struct sizes view = tenants_view(gpu, (struct sizes){memory->total, memory->free});                  \
+        memory->total = view.total_bytes;                                                                    \
+        memory->free = view.free_bytes;                                                                      \
+        memory->used = view.total_bytes - view.free_bytes;                                                   \
+        also;                                                                                                \
+    }                                                                                                        \
+    return result
+
+static int gpu_of_handle(nvmlDevice_t device) {
+    char uuid[NVML_DEVICE_UUID_V2_BUFFER_SIZE];
+    return NVML(nvmlDeviceGetUUID)(device, uuid, sizeof uuid) == NVML_SUCCESS ? gpu_by_uuid(uuid) : NO_GPU;
+}
+
+nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) {
+    SHOW_QUOTA(nvmlDeviceGetMemoryInfo, );
+}
+
+nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory) {
+    SHOW_QUOTA(nvmlDeviceGetMemoryInfo_v2, memory->reserved = 0);
+}

@@ -1,0 +1,26 @@
+/* The tenant's folder and the limits file in it.
+ *
+ * The folder is the one that this library was loaded from, so nothing depends on the environment. */
+#pragma once
+
+#include "protocol.h"
+
+#include <linux/limits.h>
+
+struct limits {
+    uint32_t time_limit_ppm;
+    int gpu_count;
+    struct {
+        char uuid[48];
+        uint64_t quota_bytes;
+    } gpus[MAX_GPUS];
+};
+
+#define WHOLE_PPM 1000000
+
+bool limits_parse(const char *text, struct limits *limits);
+bool limits_read(struct limits *limits);
+
+/* Opens a file of the tenant's folder for reading; "." is the folder itself. */
+int tenant_open(const char *name);
+bool tenant_path(const char *name, char path[PATH_MAX]);
