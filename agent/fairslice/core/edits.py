@@ -1,0 +1,19 @@
+"""What must be added to a container, in terms that fit the device-plugin API and CDI alike."""
+
+from dataclasses import dataclass, field
+from pathlib import PurePath
+
+
+@dataclass(frozen=True)
+class Mount:
+    host_path: PurePath
+    container_path: PurePath
+    read_only: bool = True
+
+
+@dataclass
+class ContainerEdits:
+    environment: dict[str, str] = field(default_factory=dict)
+    mounts: list[Mount] = field(default_factory=list)
+    devices: list[Mount] = field(default_factory=list)
+    cdi_devices: list[str] = field(default_factory=list)

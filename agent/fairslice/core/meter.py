@@ -1,0 +1,71 @@
+"""Usage by owner, as the metrics show it."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from fairslice.core.tenants import Owner, Tenant
+from fairslice.core.usage import Usage
+
+# A finished container's totals stay this long, so that a scrape sees how they ended.
+AFTERLIFE_S = 300
+
+
+class Account(NamedTuple):
+    """Two tenants can have one account: a pod and its successor of the same name."""
+
+    namespace: str
+    pod: str
+    container: str
+    gpu: str
+
+    @classmethod
+    def of(cls, owner: Owner, gpu: str) -> "Account":
+        return cls(owner.namespace, owner.pod, owner.container, gpu)
+
+
+@dataclass
+class Reading:
+    usage: Usage = field(default_factory=Usage)
+    tenants: list[Tenant] = field(default_factory=list)  # empty once they have all ended
+
+
+class Meter:
+    def __init__(self) -> None:
+        self._live: dict[tuple[str, str], Usage] = defaultdict(Usage)
+        self._ended: dict[Account, tuple[Usage, float]] = {}
+
+    def record(self, tenant: Tenant, gpu: str, usage: Usage) -> None:
+        self._live[tenant.name, gpu].add(usage)
+
+    def retire(self, tenant: Tenant, now_s: float) -> None:
+        for gpu in tenant.quota_bytes:
+            usage = self._live.pop((tenant.name, gpu), Usage())
+            if tenant.owner:
+                account = Account.of(tenant.owner, gpu)
+                total, _ = self._ended.get(account, (Usage(), now_s))
+                total.add(replace(usage, used_bytes=0))
+                self._ended[account] = total, now_s
+
+    def expire(self, tenants: Collection[Tenant], now_s: float) -> None:
+        """An account that is in use again keeps its past, or its counters would go backwards."""
+        in_use = {Account.of(t.owner, gpu) for t in tenants if t.owner for gpu in t.quota_bytes}
+        self._ended = {
+            account: (usage, ended_s)
+            for account, (usage, ended_s) in self._ended.items()
+            if account in in_use or now_s - ended_s < AFTERLIFE_S
+        }
+
+    def read(self, tenants: Collection[Tenant]) -> dict[Account, Reading]:
+        """A tenant whose owner is not yet known is left out, and brings all its past when it is."""
+        readings: dict[Account, Reading] = defaultdict(Reading)
+        for account, (usage, _) in self._ended.items():
+            readings[account].usage.add(usage)
+        for tenant in tenants:
+            for gpu in tenant.quota_bytes if tenant.owner else ():
+                assert tenant.owner
+                reading, usage = readings[Account.of(tenant.owner, gpu)], self._live[tenant.name, gpu]
+                reading.usage.add(replace(usage, used_bytes=usage.used_bytes + reading.usage.used_bytes))
+                reading.tenants.append(tenant)
+        return readings

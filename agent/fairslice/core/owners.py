@@ -1,0 +1,130 @@
+"""Whose tenant is this, what did they ask for, and is it over?
+
+Allocate names no pod and there is no call to release, so both ends of a tenant's life are inferred.
+The two mistakes to avoid are giving a tenant another's settings and releasing one that still runs.
+So an owner is named only on proof, and a release needs the kubelet and the API server to agree.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from fairslice.core.errors import InputError
+from fairslice.core.pods import Pod
+from fairslice.core.request import PREFIX, parse_annotations
+from fairslice.core.shares import Share
+from fairslice.core.tenants import Owner, Tenant
+
+# How long a tenant whose pod is unknown is kept, in case the pod is only slow to appear.
+UNCLAIMED_S = 60
+# How far from a pod's start time its allocations can lie.
+ADMISSION_S = 120
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The kubelet's account of who holds which slices."""
+
+    owners: Mapping[frozenset[str], Owner]
+    newest_serial: int  # of the tenants that existed when we asked
+
+
+def listed_owners(tenants: Collection[Tenant], listing: Listing) -> dict[str, Owner]:
+    """By tenant. A set of slices belongs to the last tenant that was given exactly those."""
+    latest = {frozenset(tenant.slices): tenant for tenant in sorted(tenants, key=lambda each: each.serial)}
+    return {
+        latest[slices].name: owner
+        for slices, owner in listing.owners.items()
+        # For a tenant admitted while we were asking, the listing may show the slices' last holder.
+        if slices in latest and latest[slices].serial <= listing.newest_serial
+    }
+
+
+def identify(
+    tenants: Collection[Tenant],
+    listed: Mapping[str, Owner],
+    pods: Collection[Pod],
+    cgroups: Mapping[str, str],
+) -> Iterator[Tenant]:
+    """The tenants whose owner is better known than it was.
+
+    The kubelet does not list ordinary init containers. Those are known by the container ID in the
+    cgroup of a process that uses the tenant, which `cgroups` gives by tenant.
+    """
+    live = {(pod.namespace, pod.name): pod for pod in pods if not pod.ended}
+    claimed = {tenant.owner for tenant in tenants}
+    for tenant in tenants:
+        if tenant.owner and tenant.owner.pod_uid:
+            continue
+        owner = tenant.owner or listed.get(tenant.name) or _by_cgroup(cgroups.get(tenant.name, ""), pods)
+        if owner and (pod := live.get((owner.namespace, owner.pod))):
+            container = pod.containers.get(owner.container)
+            bound = replace(owner, pod_uid=pod.uid)
+            # If that container has a tenant already, this one is for its successor of the same name.
+            if container and container.slice_count == len(tenant.slices) and bound not in claimed:
+                owner = bound
+                claimed.add(bound)
+        if owner != tenant.owner:
+            yield replace(tenant, owner=owner)
+
+
+def _by_cgroup(cgroup: str, pods: Collection[Pod]) -> Owner | None:
+    for pod in pods if cgroup else ():
+        for name, container in pod.containers.items():
+            if container.runtime_id and container.runtime_id in cgroup:
+                return Owner(pod.namespace, pod.name, name)
+    return None
+
+
+@dataclass(frozen=True)
+class Complaint:
+    reason: str
+    message: str
+
+
+def configure(tenant: Tenant, pod: Pod, container: str) -> tuple[Tenant, Complaint | None]:
+    """The tenant with its pod's settings, and what its owner should be told."""
+    part = tenant.memory_part
+    try:
+        request = parse_annotations(pod.annotations, container, pod.containers)
+    except InputError as error:
+        outcome = "keeps its last good settings"
+        if not tenant.configured:
+            # What it meant to ask for may have been a limit, so it borrows nothing.
+            tenant = replace(tenant, share=Share.of_time(part, limit=part))
+            outcome = f"is held to {part:.3g} of the GPU's time"
+        return tenant, Complaint("InvalidGPUSettings", f"{error}. Until then container {container} {outcome}")
+
+    # Only a scheduler that counts time can promise more, or guarantees would add up to over 1.
+    updated = replace(tenant, share=request.share(default=part, at_most=part), configured=True)
+    if request.time_share is not None and request.time_share > part:
+        return updated, Complaint(
+            "TimeShareReduced",
+            f"{PREFIX}time-share is {request.time_share:g}, but container {container} is guaranteed only "
+            f"{part:.3g}, its part of the GPU's memory: ask for more slices, or a smaller share",
+        )
+    if updated.intercepted and not tenant.intercepted:
+        return updated, Complaint(
+            "TimeLimitDelayed",
+            f"container {container} began with whole GPUs and no limit, so {PREFIX}time-limit holds only "
+            "for processes that start from now on: restart the container",
+        )
+    return updated, None
+
+
+def seems_over(tenant: Tenant, pods: Mapping[str, Pod], now_s: float) -> bool:
+    """The API server's half of the evidence. `pods` is by UID."""
+    owner = tenant.owner
+    if owner and owner.pod_uid:
+        return owner.pod_uid not in pods or pods[owner.pod_uid].ended
+    if now_s - tenant.admitted_s < UNCLAIMED_S:
+        return False
+    # A finished init container's tenant must last: it runs again if the pod's sandbox is made anew.
+    return not any(_may_own(pod, tenant) for pod in pods.values() if not pod.ended)
+
+
+def _may_own(pod: Pod, tenant: Tenant) -> bool:
+    if tenant.owner:
+        return (pod.namespace, pod.name) == (tenant.owner.namespace, tenant.owner.pod)
+    if pod.started_s is not None and abs(pod.started_s - tenant.admitted_s) > ADMISSION_S:
+        return False
+    return any(container.slice_count == len(tenant.slices) for container in pod.containers.values())

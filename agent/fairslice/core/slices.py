@@ -1,0 +1,81 @@
+"""Slice IDs, and which sets of them one container may hold."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping
+
+from fairslice.core.errors import InputError, quoted
+from fairslice.core.units import SLICE_BYTES, format_bytes
+
+_SLICE_ID = re.compile(r"(.+)::(0|[1-9][0-9]{0,8})")
+
+
+def slice_ids(gpu: str, count: int) -> list[str]:
+    return [f"{gpu}::{n}" for n in range(count)]
+
+
+def gpu_of(slice_id: str) -> str:
+    return slice_id.rpartition("::")[0]
+
+
+def count_by_gpu(ids: Iterable[str]) -> Counter[str]:
+    return Counter(map(gpu_of, ids))
+
+
+def holds_whole_gpus(held: Mapping[str, int], capacity: Mapping[str, int]) -> bool:
+    return all(count == capacity.get(gpu) for gpu, count in held.items())
+
+
+def check(ids: Collection[str], capacity: Mapping[str, int]) -> None:
+    """Refuse IDs that are not part of one GPU or all of several. `capacity` is slices by GPU."""
+    if not ids or len(set(ids)) != len(ids):
+        raise InputError("the list of slices is empty or names a slice twice")
+    for slice_id in ids:
+        match = _SLICE_ID.fullmatch(slice_id)
+        if not match or int(match[2]) >= capacity.get(match[1], 0):
+            raise InputError(f"{quoted(slice_id)} is not a slice of a healthy GPU on this node")
+    held = count_by_gpu(ids)
+    if len(held) > 1 and not holds_whole_gpus(held, capacity):
+        raise InputError(
+            f"these {len(ids)} slices lie on {len(held)} GPUs, and a container's slices must be on one GPU "
+            "or be whole GPUs: ask for fewer slices, or wait until one GPU has room"
+        )
+
+
+def choose(
+    available: Collection[str], required: Collection[str], count: int, capacity: Mapping[str, int]
+) -> list[str]:
+    """Pick `count` of the available slices, with all the required ones, so that `check` accepts them.
+
+    One GPU if any has room, and of those the fullest, which keeps large pieces for large requests.
+    """
+    by_gpu: dict[str, list[str]] = defaultdict(list)
+    for slice_id in dict.fromkeys([*required, *available]):
+        by_gpu[gpu_of(slice_id)].append(slice_id)
+    free = {gpu: len(by_gpu[gpu]) for gpu in capacity if gpu in by_gpu}
+    pinned = set(count_by_gpu(required))
+
+    fitting = [gpu for gpu in free if free[gpu] >= count and pinned <= {gpu}]
+    if fitting:
+        return by_gpu[min(fitting, key=free.__getitem__)][:count]
+
+    whole = {gpu: size for gpu, size in free.items() if size == capacity[gpu]}
+    if pinned <= whole.keys():
+        others = {gpu: size for gpu, size in whole.items() if gpu not in pinned}
+        added = _adding_up_to(count - sum(whole[gpu] for gpu in pinned), others)
+        if added is not None:
+            return [slice_id for gpu in (*pinned, *added) for slice_id in by_gpu[gpu]]
+
+    largest = max((size for gpu, size in free.items() if not pinned or gpu in pinned), default=0)
+    place = "on the GPU of the pod's init container" if pinned else "on one GPU"
+    raise InputError(
+        f"{count} slices ({format_bytes(count * SLICE_BYTES)}) do not fit on one GPU or make whole GPUs; "
+        f"the largest free piece {place} is {largest} slices: ask for fewer, or wait until one GPU has room"
+    )
+
+
+def _adding_up_to(total: int, sizes: Mapping[str, int]) -> tuple[str, ...] | None:
+    ways: dict[int, tuple[str, ...]] = {0: ()}
+    for gpu, size in sizes.items():
+        ways = {reached + size: (*gpus, gpu) for reached, gpus in ways.items()} | ways
+    return ways.get(total)

@@ -1,0 +1,51 @@
+"""A tenant: one container's allocation. All its processes share one quota and one turn."""
+
+from dataclasses import dataclass
+
+from fairslice.core.shares import Share
+from fairslice.core.slices import count_by_gpu
+from fairslice.core.units import SLICE_BYTES
+
+
+@dataclass(frozen=True)
+class Owner:
+    namespace: str
+    pod: str
+    container: str
+    pod_uid: str | None = None  # the kubelet gives only names; this comes from the API server
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.pod}/{self.container}" if self.pod else self.container
+
+
+@dataclass(frozen=True)
+class Runner:
+    """The process that `fairslice run` became. Its start time tells it from a later one with its PID."""
+
+    pid: int
+    start_ticks: int
+
+
+@dataclass(frozen=True)
+class Tenant:
+    """This is stored on disk: new fields need defaults, and old ones keep their meaning."""
+
+    name: str  # random, because the same slices are given out again and again
+    serial: int  # rises with each admission
+    admitted_s: float  # Unix time
+    slices: tuple[str, ...]
+    memory_part: float  # of its GPU's slices; 1 for whole GPUs
+    share: Share
+    configured: bool = False  # `share` is what its owner asked for, and not a stand-in
+    owner: Owner | None = None
+    runner: Runner | None = None
+
+    @property
+    def quota_bytes(self) -> dict[str, int]:
+        """By GPU, in the order that the interposer and the arbiter number them."""
+        return {gpu: count * SLICE_BYTES for gpu, count in sorted(count_by_gpu(self.slices).items())}
+
+    @property
+    def intercepted(self) -> bool:
+        """A tenant with whole GPUs and no limit has nothing to be held to."""
+        return not (self.configured and self.memory_part == 1 and self.share.limit == 1)
