@@ -1,0 +1,3 @@
+from fairslice.cli import main
+
+main(prog_name="fairslice")

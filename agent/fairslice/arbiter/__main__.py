@@ -1,0 +1,18 @@
+"""Started by the agent as `python -m fairslice.arbiter WINDOW_NS`, with the control socket as stdin."""
+
+import logging
+import resource
+import socket
+import sys
+
+from fairslice.arbiter.server import Arbiter
+
+logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s arbiter: %(message)s")
+
+# Each tenant process takes two descriptors.
+_, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
+control = socket.socket(fileno=sys.stdin.fileno())
+control.setblocking(True)
+Arbiter(control, window_ns=int(sys.argv[1])).run()

@@ -1,0 +1,74 @@
+"""The command line: one module a command, each imported only when it is run."""
+
+import importlib
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fairslice.core.errors import InputError
+
+
+class _Mistake(click.ClickException):
+    exit_code = 2
+
+
+class LazyGroup(click.Group):
+    """Command NAME is `command` in the module `prefix` + NAME. `summaries` spares --help the imports."""
+
+    def __init__(self, *args: Any, prefix: str, summaries: dict[str, str], **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._prefix, self._summaries = prefix, summaries
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self._summaries)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self._summaries:
+            return None
+        command: click.Command = importlib.import_module(self._prefix + cmd_name).command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(self._summaries.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except* InputError as mistakes:
+            first: BaseException = mistakes
+            while isinstance(first, BaseExceptionGroup):
+                first = first.exceptions[0]
+            mistake = _Mistake(str(first))
+        raise mistake
+
+
+@click.group(
+    cls=LazyGroup,
+    prefix="fairslice.cli.",
+    summaries={
+        "agent": "Run the node agent.",
+        "demo": "Watch GPU sharing on a simulated GPU.",
+        "run": "Run a command as a tenant of a standalone agent.",
+    },
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(package_name="fairslice")
+def main() -> None:
+    """Share NVIDIA GPUs, with memory quotas that hold and time that is divided fairly."""
+
+
+def _default_state_dir() -> Path:
+    if os.geteuid() == 0:
+        return Path("/var/lib/fairslice")
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "fairslice"
+
+
+state_dir_option = click.option(
+    "--state-dir",
+    type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
+    default=_default_state_dir,
+    help="The agent's state folder.  [default: /var/lib/fairslice for root, else ~/.local/state/fairslice]",
+)

@@ -1,0 +1,96 @@
+"""`fairslice run`"""
+
+import fcntl
+import os
+import shutil
+import signal
+import struct
+from pathlib import Path
+
+import click
+import grpc
+
+from fairslice._proto import agent_pb2 as pb
+from fairslice._proto.agent_pb2_grpc import AgentStub
+from fairslice.cli import state_dir_option
+from fairslice.core.errors import InputError, quoted
+from fairslice.core.request import parse_settings
+from fairslice.core.units import parse_bytes
+from fairslice.sockets import AGENT_SOCKET, short_path
+
+TIMEOUT_S = 30
+# Far from the low numbers that shell scripts redirect.
+LOWEST_LOCK_FD = 200
+
+
+@click.command("run", context_settings={"allow_interspersed_args": False})
+@state_dir_option
+@click.option("--memory", required=True, metavar="2Gi", help="The quota, rounded up to slices of 256Mi.")
+@click.option("--time-share", metavar="0.3", help="Guaranteed part of the time.  [default: that of memory]")
+@click.option("--time-limit", metavar="0.5", help="The most it may use, even of an idle GPU.")
+@click.option("--latency-sensitive", is_flag=True, help="Go first while within the share.")
+@click.option(
+    "--gpu", type=click.IntRange(0, 1023), metavar="N", help="The GPU's index.  [default: best fit]"
+)
+@click.option("--name", help="The `container` label in metrics.  [default: the command and its PID]")
+@click.argument("words", nargs=-1, required=True, metavar="-- COMMAND...")
+def command(
+    state_dir: Path,
+    memory: str,
+    time_share: str | None,
+    time_limit: str | None,
+    latency_sensitive: bool,
+    gpu: int | None,
+    name: str | None,
+    words: tuple[str, ...],
+) -> None:
+    """Run a command as a tenant of a standalone agent.
+
+    This process becomes the command, so signals, output and exit status are the command's own.
+    """
+    given = {"time-share": time_share, "time-limit": time_limit, "latency-sensitive": str(latency_sensitive)}
+    settings = {key: value for key, value in given.items() if value is not None}
+    parse_settings(settings, "--")  # so that a mistake is named even with no agent running
+    memory_bytes = min(parse_bytes(memory), 2**63)
+    if not shutil.which(words[0]):
+        raise InputError(f"cannot run {quoted(words[0])}: no such command, or it is not executable")
+    label = os.fsencode(f"{Path(words[0]).name[:200]}-{os.getpid()}" if name is None else name)
+    request = pb.AdmitRequest(
+        name=label.decode(errors="replace"),
+        memory_bytes=memory_bytes,
+        settings=settings,
+        gpu_index=gpu,
+        pid=os.getpid(),
+    )
+    _become(words, _admit(state_dir, request))
+
+
+def _admit(state_dir: Path, request: pb.AdmitRequest) -> pb.AdmitResponse:
+    try:
+        with short_path(state_dir / AGENT_SOCKET) as path, grpc.insecure_channel(f"unix:{path}") as channel:
+            response: pb.AdmitResponse = AgentStub(channel).Admit(request, timeout=TIMEOUT_S)
+            return response
+    except (OSError, grpc.RpcError) as error:
+        if isinstance(error, grpc.RpcError) and error.code() is grpc.StatusCode.INVALID_ARGUMENT:
+            raise InputError(error.details()) from None
+        raise InputError(
+            f"no agent answers in {state_dir}: start `fairslice agent --standalone` as this user, "
+            "with the same --state-dir"
+        ) from None
+
+
+def _become(words: tuple[str, ...], admission: pb.AdmitResponse) -> None:
+    # This kind of lock passes to children, so the tenant lasts until the last of them has ended.
+    with Path(admission.locks_path).open("rb") as locks:
+        inherited_fd = fcntl.fcntl(locks, fcntl.F_DUPFD, LOWEST_LOCK_FD)
+    fcntl.fcntl(inherited_fd, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_RDLCK, os.SEEK_SET, 0, 1, 0))
+
+    environment = os.environ | dict(admission.environment)
+    for variable, first in admission.search_paths.items():
+        environment[variable] = ":".join(filter(None, [first, environment.get(variable)]))
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execvpe(words[0], words, environment)
+    except OSError as error:
+        raise InputError(f"cannot run {quoted(words[0])}: {error.strerror}") from None

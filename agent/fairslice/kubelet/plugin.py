@@ -1,0 +1,168 @@
+"""The device plugin's gRPC service, and its registration with a kubelet that may restart at any time."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, NoReturn, Protocol
+
+import grpc
+
+from fairslice._proto import deviceplugin_pb2 as pb
+from fairslice._proto import deviceplugin_pb2_grpc as rpc
+from fairslice.core.edits import ContainerEdits
+from fairslice.core.errors import InputError
+from fairslice.core.request import RESOURCE
+from fairslice.kubelet.channel import dial
+
+log = logging.getLogger(__name__)
+
+SOCKET_NAME = "fairslice.sock"
+MAX_MESSAGE_BYTES = 4 << 20  # the kubelet's limit; a longer list silently leaves the node with no slices
+CHECK_INTERVAL_S = 0.25
+# A kubelet that accepted us and has not asked for the list by now has dropped us.
+STREAM_PATIENCE_S = 3.0
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class Allocator(Protocol):
+    """What the plugin serves. Each call answers from memory, and may raise InputError."""
+
+    def health(self) -> Mapping[str, bool]: ...
+    def prefer(self, available: Collection[str], required: Collection[str], count: int) -> list[str]: ...
+    def allocate(self, ids: Collection[str]) -> ContainerEdits: ...
+    async def confirm(self) -> None: ...
+
+
+class DevicePlugin(rpc.DevicePluginServicer):
+    def __init__(self, allocator: Allocator, kubelet_root: Path, confirm_before_start: bool) -> None:
+
+        self._allocator = allocator
+        self._folder = kubelet_root / "device-plugins"
+        self._options = pb.DevicePluginOptions(
+            pre_start_required=confirm_before_start, get_preferred_allocation_available=True
+        )
+        self._streams: set[asyncio.Event] = set()
+        if not self._folder.is_dir():
+            raise InputError(
+                f"no kubelet: {self._folder} is missing. Mount it, correct kubeletRoot, or use --standalone"
+            )
+        if self._device_list().ByteSize() > MAX_MESSAGE_BYTES:
+            raise InputError("this node has more slices than the kubelet accepts: exclude some GPUs")
+
+    @property
+    def registered(self) -> bool:
+        return bool(self._streams)
+
+    def announce(self) -> None:
+        """Sends the kubelet the list again."""
+        for changed in self._streams:
+            changed.set()
+
+    async def run(self) -> None:
+        socket_path = self._folder / SOCKET_NAME
+        while True:
+            server = grpc.aio.server()
+            rpc.add_DevicePluginServicer_to_server(self, server)
+            try:
+                server.add_insecure_port(f"unix:{socket_path}")
+            except RuntimeError:
+                raise InputError(f"cannot listen on {socket_path}: the agent must own that folder") from None
+            await server.start()
+            try:
+                await self._stay_registered(socket_path)
+            finally:
+                await server.stop(grace=0.2)
+            log.info("our socket was deleted, as a starting kubelet does; listening again")
+
+    async def _stay_registered(self, socket_path: Path) -> None:
+        next_try_s, last_problem = 0.0, None
+        while socket_path.exists():
+            if not self.registered and time.monotonic() >= next_try_s:
+                problem = await self._register()
+                if problem is None:
+                    next_try_s = time.monotonic() + STREAM_PATIENCE_S
+                elif problem != last_problem:
+                    log.warning("cannot register with the kubelet, and will keep trying: %s", problem)
+                last_problem = problem
+            await asyncio.sleep(CHECK_INTERVAL_S)
+
+    async def _register(self) -> str | None:
+        request = pb.RegisterRequest(
+            version="v1beta1", endpoint=SOCKET_NAME, resource_name=RESOURCE, options=self._options
+        )
+        try:
+            async with dial(self._folder / "kubelet.sock") as channel:
+                await rpc.RegistrationStub(channel).Register(request, timeout=15)
+        except grpc.aio.AioRpcError as error:
+            return error.details() or error.code().name
+        log.info("registered %s with the kubelet", RESOURCE)
+        return None
+
+    def _device_list(self) -> pb.ListAndWatchResponse:
+        return pb.ListAndWatchResponse(
+            devices=[
+                pb.Device(id=slice_id, health="Healthy" if healthy else "Unhealthy")
+                for slice_id, healthy in self._allocator.health().items()
+            ]
+        )
+
+    async def GetDevicePluginOptions(self, request: pb.Empty, context: Context) -> pb.DevicePluginOptions:
+        return self._options
+
+    async def ListAndWatch(self, request: pb.Empty, context: Context) -> None:
+        changed = asyncio.Event()
+        self._streams.add(changed)
+        try:
+            while True:
+                changed.clear()
+                await context.write(self._device_list())
+                await changed.wait()
+        finally:
+            self._streams.discard(changed)
+
+    async def GetPreferredAllocation(
+        self, request: pb.PreferredAllocationRequest, context: Context
+    ) -> pb.PreferredAllocationResponse:
+        response = pb.PreferredAllocationResponse()
+        for each in request.container_requests:
+            try:
+                ids = self._allocator.prefer(each.available_ids, each.must_include_ids, each.allocation_size)
+            except InputError as error:
+                await _refuse(context, error)
+            response.container_responses.add(ids=ids)
+        return response
+
+    async def Allocate(self, request: pb.AllocateRequest, context: Context) -> pb.AllocateResponse:
+        try:
+            edits = [self._allocator.allocate(each.ids) for each in request.container_requests]
+        except InputError as error:
+            await _refuse(context, error)
+        return pb.AllocateResponse(container_responses=map(_response, edits))
+
+    async def PreStartContainer(
+        self, request: pb.PreStartContainerRequest, context: Context
+    ) -> pb.PreStartContainerResponse:
+        await self._allocator.confirm()
+        return pb.PreStartContainerResponse()
+
+
+async def _refuse(context: Context, error: InputError) -> NoReturn:
+    """The kubelet puts the message in the pod's status."""
+    log.warning("refused a container: %s", error)
+    await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"fairslice: {error}")
+
+
+def _response(edits: ContainerEdits) -> pb.ContainerAllocateResponse:
+    response = pb.ContainerAllocateResponse(envs=edits.environment)
+    for mount in edits.mounts:
+        paths = {"host_path": str(mount.host_path), "container_path": str(mount.container_path)}
+        response.mounts.add(**paths, read_only=mount.read_only)
+    for device in edits.devices:
+        paths = {"host_path": str(device.host_path), "container_path": str(device.container_path)}
+        response.devices.add(**paths, permissions="rw")
+    for name in edits.cdi_devices:
+        response.cdi_devices.add(name=name)
+    return response

@@ -1,0 +1,53 @@
+"""How the interposer and the GPU get into a container."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from fairslice.core.cards import Card
+from fairslice.core.edits import ContainerEdits, Mount
+from fairslice.gpu.driver_files import ENTRY_LIBRARIES, DriverFiles
+from fairslice.node import store
+from fairslice.node.config import Config
+
+_VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
+_DEVICE_LIST = Path("/var/run/nvidia-container-devices")
+_DRIVER_FOLDER = Path("/usr/local/nvidia")  # CUDA's images search here
+
+
+def container_edits(
+    tenant_folder: Path, cards: Sequence[Card], config: Config, driver: DriverFiles | None
+) -> ContainerEdits:
+    # Enforcement rests on these two mounts alone: a pod can override any variable, and ssh drops them.
+    edits = ContainerEdits(
+        mounts=[
+            Mount(tenant_folder, store.CONTAINER_FOLDER),
+            Mount(tenant_folder / store.PRELOAD, Path("/etc/ld.so.preload")),
+        ],
+        # CUDA's images set this to "all", which NVIDIA's runtime would obey.
+        environment={_VISIBLE_DEVICES: "void"},
+    )
+    match config.injection:
+        case "envvar":
+            edits.environment[_VISIBLE_DEVICES] = ",".join(card.uuid for card in cards)
+        case "volume-mounts":
+            edits.environment[_VISIBLE_DEVICES] = str(_DEVICE_LIST)
+            edits.mounts += [Mount(Path("/dev/null"), _DEVICE_LIST / card.uuid) for card in cards]
+        case "cdi":
+            edits.cdi_devices = [f"{config.cdi_kind}={card.uuid}" for card in cards]
+        case "host-paths":
+            assert driver, "the configuration requires driverRoot"
+            _add_host_paths(edits, driver, cards)
+    return edits
+
+
+def _add_host_paths(edits: ContainerEdits, driver: DriverFiles, cards: Sequence[Card]) -> None:
+    edits.mounts.append(Mount(driver.libraries, _DRIVER_FOLDER / "lib64"))
+    if driver.programs:
+        edits.mounts.append(Mount(driver.programs, _DRIVER_FOLDER / "bin"))
+    # The loader searches one of these in every distribution, with no cache and no variable.
+    for folder in ("/usr/lib", "/usr/lib64"):
+        edits.mounts += [Mount(driver.libraries / name, Path(folder, name)) for name in ENTRY_LIBRARIES]
+    for path in driver.device_files([card.minor for card in cards]):
+        # Runtimes take only device nodes as devices.
+        place = edits.mounts if path.is_file() else edits.devices
+        place.append(Mount(path, Path("/dev", path.name), read_only=False))

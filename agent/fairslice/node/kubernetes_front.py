@@ -1,0 +1,197 @@
+"""Tenants under Kubernetes: admitted by the kubelet, configured by their pods, released when those end."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Protocol
+
+from fairslice.core import owners, slices
+from fairslice.core.edits import ContainerEdits
+from fairslice.core.owners import Complaint, Listing
+from fairslice.core.pods import Pod
+from fairslice.core.tenants import Owner, Tenant
+from fairslice.core.units import format_bytes
+from fairslice.core.usage import Usage
+from fairslice.gpu.driver_files import DriverFiles
+from fairslice.kubelet.channel import KubeletError
+from fairslice.kubelet.plugin import DevicePlugin
+from fairslice.kubelet.podresources import list_owners
+from fairslice.node.config import Config
+from fairslice.node.injection import container_edits
+from fairslice.node.registry import Registry
+
+log = logging.getLogger(__name__)
+
+# The kubelet records an allocation just after Allocate returns, and allows 100 listings a second.
+SETTLE_S = 0.05
+HURRIED_S, HURRY_FOR_S = 0.25, 5.0
+RELAXED_S = 2.0
+# A container can outlast its pod's removal by a moment.
+LINGER_S = 3.0
+# An unidentified init container never appears in a listing, so asking for it grows rare.
+RELIST_S = 30.0
+REFUSAL_EVENT_INTERVAL_S = 60.0
+
+
+class PodSource(Protocol):
+    synced: bool
+
+    @property
+    def pods(self) -> Mapping[str, Pod]: ...
+    async def run(self, on_change: Callable[[], None]) -> None: ...
+    def warn(self, pod: Pod, reason: str, message: str) -> None: ...
+
+
+class KubernetesFront:
+    def __init__(
+        self, registry: Registry, config: Config, driver: DriverFiles | None, source: PodSource
+    ) -> None:
+        self._registry = registry
+        self._config = config
+        self._driver = driver
+        self._source = source
+        self._plugin = DevicePlugin(self, config.kubelet_root, config.confirm_before_start)
+        self._wake = asyncio.Event()
+        self._reconciling = asyncio.Lock()
+        self._hurry_until_s = time.monotonic() + HURRY_FOR_S
+        self._relist_s = 0.0
+        self._complaints: dict[str, Complaint | None] = {}
+        self._over_since_s: dict[str, float] = {}
+        self._refusals: dict[str, Usage] = {}  # not yet reported
+        self._quiet_until_s: dict[str, float] = {}
+        registry.on_refusal = self._note_refusal
+
+    def conditions(self) -> dict[str, bool]:
+        return {"kubelet": self._plugin.registered, "api_server": self._source.synced}
+
+    def on_cards_changed(self) -> None:
+        self._plugin.announce()
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._plugin.run())
+            tasks.create_task(self._source.run(self._wake.set))
+            while True:
+                hurried = time.monotonic() < self._hurry_until_s
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(HURRIED_S if hurried else RELAXED_S):
+                        await self._wake.wait()
+                await asyncio.sleep(SETTLE_S)
+                self._wake.clear()
+                await self.confirm()
+
+    # What the device plugin serves
+
+    def health(self) -> dict[str, bool]:
+        return {
+            slice_id: not card.fault
+            for card in self._registry.inventory.cards.values()
+            for slice_id in slices.slice_ids(card.uuid, card.slice_count)
+        }
+
+    def prefer(self, available: Collection[str], required: Collection[str], count: int) -> list[str]:
+        return slices.choose(available, required, count, self._registry.inventory.capacity())
+
+    def allocate(self, ids: Collection[str]) -> ContainerEdits:
+        tenant = self._registry.admit(ids)
+        self._hurry_until_s = time.monotonic() + HURRY_FOR_S
+        self._wake.set()
+        cards = [self._registry.inventory.cards[gpu] for gpu in tenant.quota_bytes]
+        return container_edits(self._registry.store.folder(tenant.name), cards, self._config, self._driver)
+
+    async def confirm(self) -> None:
+        """Brings every tenant in line with what the kubelet and the API server say now."""
+        async with self._reconciling:
+            listed = await self._ask_kubelet()
+            self._identify(listed or {})
+            for tenant in list(self._registry.tenants.values()):
+                self._configure(tenant)
+            await self._release(listed)
+
+    # Following pods
+
+    def _seem_over(self) -> set[str]:
+        tenants, pods = self._registry.tenants.values(), self._source.pods
+        return {t.name for t in tenants if self._source.synced and owners.seems_over(t, pods, time.time())}
+
+    async def _ask_kubelet(self) -> dict[str, Owner] | None:
+        """Owners by tenant; None if there was no need to ask, or no answer."""
+        tenants, now_s = self._registry.tenants.values(), time.monotonic()
+        due = now_s < self._hurry_until_s or now_s >= self._relist_s
+        if not (due and any(tenant.owner is None for tenant in tenants)) and not self._seem_over():
+            return None
+        newest_serial = self._registry.newest_serial
+        try:
+            listing = Listing(await list_owners(self._config.kubelet_root), newest_serial)
+        except KubeletError as error:
+            log.warning("the kubelet does not say who holds the slices: %s", error)
+            self._relist_s = 0
+            return None
+        self._relist_s = now_s + RELIST_S
+        return owners.listed_owners(tenants, listing)
+
+    def _identify(self, listed: Mapping[str, Owner]) -> None:
+        tenants = list(self._registry.tenants.values())
+        cgroups = {
+            tenant.name: _cgroup(self._registry.store.user_pid(tenant.name))
+            for tenant in tenants
+            if tenant.owner is None and tenant.name not in listed
+        }
+        for tenant in owners.identify(tenants, listed, self._source.pods.values(), cgroups):
+            self._registry.update(tenant)
+
+    def _configure(self, tenant: Tenant) -> None:
+        pod = self._source.pods.get(tenant.owner.pod_uid or "") if tenant.owner else None
+        if not tenant.owner or not pod:
+            return
+        tenant, complaint = owners.configure(tenant, pod, container := tenant.owner.container)
+        self._registry.update(tenant)
+        if complaint and complaint != self._complaints.get(tenant.name):
+            self._warn(pod, complaint)
+        self._complaints[tenant.name] = complaint
+
+        if tenant.name in self._refusals and time.monotonic() >= self._quiet_until_s.get(tenant.name, 0):
+            self._quiet_until_s[tenant.name] = time.monotonic() + REFUSAL_EVENT_INTERVAL_S
+            self._warn(pod, _quota_complaint(tenant, container, self._refusals.pop(tenant.name)))
+
+    async def _release(self, listed: Mapping[str, Owner] | None) -> None:
+        now_s, store = time.monotonic(), self._registry.store
+        over = set() if listed is None else self._seem_over() - listed.keys()
+        self._over_since_s = {name: self._over_since_s.get(name, now_s) for name in over}
+        ended = [
+            name
+            for name, since_s in self._over_since_s.items()
+            if now_s - since_s >= LINGER_S and store.user_pid(name) is None
+        ]
+        await self._registry.release(ended)
+        for name in ended:
+            for notes in (self._complaints, self._refusals, self._quiet_until_s):
+                notes.pop(name, None)
+
+    def _note_refusal(self, tenant: Tenant, usage: Usage) -> None:
+        self._refusals.setdefault(tenant.name, Usage()).add(usage)
+        self._wake.set()
+
+    def _warn(self, pod: Pod, complaint: Complaint) -> None:
+        log.warning("pod %s/%s: %s", pod.namespace, pod.name, complaint.message)
+        self._source.warn(pod, complaint.reason, complaint.message)
+
+
+def _quota_complaint(tenant: Tenant, container: str, usage: Usage) -> Complaint:
+    return Complaint(
+        "GPUMemoryRefused",
+        f"container {container} was refused {format_bytes(usage.refused_bytes)} of GPU memory "
+        f"({usage.refusals} refusals since the last report). Its quota is "
+        f"{format_bytes(sum(tenant.quota_bytes.values()))}, which includes each process's CUDA context: "
+        "use less, or ask for more slices",
+    )
+
+
+def _cgroup(pid: int | None) -> str:
+    try:
+        return Path(f"/proc/{pid}/cgroup").read_text() if pid and pid > 0 else ""
+    except OSError:
+        return ""

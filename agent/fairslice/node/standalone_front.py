@@ -1,0 +1,108 @@
+"""Tenants with no Kubernetes: admitted for `fairslice run`, released when its command has ended."""
+
+import asyncio
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from fairslice._proto import agent_pb2 as pb
+from fairslice._proto import agent_pb2_grpc as rpc
+from fairslice.core import standalone
+from fairslice.core.errors import InputError, quoted
+from fairslice.core.request import parse_settings
+from fairslice.core.tenants import Owner, Runner, Tenant
+from fairslice.gpu.driver_files import DriverFiles
+from fairslice.node import store
+from fairslice.node.registry import Registry
+from fairslice.sockets import AGENT_SOCKET, short_path
+
+SWEEP_INTERVAL_S = 1.0
+LONGEST_NAME = 253
+
+
+class StandaloneFront(rpc.AgentServicer):
+    def __init__(self, registry: Registry, state_dir: Path, driver: DriverFiles | None) -> None:
+        if any(character in str(state_dir) for character in " :$"):
+            raise InputError(
+                f"LD_PRELOAD cannot name {quoted(state_dir)}: use no space, : or $ in --state-dir"
+            )
+        self._registry = registry
+        self._socket_path = state_dir / AGENT_SOCKET
+        self._driver = driver
+        self._listening = False
+
+    def conditions(self) -> dict[str, bool]:
+        return {"local_api": self._listening}
+
+    def on_cards_changed(self) -> None:
+        """Each admission looks at the cards afresh."""
+
+    async def run(self) -> None:
+        server = grpc.aio.server()
+        rpc.add_AgentServicer_to_server(self, server)
+        with short_path(self._socket_path) as path:
+            server.add_insecure_port(f"unix:{path}")
+            await server.start()
+            self._listening = True
+            try:
+                while True:
+                    await self._sweep()
+                    await asyncio.sleep(SWEEP_INTERVAL_S)
+            finally:
+                await server.stop(grace=0.2)
+
+    async def Admit(
+        self, request: pb.AdmitRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> pb.AdmitResponse:
+        await self._sweep()
+        try:
+            tenant = self._admit(request)
+        except InputError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        await self._registry.collect()  # so that the arbiter is listening before the first launch
+
+        folder = self._registry.store.folder(tenant.name)
+        response = pb.AdmitResponse(locks_path=str(folder / store.LOCKS))
+        response.environment["CUDA_VISIBLE_DEVICES"] = ",".join(tenant.quota_bytes)
+        if tenant.intercepted:
+            response.search_paths["LD_PRELOAD"] = str(folder / store.LIBRARY)
+        if self._driver:
+            response.search_paths["LD_LIBRARY_PATH"] = str(self._driver.libraries)
+        return response
+
+    def _admit(self, request: pb.AdmitRequest) -> Tenant:
+        if not (0 < len(request.name) <= LONGEST_NAME and request.name.isprintable()):
+            raise InputError(
+                f"--name is {quoted(request.name)}: use 1 to {LONGEST_NAME} printable characters"
+            )
+        ids, share = standalone.place(
+            request.memory_bytes,
+            parse_settings(request.settings, "--"),
+            request.gpu_index if request.HasField("gpu_index") else None,
+            self._registry.inventory.cards.values(),
+            self._registry.tenants.values(),
+        )
+        owner, runner = Owner("", "", request.name), _runner(request.pid)
+        if runner is None:
+            raise InputError("the agent cannot see this process: run both in the same PID namespace")
+        return self._registry.admit(
+            ids, lambda tenant: replace(tenant, share=share, configured=True, owner=owner, runner=runner)
+        )
+
+    async def _sweep(self) -> None:
+        await self._registry.release([name for name, t in self._registry.tenants.items() if self._is_over(t)])
+
+    def _is_over(self, tenant: Tenant) -> bool:
+        if tenant.runner is None or tenant.runner == _runner(tenant.runner.pid):
+            return False
+        return self._registry.store.user_pid(tenant.name) is None
+
+
+def _runner(pid: int) -> Runner | None:
+    try:
+        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return None
+    return None if state == b"Z" else Runner(pid, start_ticks=int(fields[18]))

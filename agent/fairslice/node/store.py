@@ -1,0 +1,139 @@
+"""The state folder.
+
+    agent.lock                 held by the agent that uses this folder
+    lib/libfairslice-HASH.so   each build of the interposer that a tenant still uses; never changed
+    tenants/NAME/              mounted read-only in the tenant's container
+        record.json            the Tenant; the other files follow from it
+        libfairslice.so        a hard link into lib/
+        limits                 what the interposer enforces
+        locks                  empty: the tenant's processes hold locks on it
+        ld.so.preload          mounted as /etc/ld.so.preload
+        arbiter.sock           made by the arbiter
+
+The kubelet replays an Allocate reply at every start of the container, so these paths outlive the agent.
+"""
+
+import fcntl
+import hashlib
+import logging
+import os
+import shutil
+import struct
+from importlib import resources
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from fairslice.core.errors import InputError
+from fairslice.core.tenants import Tenant
+
+log = logging.getLogger(__name__)
+
+LIBRARY, LOCKS, PRELOAD = "libfairslice.so", "locks", "ld.so.preload"
+CONTAINER_FOLDER = Path("/.fairslice")
+
+_RECORD, _LIMITS = "record.json", "limits"
+_FLOCK = struct.Struct("hhqqi4x")
+
+
+class _Record(BaseModel):
+    version: Literal[1]
+    tenant: Tenant
+
+
+class Store:
+    def __init__(self, state_dir: Path) -> None:
+        self.state_dir = state_dir
+        self._tenants, self._libraries = state_dir / "tenants", state_dir / "lib"
+        try:
+            for folder in (self._tenants, self._libraries):
+                folder.mkdir(parents=True, exist_ok=True)
+            self._tenants.chmod(0o711)  # whoever knows a tenant's name can speak for it
+            self._lock = (state_dir / "agent.lock").open("w")
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._library = self._install_library()
+        except BlockingIOError:
+            raise InputError(f"another agent is using {state_dir}: stop it, or change --state-dir") from None
+        except OSError as error:
+            raise InputError(f"cannot use {state_dir}: {error.strerror}; change --state-dir") from None
+        if os.statvfs(state_dir).f_flag & os.ST_NOEXEC:
+            raise InputError(
+                f"{state_dir} is mounted noexec, so the interposer could not be loaded from it and "
+                "nothing would be enforced: change --state-dir"
+            )
+
+    def folder(self, name: str) -> Path:
+        return self._tenants / name
+
+    def load(self) -> list[Tenant]:
+        tenants = []
+        for folder in self._tenants.iterdir():
+            try:
+                tenant = _Record.model_validate_json((folder / _RECORD).read_bytes()).tenant
+                self.save(tenant)  # a crash may have come between the record and what follows from it
+                tenants.append(tenant)
+            except (OSError, ValidationError) as error:
+                # Its container may be running. Its own files go on holding it to its quota.
+                log.error("left %s alone, as its record cannot be used: %s", folder, error)
+        return tenants
+
+    def save(self, tenant: Tenant) -> None:
+        folder = self.folder(tenant.name)
+        folder.mkdir(exist_ok=True)
+        folder.chmod(0o755)
+        _replace(folder / _RECORD, _Record(version=1, tenant=tenant).model_dump_json().encode(), 0o600)
+        _replace(folder / _LIMITS, _limits_text(tenant).encode(), 0o644)
+        if not (folder / LIBRARY).exists():
+            (folder / LIBRARY).hardlink_to(self._library)
+        # These two are held by inode, through locks and a bind mount, so they are written in place.
+        _overwrite(folder / LOCKS, b"")
+        _overwrite(
+            folder / PRELOAD, f"{CONTAINER_FOLDER / LIBRARY}\n".encode() if tenant.intercepted else b""
+        )
+
+    def remove(self, name: str) -> None:
+        shutil.rmtree(self.folder(name), ignore_errors=True)
+        for library in self._libraries.iterdir():
+            if library != self._library and library.stat().st_nlink == 1:
+                library.unlink()
+
+    def user_pid(self, name: str) -> int | None:
+        """A live process of this tenant's, if it has one; not above 0 if its PID cannot be told."""
+        try:
+            with (self.folder(name) / LOCKS).open("rb") as locks:
+                answer = fcntl.fcntl(locks, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0))
+        except FileNotFoundError:
+            return None
+        kind, _, _, _, pid = _FLOCK.unpack(answer)
+        return None if kind == fcntl.F_UNLCK else int(pid)
+
+    def _install_library(self) -> Path:
+        content = (resources.files("fairslice") / "_native" / LIBRARY).read_bytes()
+        path = self._libraries / f"libfairslice-{hashlib.sha256(content).hexdigest()[:16]}.so"
+        _replace(path, content, 0o755)
+        return path
+
+
+def _limits_text(tenant: Tenant) -> str:
+    lines = ["fairslice-limits 1", f"time-limit-ppm {max(1, round(tenant.share.limit * 1_000_000))}"]
+    lines += [f"gpu {gpu} {quota_bytes}" for gpu, quota_bytes in tenant.quota_bytes.items()]
+    return "\n".join([*lines, "end\n"])
+
+
+def _holds(path: Path, content: bytes) -> bool:
+    return path.is_file() and path.read_bytes() == content
+
+
+def _replace(path: Path, content: bytes, mode: int) -> None:
+    if not _holds(path, content):
+        draft = path.with_name(f".{path.name}")
+        draft.write_bytes(content)
+        draft.chmod(mode)
+        draft.replace(path)
+
+
+def _overwrite(path: Path, content: bytes) -> None:
+    if not _holds(path, content):
+        path.write_bytes(content)
+        path.chmod(0o644)

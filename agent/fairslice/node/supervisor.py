@@ -1,0 +1,101 @@
+"""Runs the arbiter's process, starts it again if it dies or hangs, and tells it of tenants."""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import logging
+import socket
+import sys
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from fairslice.core.tenants import Tenant
+from fairslice.core.usage import Usage
+
+log = logging.getLogger(__name__)
+
+RESTART_DELAY_S = 0.5
+# Callers wait this long for an answer, and then go on without it.
+PATIENCE_S = 0.5
+HUNG_S = 10.0
+
+
+class Supervisor:
+    def __init__(self, window_ns: int, on_usage: Callable[[str, list[Usage]], None]) -> None:
+        self.ready = False
+        self.restarts = 0
+        self._window_ns = window_ns
+        self._on_usage = on_usage
+        self._puts: dict[str, dict[str, Any]] = {}  # to repeat to the next arbiter
+        self._writer: asyncio.StreamWriter | None = None
+        self._awaited: deque[asyncio.Future[None]] = deque()
+
+    def put(self, tenant: Tenant, folder: Path) -> None:
+        share, gpus = dataclasses.asdict(tenant.share), list(tenant.quota_bytes)
+        self._puts[tenant.name] = {"name": tenant.name, "folder": str(folder), "gpus": gpus, "share": share}
+        self._send("put", **self._puts[tenant.name])
+
+    def drop(self, name: str) -> None:
+        del self._puts[name]
+        self._send("drop", name=name)
+
+    async def collect(self) -> None:
+        """Has `on_usage` called for each tenant. When it returns, earlier calls have taken effect."""
+        if answered := self._send("usage"):
+            await asyncio.wait([answered], timeout=PATIENCE_S)
+
+    async def run(self) -> None:
+        while True:
+            status = await self._run_once()
+            log.error("the arbiter ended with status %d; tenants pace themselves until it is back", status)
+            self.restarts += 1
+            await asyncio.sleep(RESTART_DELAY_S)
+
+    async def _run_once(self) -> int:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            command = [sys.executable, "-P", "-m", "fairslice.arbiter", str(self._window_ns)]
+            # In a session of its own, so that Ctrl-C reaches only the agent. It ends when `ours` closes.
+            process = await asyncio.create_subprocess_exec(
+                *command, stdin=theirs.fileno(), start_new_session=True
+            )
+        try:
+            reader, self._writer = await asyncio.open_connection(sock=ours, limit=1 << 26)
+            for put in self._puts.values():
+                self._send("put", **put)
+            self._send("usage")
+            with contextlib.suppress(ConnectionError, asyncio.IncompleteReadError):
+                while True:
+                    self._hear(json.loads(await reader.readuntil()))
+        finally:
+            self.ready = False
+            if self._writer:
+                self._writer.close()
+            self._writer = None
+            while self._awaited:
+                self._awaited.popleft().set_result(None)
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()
+            status = await process.wait()
+        return status
+
+    def _send(self, op: str, **arguments: Any) -> asyncio.Future[None] | None:
+        if self._writer is None:
+            return None
+        loop = asyncio.get_running_loop()
+        self._writer.write(json.dumps({"op": op, **arguments}).encode() + b"\n")
+        answered: asyncio.Future[None] = loop.create_future()
+        watchdog = loop.call_later(HUNG_S, self._writer.transport.abort)
+        answered.add_done_callback(lambda _: watchdog.cancel())
+        self._awaited.append(answered)
+        return answered
+
+    def _hear(self, usage: dict[str, list[dict[str, int]]] | None) -> None:
+        if usage is not None:
+            self.ready = True
+            for name, gpus in usage.items():
+                self._on_usage(name, [Usage(**each) for each in gpus])
+        self._awaited.popleft().set_result(None)

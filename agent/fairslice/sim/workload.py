@@ -1,0 +1,126 @@
+"""A CUDA program for demos, benchmarks and tests. It knows nothing of fairslice, and this one file runs
+anywhere that has Python and a `libcuda.so.1` whose `spin` kernel takes as long as it is told.
+
+    python workload.py --kernel-us 1000 --seconds 10    keeps the GPU busy
+    python workload.py --fill-mib 64                    allocates until it is refused
+
+It prints a line of JSON when it is ready and another when it is done. SIGUSR1 makes it pause or go on.
+"""
+
+import argparse
+import ctypes
+import itertools
+import json
+import math
+import os
+import signal
+import time
+from ctypes import byref, c_size_t, c_uint64, c_void_p
+from typing import Any
+
+OUT_OF_MEMORY = 2
+
+
+class CudaError(Exception):
+    def __init__(self, call: str, code: int) -> None:
+        super().__init__(f"{call} failed with CUDA error {code}")
+        self.code = code
+
+
+class Gpu:
+    def __init__(self, ordinal: int = 0) -> None:
+        self.library = ctypes.CDLL("libcuda.so.1")
+        self.context, module, self.kernel = c_void_p(), c_void_p(), c_void_p()
+        self.call("cuInit", 0)
+        self.call("cuDevicePrimaryCtxRetain", byref(self.context), ordinal)
+        self.call("cuCtxSetCurrent", self.context)
+        self.call("cuModuleLoadData", byref(module), b"spin")
+        self.call("cuModuleGetFunction", byref(self.kernel), module, b"spin")
+        self._duration_ns = c_uint64()
+        self._parameters = (c_void_p * 1)(ctypes.addressof(self._duration_ns))
+
+    def call(self, name: str, *arguments: Any) -> None:
+        if code := getattr(self.library, name)(*arguments):
+            raise CudaError(name, code)
+
+    def launch(self, duration_ns: int, stream: c_void_p | None = None) -> None:
+        self._duration_ns.value = duration_ns
+        self.call("cuLaunchKernel", self.kernel, 1, 1, 1, 1, 1, 1, 0, stream, self._parameters, None)
+
+    def synchronize(self) -> None:
+        self.call("cuCtxSynchronize")
+
+    def allocate(self, size_bytes: int) -> int | None:
+        """The address, or None if the GPU is out of memory."""
+        address = c_uint64()
+        try:
+            self.call("cuMemAlloc_v2", byref(address), c_size_t(size_bytes))
+        except CudaError as error:
+            if error.code != OUT_OF_MEMORY:
+                raise
+            return None
+        return address.value
+
+    def free(self, address: int) -> None:
+        self.call("cuMemFree_v2", c_uint64(address))
+
+    def fill(self, block_bytes: int) -> int:
+        """Allocates until refused. Returns the bytes that it got."""
+        return block_bytes * sum(1 for _ in iter(lambda: self.allocate(block_bytes), None))
+
+    def memory(self) -> tuple[int, int]:
+        """Free bytes and total bytes."""
+        free, total = c_size_t(), c_size_t()
+        self.call("cuMemGetInfo_v2", byref(free), byref(total))
+        return free.value, total.value
+
+
+def say(**facts: object) -> None:
+    print(json.dumps(facts), flush=True)
+
+
+def saturate(gpu: Gpu, kernel_ns: int, depth: int, until_s: float) -> int:
+    """Launches without rest, and waits for the GPU after every `depth` kernels. Returns their number."""
+    paused = False
+
+    def toggle(*_: object) -> None:
+        nonlocal paused
+        paused = not paused
+
+    signal.signal(signal.SIGUSR1, toggle)
+    say(ready=True, pid=os.getpid())
+    for launched in itertools.count():
+        while paused:
+            time.sleep(0.002)
+        if time.monotonic() >= until_s:
+            break
+        if launched % depth == 0:
+            gpu.synchronize()
+        gpu.launch(kernel_ns)
+    gpu.synchronize()
+    return launched
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Keeps a GPU busy, or fills its memory.")
+    parser.add_argument("--kernel-us", type=float, help="launch kernels of this length")
+    parser.add_argument("--depth", type=int, default=4000, help="launches between synchronisations")
+    parser.add_argument("--hold-mib", type=int, default=0, help="allocate this much first")
+    parser.add_argument("--fill-mib", type=int, help="allocate blocks of this size until refused")
+    parser.add_argument("--seconds", type=float, help="how long to launch, or to keep what was filled")
+    options = parser.parse_args()
+
+    gpu = Gpu()
+    if options.hold_mib and gpu.allocate(options.hold_mib << 20) is None:
+        raise CudaError("cuMemAlloc_v2", OUT_OF_MEMORY)
+    if options.fill_mib:
+        say(allocated_bytes=gpu.fill(options.fill_mib << 20), total_bytes=gpu.memory()[1], pid=os.getpid())
+    if options.kernel_us:
+        until_s = time.monotonic() + (math.inf if options.seconds is None else options.seconds)
+        say(kernels=saturate(gpu, round(options.kernel_us * 1000), options.depth, until_s))
+    else:
+        time.sleep(options.seconds or 0)
+
+
+if __name__ == "__main__":
+    main()
