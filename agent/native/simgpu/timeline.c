@@ -41,12 +41,13 @@ void journal_prepare(struct journal *journal, const struct lane *lane, uint64_t 
 static void finish_jobs(struct lane *lane, struct journal *journal, uint64_t now_ns) {
     while (lane->jobs_done < lane->jobs_submitted) {
         struct job *job = journal_job(journal, lane, lane->jobs_done + 1);
+        uint64_t total_kernels = job->total_kernels; /* first, since journal_prepare writes it last */
         uint64_t total_ns = job->total_ns;
         if (total_ns > lane->done_ns)
             return;
         uint64_t mark = unfinished_mark(lane, ++lane->jobs_done);
         atomic_compare_exchange_strong(&job->finished_ns, &mark, now_ns - (lane->done_ns - total_ns));
-        lane->kernels_done = job->total_kernels;
+        lane->kernels_done = total_kernels;
     }
 }
 
