@@ -110,6 +110,7 @@ def test_every_launch_call_queues_work_and_a_lone_process_pays_no_switch(machine
 
     begin = record()
     spin(3 * MS)
+    in_mid_slice = record()
     ok(cu.cuLaunchKernelEx(config, ok(cu.cuModuleGetFunction(module, b"spin_more")), three_ms, 0))
     ok(cu.cuLaunchCooperativeKernel(kernel(b"spin"), 1, 1, 1, 1, 1, 1, 0, 0, three_ms))
     ok(cu.cuLaunchKernel(kernel(b"saxpy"), 1, 1, 1, 1, 1, 1, 0, 0, three_ms, 0))
@@ -121,6 +122,7 @@ def test_every_launch_call_queues_work_and_a_lone_process_pays_no_switch(machine
     machine.advance_clock(1)
     ok(cu.cuStreamQuery(0))
     assert in_thread(lambda: elapsed_us(begin, end)) == 9005
+    assert elapsed_us(begin, in_mid_slice) == 3000
 
 
 @in_child
