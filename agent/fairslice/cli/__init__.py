@@ -72,3 +72,12 @@ state_dir_option = click.option(
     default=_default_state_dir,
     help="The agent's state folder.  [default: /var/lib/fairslice for root, else ~/.local/state/fairslice]",
 )
+
+output_option = click.option(
+    "-o",
+    "--output",
+    type=click.Choice(["text", "json"]),
+    default="text",
+    show_default=True,
+    help="The form of the report.",
+)

@@ -13,6 +13,7 @@ import grpc
 from fairslice._proto import agent_pb2 as pb
 from fairslice._proto.agent_pb2_grpc import AgentStub
 from fairslice.cli import state_dir_option
+from fairslice.core.edits import prepend_paths
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.request import parse_settings
 from fairslice.core.units import parse_bytes
@@ -85,9 +86,7 @@ def _become(words: tuple[str, ...], admission: pb.AdmitResponse) -> None:
         inherited_fd = fcntl.fcntl(locks, fcntl.F_DUPFD, LOWEST_LOCK_FD)
     fcntl.fcntl(inherited_fd, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_RDLCK, os.SEEK_SET, 0, 1, 0))
 
-    environment = os.environ | dict(admission.environment)
-    for variable, first in admission.search_paths.items():
-        environment[variable] = ":".join(filter(None, [first, environment.get(variable)]))
+    environment = prepend_paths({**os.environ, **admission.environment}, admission.search_paths)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:

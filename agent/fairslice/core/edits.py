@@ -1,5 +1,6 @@
 """What must be added to a container, in terms that fit the device-plugin API and CDI alike."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
@@ -17,3 +18,9 @@ class ContainerEdits:
     mounts: list[Mount] = field(default_factory=list)
     devices: list[Mount] = field(default_factory=list)
     cdi_devices: list[str] = field(default_factory=list)
+
+
+def prepend_paths(environment: Mapping[str, str], firsts: Mapping[str, str]) -> dict[str, str]:
+    """The environment with one entry put at the head of each of these search paths."""
+    paths = {name: ":".join(filter(None, [first, environment.get(name)])) for name, first in firsts.items()}
+    return {**environment, **paths}

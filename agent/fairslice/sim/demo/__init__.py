@@ -1,0 +1,1 @@
+"""`fairslice demo`: the real agent, arbiter and interposer at work on a simulated GPU."""
