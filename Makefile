@@ -1,0 +1,48 @@
+# Each target sets up what it needs in .venv. Only Python 3.11 or later and make must be installed.
+PYTHON ?= python3
+BIN := .venv/bin
+SOURCES := hatch_build.py $(shell find agent/native protos -type f)
+C_FILES := $(shell find agent/native tests hack -name '*.[ch]')
+
+.PHONY: demo test quick lint format bench clean
+
+demo: .venv/built
+	$(BIN)/fairslice demo
+
+test: .venv/built .venv/extra-test
+	$(BIN)/pytest $(ARGS)
+
+quick: .venv/built .venv/extra-test
+	$(BIN)/pytest -m 'not cluster and not slow' $(ARGS)
+
+bench: .venv/built
+	$(BIN)/python -m hack.bench $(ARGS)
+
+lint: .venv/built .venv/extra-test .venv/extra-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+	CFLAGS=-Werror $(BIN)/python hatch_build.py
+
+format: .venv/extra-lint
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(C_FILES)
+
+clean:
+	rm -rf .venv agent/fairslice/_native agent/fairslice/_proto
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fairslice needs Python 3.11 or later: set PYTHON")'
+	$(PYTHON) -m venv .venv
+
+.venv/extra-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("$<", "rb"))["project"]["optional-dependencies"]["$*"], sep="\n")' > $@.txt
+	$(BIN)/pip install --quiet -r $@.txt
+	mv $@.txt $@
+
+.venv/built: .venv/extra-build $(SOURCES)
+	$(BIN)/pip install --quiet --no-build-isolation --editable .
+	touch $@

@@ -1,0 +1,40 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from fairslice.core.units import GIB
+from fairslice.sim.machine import Card
+from hack.standalone import Node
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def _shared_node(tmp_path_factory):
+    with Node(tmp_path_factory.mktemp("node"), [Card(16 * GIB), Card(24 * GIB)]) as node:
+        node.start_agent()
+        yield node
+
+
+@pytest.fixture
+def node(_shared_node):
+    """A running agent with cards of 16 and 24 GiB and no tenants. Tests must leave it in good health."""
+    yield _shared_node
+    _shared_node.end_programs()
+
+
+@pytest.fixture
+def make_node(tmp_path):
+    """Makes a node of the test's own, to configure or to break. Its agent is not started."""
+    made = []
+
+    def make(*cards, **settings):
+        folder = tmp_path / f"node{len(made)}"
+        made.append(Node(folder, cards or [Card(16 * GIB)], **settings))
+        return made[-1]
+
+    yield make
+    for each in made:
+        each.__exit__()
