@@ -21,7 +21,7 @@ rules:
   # To follow the annotations of the pods on its node.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [get, list, watch]
+    verbs: [list, watch]
   # To tell a pod's owner about a bad annotation or a refused allocation.
   - apiGroups: [""]
     resources: [events]
