@@ -1,5 +1,6 @@
 """fairslice on the test cluster: the published manifest, with the local image and simulated GPUs."""
 
+import shutil
 from pathlib import Path
 
 import yaml
@@ -34,6 +35,15 @@ class Agent:
         """`cards` is as for `--simulate`. Returns once the node offers their slices."""
         self.kubectl.apply(*manifest(cards))
         self.wait_until_serving()
+
+    def stop(self) -> None:
+        """Deletes the DaemonSet. Returns once the node offers no slices."""
+        self.kubectl("delete", "daemonset", "--all")
+        wait_until("the agent's pod is gone", lambda: not self.kubectl.list("pods"))
+        wait_until("the node offers no slices", lambda: self.offered_slices() == 0)
+
+    def erase_state(self) -> None:
+        shutil.rmtree(self.state_dir)
 
     def wait_until_serving(self) -> None:
         def is_serving() -> bool:

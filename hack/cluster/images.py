@@ -17,7 +17,7 @@ CONTEXTS = {AGENT: tools.CHECKOUT, TENANT: Path(__file__).with_name("tenant")}
 CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
 
 # Another checkout that shares the cache may be about to load an archive younger than this.
-KEEP_ARCHIVES_S = 3600
+KEEP_ARCHIVES_S = 600
 KEEP_UNUSED_LAYERS = "168h"
 
 

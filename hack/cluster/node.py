@@ -8,6 +8,7 @@ from hack.cluster.sandbox import Sandbox
 from hack.cluster.waiting import wait_until
 
 CONTAINERD_SOCKET = "/run/containerd/containerd.sock"
+CTR = ("ctr", f"--address={CONTAINERD_SOCKET}", "--namespace=k8s.io")
 
 CONTAINERD_CONFIG = f"""
 version = 2
@@ -72,7 +73,12 @@ class Node:
         wait_until("containerd listens", is_listening)
 
     def load_images(self, archive: Path) -> None:
-        self.sandbox.run("ctr", "--namespace=k8s.io", "images", "import", archive)
+        self.sandbox.run(*CTR, "images", "import", archive)
+
+    def signal_container(self, container_id: str, signal_name: str) -> None:
+        """Signals a container's first process. The ID is as a pod's status gives it."""
+        task = container_id.removeprefix("containerd://")
+        self.sandbox.run(*CTR, "tasks", "kill", f"--signal={signal_name}", task)
 
     def start_kubelet(self) -> None:
         config = self.sandbox.write("/run/node/kubelet.json", json.dumps(KUBELET_CONFIG))

@@ -1,0 +1,90 @@
+"""What the tests' pods run: an ordinary CUDA program that knows nothing of fairslice.
+
+Its arguments are steps, taken in order, such as `fill spin`. Each step that learns something prints a
+line of JSON.
+"""
+
+import ctypes
+import functools
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+MIB = 1 << 20
+KERNEL_NS = 5_000_000
+
+
+@functools.cache
+def cuda():
+    driver = ctypes.CDLL("libcuda.so.1")
+    context = ctypes.c_void_p()
+    check(driver.cuInit(0))
+    check(driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0))
+    check(driver.cuCtxSetCurrent(context))
+    return driver
+
+
+def check(status):
+    if status:
+        raise RuntimeError(f"CUDA error {status}")
+
+
+def report(**facts):
+    print(json.dumps(facts), flush=True)
+
+
+def allocate(size_mib):
+    return cuda().cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(size_mib * MIB))
+
+
+def fill():
+    """Allocates until even 2 MiB is refused, and keeps it all."""
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    check(cuda().cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)))
+    allocated_mib = 0
+    for size_mib in (1 << power for power in range(14, 0, -1)):
+        while not (refusal := allocate(size_mib)):
+            allocated_mib += size_mib
+    report(total_mib=total.value // MIB, allocated_mib=allocated_mib, refusal=refusal)
+
+
+def hold(size_mib):
+    check(allocate(int(size_mib)))
+    report(held_mib=int(size_mib))
+
+
+def spin():
+    """Keeps the GPU as busy as it is allowed to, and ends at the first error."""
+    module, kernel = ctypes.c_void_p(), ctypes.c_void_p()
+    check(cuda().cuModuleLoadData(ctypes.byref(module), b"any image"))
+    check(cuda().cuModuleGetFunction(ctypes.byref(kernel), module, b"spin"))
+    duration_ns = ctypes.c_uint64(KERNEL_NS)
+    parameters = (ctypes.c_void_p * 1)(ctypes.addressof(duration_ns))
+    while True:
+        for _ in range(100):
+            check(cuda().cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, None, parameters, None))
+        check(cuda().cuCtxSynchronize())
+
+
+def look():
+    """Reports what the container was given, without touching CUDA."""
+    mounts = [line.split() for line in Path("/proc/self/mountinfo").read_text().splitlines()]
+    report(
+        mounts={fields[4]: fields[5].partition(",")[0] for fields in mounts},
+        intercepted="fairslice" in Path("/proc/self/maps").read_text(),
+    )
+
+
+def wait():
+    signal.pause()
+
+
+if __name__ == "__main__":
+    # A container's first process has no default action for SIGTERM.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    steps = {step.__name__: step for step in (fill, hold, spin, look, wait)}
+    for word in sys.argv[1:]:
+        name, *arguments = word.split("=")
+        steps[name](*arguments)

@@ -1,0 +1,70 @@
+"""Many pods at once, and the largest nodes. These bring cards of their own."""
+
+from itertools import cycle
+
+import pytest
+
+from hack.cluster.waiting import wait_until
+from tests.cluster.observe import Ledger, assert_metric_becomes, samples
+from tests.cluster.pods import MIB, SLICE_MIB, container, filled, pod, statuses
+
+pytestmark = [pytest.mark.cluster, pytest.mark.slow]
+
+
+def test_fifty_pods_created_at_once_each_get_their_own_quota_settings_and_card(agent_on, namespace):
+    agent = agent_on("8x16Gi")
+    namespace.kubectl.apply(pod("crashing", container(4, "fill no-such-step"), restartPolicy="Always"))
+    # Pods of one size differ in their limits, and a full card's limits add up to less than 1.
+    names = [f"pod-{number}" for number in range(50)]
+    sizes = dict(zip(names, cycle([4, 4, 6, 8, 10])))
+    limits = dict(zip(names, cycle([0.02, 0.04, 0.06])))
+
+    namespace.start(
+        *(
+            pod(name, container(sizes[name], "fill spin"), settings={"time-limit": str(limits[name])})
+            for name in names
+        ),
+        timeout_s=180,
+    )
+
+    assert {name: namespace.report(name) for name in names} == {name: filled(sizes[name]) for name in names}
+    ledger = Ledger(agent, namespace)
+    ledger.assert_time_settles_at(limits, within=0.009, window_s=8)
+
+    real = {
+        name: (uuid, used_mib * MIB)
+        for gpu, uuid in enumerate(ledger.machine.uuids)
+        for name, used_mib in ledger.memory_mib(gpu).items()
+    }
+    scraped = {
+        s.labels["pod"]: (s.labels["gpu"], s.value) for s in samples(agent, namespace, "memory_limit_bytes")
+    }
+    assert {name: scraped[name] for name in names} == {name: real[name] for name in names}
+
+    def restarts():
+        return statuses(namespace.kubectl.get("pod", "crashing"))["main"]["restartCount"]
+
+    wait_until("the crashing pod has restarted", restarts)
+    assert namespace.report("crashing") == filled(4)
+
+
+@pytest.mark.parametrize(("count", "size_gib"), [(8, 141), (16, 288)])
+def test_a_large_node_offers_all_its_slices_and_names_every_pod_when_fully_booked(
+    agent_on, namespace, count, size_gib
+):
+    agent = agent_on(f"{count}x{size_gib}Gi")
+    card_slices = size_gib * 4 - 1
+    assert agent.offered_slices() == count * card_slices
+
+    # No card has room for two large pods, so each is left with room for exactly one small one.
+    large = {f"large-{number}": card_slices - 4 for number in range(count)}
+    small = {f"small-{number}": 4 for number in range(count)}
+    for sizes in (large, small):
+        namespace.start(*(pod(name, container(slices, "fill wait")) for name, slices in sizes.items()))
+
+    for name, slices in (large | small).items():
+        assert namespace.report(name) == filled(slices)
+    ledger = Ledger(agent, namespace)
+    assert [sum(ledger.memory_mib(gpu).values()) for gpu in range(count)] == [card_slices * SLICE_MIB] * count
+    quotas = {name: slices * SLICE_MIB * MIB for name, slices in (large | small).items()}
+    assert_metric_becomes(agent, namespace, "memory_limit_bytes", quotas)

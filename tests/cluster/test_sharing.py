@@ -1,0 +1,138 @@
+"""Three busy pods share one GPU, and go on sharing it whatever happens around them."""
+
+import json
+
+import pytest
+
+from hack.cluster.agent import SLICES
+from hack.cluster.waiting import wait_until
+from tests.cluster.conftest import USUAL_CARDS
+from tests.cluster.observe import Ledger, assert_metric_becomes, metric, samples
+from tests.cluster.pods import CONTEXT_MIB, MIB, PROGRAM, SLICE_MIB, container, filled, fresh_namespace, pod
+
+pytestmark = pytest.mark.cluster
+
+SHARES = {"small": 0.1, "medium": 0.2, "large": 0.4}
+SPLIT = {"small": 1 / 7, "medium": 2 / 7, "large": 4 / 7}
+# Out of proportion to the shares: a split by memory, which is the default, must not pass for 1:2:4.
+SIZES = {"small": 18, "medium": 14, "large": 26}
+HELD_MIB = 1024
+USED_MIB = HELD_MIB + CONTEXT_MIB
+
+OWN_LIBRARY = "libz.so.1"
+
+
+@pytest.fixture(scope="module")
+def trio(cluster, agent):
+    with fresh_namespace(cluster) as namespace:
+        namespace.start(
+            *(
+                pod(
+                    name, container(SIZES[name], f"hold={HELD_MIB} spin"), settings={"time-share": str(share)}
+                )
+                for name, share in SHARES.items()
+            )
+        )
+        for name in SHARES:
+            namespace.report(name)
+        yield namespace
+
+
+@pytest.fixture
+def ledger(agent, trio):
+    """Also checks afterwards that the same three containers run. One that met a CUDA error has ended."""
+    before = trio.container_ids()
+    assert before.keys() == SHARES.keys()
+    yield Ledger(agent, trio)
+    assert trio.container_ids() == before
+
+
+def assert_a_new_pod_gets_its_quota(namespace):
+    namespace.start(pod("new", container(4, "fill")))
+    assert namespace.report("new") == filled(4)
+
+
+def test_the_node_offers_each_cards_memory_less_the_drivers_reserve(agent):
+    assert agent.offered_slices() == 63 + 95
+
+
+def test_shares_of_one_two_and_four_tenths_split_the_time_1_2_4(ledger):
+    ledger.assert_time_settles_at(SPLIT)
+
+
+def test_a_fourth_pod_is_refused_at_its_quota_and_the_others_notice_nothing(agent, ledger, namespace):
+    namespace.start(pod("greedy", container(4, "wait")))
+
+    for wrapper in [(), ("env", "-i"), ("env", f"LD_PRELOAD={OWN_LIBRARY}")]:
+        assert namespace.execute("greedy", *wrapper, *PROGRAM, "fill") == filled(4), wrapper
+
+    on_the_trios_card = ledger.machine.snapshot(0).processes
+    assert 4 * SLICE_MIB * MIB in [process.peak_memory_bytes for process in on_the_trios_card]
+    assert ledger.memory_mib() == dict.fromkeys(SHARES, USED_MIB)
+    ledger.assert_time_settles_at(SPLIT)
+
+
+def test_a_scrape_shows_each_pod_under_its_own_name(agent, trio, ledger):
+    quotas = {name: slices * SLICE_MIB * MIB for name, slices in SIZES.items()}
+    assert_metric_becomes(agent, trio, "memory_limit_bytes", quotas)
+    assert_metric_becomes(agent, trio, "memory_used_bytes", dict.fromkeys(SHARES, USED_MIB * MIB))
+    assert_metric_becomes(agent, trio, "memory_refusals_total", dict.fromkeys(SHARES, 0))
+    assert_metric_becomes(agent, trio, "time_share_ratio", SHARES)
+
+    for sample in samples(agent, trio, "gpu_seconds_total"):
+        assert (sample.labels["pool"], sample.labels["gpu"]) == ("default", ledger.machine.uuids[0])
+
+
+def test_the_time_that_a_scrape_charges_agrees_with_the_gpus_ledger(agent, trio, ledger):
+    ledger.assert_time_settles_at(SPLIT)
+
+    first = metric(agent, trio, "gpu_seconds_total")
+    real = ledger.time_parts(window_s=5)
+    last = metric(agent, trio, "gpu_seconds_total")
+
+    charged = {name: last[name] - first[name] for name in SHARES}
+    for name in SHARES:
+        assert charged[name] / sum(charged.values()) == pytest.approx(real[name] / real.total(), abs=0.07)
+
+
+def test_after_a_kubelet_restart_the_slices_are_back_and_the_pods_still_run(
+    cluster, agent, ledger, namespace
+):
+    cluster.node.stop_kubelet()
+    # Otherwise the old count would look like the new kubelet's.
+    nothing = json.dumps({"status": {"allocatable": {SLICES: "0"}}})
+    cluster.kubectl("patch", "node", cluster.node.name, "--subresource=status", f"--patch={nothing}")
+    cluster.node.start_kubelet()
+
+    wait_until("the slices are back", lambda: agent.offered_slices() == 63 + 95)
+    assert_a_new_pod_gets_its_quota(namespace)
+    ledger.assert_time_settles_at(SPLIT)
+
+
+def test_pods_keep_their_quotas_without_an_agent_and_get_their_shares_from_the_next(
+    agent, trio, ledger, namespace
+):
+    agent.stop()
+    try:
+        assert trio.execute("medium", *PROGRAM, "fill") == filled(SIZES["medium"], others_mib=USED_MIB)
+        ledger.assert_time_settles_at(dict.fromkeys(SHARES, 1 / 3), within=0.15)
+    finally:
+        agent.install(USUAL_CARDS)
+
+    ledger.assert_time_settles_at(SPLIT)
+    assert_metric_becomes(agent, trio, "memory_used_bytes", dict.fromkeys(SHARES, USED_MIB * MIB))
+    assert_a_new_pod_gets_its_quota(namespace)
+
+
+def test_the_agent_stops_cleanly_on_sigterm(cluster, agent, ledger):
+    def status():
+        return agent.pod()["status"]["containerStatuses"][0]
+
+    before = status()
+    cluster.node.signal_container(before["containerID"], "SIGTERM")
+    wait_until("the kubelet restarts the agent", lambda: status()["restartCount"] > before["restartCount"])
+
+    assert status()["lastState"]["terminated"]["exitCode"] == 0
+    assert "Traceback" not in agent.log()
+    agent.wait_until_serving()
+    ledger.assert_time_settles_at(SPLIT)
