@@ -52,6 +52,7 @@ class LazyGroup(click.Group):
         "agent": "Run the node agent.",
         "demo": "Watch GPU sharing on a simulated GPU.",
         "run": "Run a command as a tenant of a standalone agent.",
+        "simulate": "Try a policy on a model before it is live.",
     },
     context_settings={"help_option_names": ["-h", "--help"]},
 )

@@ -1,0 +1,17 @@
+"""`fairslice simulate`"""
+
+import click
+
+from fairslice.cli import LazyGroup
+
+
+@click.group(
+    "simulate",
+    cls=LazyGroup,
+    prefix="fairslice.cli.simulate_",
+    summaries={
+        "placement": "Replay a trace of pods through a placement policy.",
+    },
+)
+def command() -> None:
+    """Try a policy on a model before it is live."""
