@@ -6,7 +6,8 @@ import functools
 import os
 import struct
 import weakref
-from ctypes import c_bool, c_char, c_char_p, c_int, c_uint8, c_uint32, c_uint64, c_void_p
+from collections.abc import Iterator
+from ctypes import c_bool, c_char, c_char_p, c_int, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ LIBRARIES = Path(__file__).resolve().parent.parent / "_native/simgpu"
 
 MAX_CARDS = 16
 MAX_NAME_BYTES = 63
+_MAX_CGROUP_LIMITS = 128
 _PROCESS_FIELDS = 9  # a serial, then those of a ProcessUse
 _MAX_REPORTED_PROCESSES = 256 + 1024  # the departed and the living
 
@@ -26,7 +28,8 @@ class CardSpec(ctypes.Structure):
         ("reserved_bytes", c_uint64),
         ("context_bytes", c_uint64),
         ("minor", c_uint32),
-        ("mig", c_uint32),
+        ("mig", c_uint16),
+        ("cgroup_limits", c_uint16),
         ("uuid", c_uint8 * 16),
         ("name", c_char * (MAX_NAME_BYTES + 1)),
     )
@@ -53,6 +56,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "close": (None, c_void_p),
     "describe": (c_uint32, c_void_p, c_void_p),
     "snapshot": (c_bool, c_void_p, c_uint32, ctypes.POINTER(CardReport)),
+    "cgroup_limit": (c_char_p, c_void_p, c_uint32, c_uint32, c_void_p),
     "advance_clock": (None, c_void_p, c_uint64),
     "release_clock": (None, c_void_p),
     "raise_xid": (None, c_void_p, c_uint32, c_uint32),
@@ -91,6 +95,12 @@ class Ledger:
 
     def call(self, name: str, *arguments: object) -> Any:
         return _function(name)(self._handle, *arguments)
+
+    def cgroup_limits(self, gpu: int) -> Iterator[tuple[str, int, int]]:
+        limits = (c_uint64 * 2)()
+        for index in range(_MAX_CGROUP_LIMITS):
+            if path := self.call("cgroup_limit", gpu, index, limits):
+                yield os.fsdecode(path), limits[0], limits[1]
 
     def specs(self) -> list[CardSpec]:
         specs = (CardSpec * MAX_CARDS)()

@@ -38,6 +38,7 @@ class Card:
     context_bytes: int = 300 * MIB  # taken by each CUDA context
     name: str = "Simulated GPU"
     mig: bool = False
+    cgroup_limits: bool = False  # whether the driver can limit a cgroup's memory
     minor: int | None = None  # of its device file; by default its index
 
     def __post_init__(self) -> None:
@@ -50,6 +51,11 @@ class Card:
             raise InputError(f"a context cannot take {self.context_bytes} bytes")
         if len(self.name.encode()) > ledger.MAX_NAME_BYTES:
             raise InputError(f"the card name {self.name!r} is longer than {ledger.MAX_NAME_BYTES} bytes")
+
+
+class CgroupLimit(NamedTuple):
+    soft_bytes: int
+    hard_bytes: int
 
 
 class ProcessUse(NamedTuple):
@@ -133,6 +139,11 @@ class Machine:
         processes = [ProcessUse(pids[row[0]], bool(row[2]), *row[3:]) for row in rows]
         return Snapshot(report.now_ns, report.busy_ns, report.used_bytes, processes)
 
+    def cgroup_limits(self, gpu: int = 0) -> dict[Path, CgroupLimit]:
+        """The limits that were set through NVML, by the path that was given."""
+        entries = self._ledger.cgroup_limits(self._checked(gpu))
+        return {Path(path): CgroupLimit(soft, hard) for path, soft, hard in entries}
+
     def advance_clock(self, duration_ns: int = 0) -> None:
         """Stops the machine's clock, if it is running, and moves it on by exactly this much."""
         self._ledger.call("advance_clock", _unsigned(duration_ns))
@@ -194,6 +205,7 @@ def _spec(root: Path, index: int, card: Card) -> ledger.CardSpec:
         context_bytes=card.context_bytes,
         minor=index if card.minor is None else _unsigned(card.minor),
         mig=card.mig,
+        cgroup_limits=card.cgroup_limits,
         uuid=tuple(uuid.uuid5(uuid.NAMESPACE_URL, f"{root.as_uri()}#{index}").bytes),
         name=card.name.encode(),
     )

@@ -12,6 +12,7 @@ enum {
     MAX_CARDS = 16,
     XID_HISTORY = 64,
     MAX_NVML_FAULTS = 16,
+    MAX_CGROUP_LIMITS = 128,
     COMPUTE_MAJOR = 9,
     COMPUTE_MINOR = 0,
     UUID_TEXT_SIZE = sizeof "GPU-00000000-0000-0000-0000-000000000000",
@@ -20,7 +21,8 @@ enum {
 /* Mirrored in sim/ledger.py. */
 struct card_spec {
     uint64_t memory_bytes, reserved_bytes, context_bytes;
-    uint32_t minor, mig;
+    uint32_t minor;
+    uint16_t mig, cgroup_limits;
     uint8_t uuid[16];
     char name[64];
 };
@@ -28,6 +30,13 @@ struct card_spec {
 struct nvml_fault {
     char prefix[60]; /* of the names of the calls that fail */
     _Atomic uint32_t code;
+};
+
+struct cgroup_limit {
+    _Atomic bool claimed;
+    _Atomic uint64_t cgroup; /* written last; 0 while the entry limits nobody */
+    _Atomic uint64_t soft_bytes, hard_bytes;
+    char path[480];
 };
 
 struct card {
@@ -38,6 +47,7 @@ struct card {
     _Atomic uint64_t xid_count;
     _Atomic uint64_t xids[XID_HISTORY]; /* the ordinal, from 1, in the high half; the Xid in the low */
     struct nvml_fault nvml_faults[MAX_NVML_FAULTS];
+    struct cgroup_limit cgroup_limits[MAX_CGROUP_LIMITS];
 
     _Atomic uint64_t swept_ns; /* when someone last looked for dead processes */
     _Atomic uint64_t head;     /* which draft is the card's timeline; see seat.h */

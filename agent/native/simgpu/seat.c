@@ -4,6 +4,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "cgroup.h"
+
 /* Linux 3.15 has them, but the headers of glibc 2.17 do not. */
 #ifndef F_OFD_GETLK
 #define F_OFD_GETLK 36
@@ -78,7 +80,7 @@ static bool has_room(const struct seat *seat, const struct change *change) {
     if (change->kind == CHANGE_JOIN)
         return seat->view.lane_count < MAX_LANES;
     if ((change->kind == CHANGE_MEMORY || change->kind == CHANGE_CONTEXT) && change->amount > 0)
-        return (uint64_t)change->amount <= card_usable_bytes(seat->card) - seat->view.used_bytes;
+        return (uint64_t)change->amount <= cgroup_room(seat->card, &seat->view, seat->cgroup).free_bytes;
     return true;
 }
 
@@ -154,11 +156,13 @@ bool seat_join(struct seat *seat, struct ledger *ledger, struct card *card) {
         return false;
     /* The seat's last owner may still have a lane, which refers to the same ring of jobs. */
     seat_sweep(seat);
+    seat->cgroup = card->spec.cgroup_limits ? own_cgroup() : 0;
     struct change join = {.kind = CHANGE_JOIN,
                           .serial = ++ledger->file->last_serial,
                           .seat = seat->index,
                           .pid = (uint32_t)getpid(),
-                          .pid_namespace = own_pid_namespace()};
+                          .pid_namespace = own_pid_namespace(),
+                          .cgroup = seat->cgroup};
     if (!set_lock(ledger, F_SETLK, F_WRLCK, FIRST_PRESENCE_BYTE + (off_t)join.serial) ||
         !seat_commit(seat, join)) {
         release(seat);

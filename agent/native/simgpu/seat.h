@@ -22,6 +22,7 @@ struct seat {
     struct card *card;
     uint32_t index;
     uint64_t serial;      /* of this process's lane; 0 for an observer */
+    uint64_t cgroup;      /* that the lane was in when it joined */
     uint64_t view_head;   /* the commit that `view` is the settled form of */
     struct timeline view; /* private; after a commit, the card as that commit left it */
 };

@@ -142,7 +142,8 @@ static void apply(struct timeline *timeline, struct journal *journal, const stru
         timeline->lanes[timeline->lane_count++] = (struct lane){.serial = change->serial,
                                                                 .seat = change->seat,
                                                                 .pid = change->pid,
-                                                                .pid_namespace = change->pid_namespace};
+                                                                .pid_namespace = change->pid_namespace,
+                                                                .cgroup = change->cgroup};
     struct lane *lane = timeline_lane(timeline, change->serial);
     if (!lane)
         return;

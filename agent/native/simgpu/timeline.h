@@ -32,6 +32,7 @@ struct lane {
     uint32_t seat;
     uint32_t contexts;
     uint32_t pid, pid_namespace; /* as the process sees itself */
+    uint64_t cgroup;             /* 0 on a card that has no cgroup limits */
     uint64_t memory_bytes, peak_memory_bytes;
     uint64_t submitted_ns, done_ns;
     uint64_t jobs_submitted, jobs_done, kernels_done;
@@ -56,6 +57,7 @@ struct change {
     uint32_t kind;
     int32_t contexts;
     uint32_t seat, pid, pid_namespace; /* for CHANGE_JOIN */
+    uint64_t cgroup;                   /* for CHANGE_JOIN */
 };
 
 /* All zeros is an idle card with no processes. */

@@ -107,6 +107,18 @@ EXPORT bool simgpu_snapshot(struct ledger *ledger, uint32_t gpu, struct card_rep
     return true;
 }
 
+/* The path of the cgroup in one entry of the card's limits, with the soft and the hard limit; NULL if the
+ * entry is unused. */
+EXPORT const char *simgpu_cgroup_limit(struct ledger *ledger, uint32_t gpu, uint32_t index,
+                                       uint64_t bytes[2]) {
+    const struct cgroup_limit *limit = &ledger->file->cards[gpu].cgroup_limits[index];
+    if (!limit->cgroup)
+        return NULL;
+    bytes[0] = limit->soft_bytes;
+    bytes[1] = limit->hard_bytes;
+    return limit->path;
+}
+
 /* Stops the clock if it is running, then moves it on. */
 EXPORT void simgpu_advance_clock(struct ledger *ledger, uint64_t duration_ns) {
     ledger->file->held_clock_ns = ledger_now_ns(ledger) + duration_ns;

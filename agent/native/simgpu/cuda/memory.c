@@ -1,6 +1,7 @@
 /* Allocations that belong to a context: plain, pitched, managed and pinned host memory. */
 #include <sys/mman.h>
 
+#include "../cgroup.h"
 #include "capture.h"
 #include "graph.h"
 #include "heap.h"
@@ -136,10 +137,11 @@ CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
     CURRENT_CONTEXT();
     struct device *device = context->device;
     seat_sweep(device->seat);
+    struct room room = cgroup_room(device->card, &device->seat->view, device->seat->cgroup);
     if (free_bytes)
-        *free_bytes = card_usable_bytes(device->card) - device->seat->view.used_bytes;
+        *free_bytes = room.free_bytes;
     if (total_bytes)
-        *total_bytes = card_usable_bytes(device->card);
+        *total_bytes = room.total_bytes;
     return CUDA_SUCCESS;
 }
 

@@ -133,6 +133,7 @@ const char *nvmlErrorString(nvmlReturn_t result) {
         [NVML_ERROR_FUNCTION_NOT_FOUND] = "Function Not Found",
         [NVML_ERROR_GPU_IS_LOST] = "GPU is lost",
         [NVML_ERROR_RESET_REQUIRED] = "GPU requires reset",
+        [NVML_ERROR_OPERATING_SYSTEM] = "The operating system has blocked the request",
         [NVML_ERROR_LIB_RM_VERSION_MISMATCH] = "Driver/library version mismatch",
         [NVML_ERROR_MEMORY] = "Insufficient Memory",
         [NVML_ERROR_INSUFFICIENT_RESOURCES] = "Insufficient Resources",
