@@ -1,4 +1,4 @@
-"""A standalone agent on a simulated machine, with its tenants, as real processes: for tests and benchmarks."""
+"""A standalone agent and its tenants on a simulated machine, for tests and benchmarks."""
 
 import json
 import os
