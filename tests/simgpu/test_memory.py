@@ -217,3 +217,37 @@ def test_allocations_fail_or_dawdle_and_a_card_is_lost_on_request(machine):
 
     machine.set_lost(0, True)
     assert allocate(1) == error(cu.cuCtxSynchronize()) == "UNKNOWN"
+
+
+@in_child
+def test_a_module_takes_the_memory_that_its_image_names_until_it_is_unloaded(machine):
+    open_context()
+    module = ok(cu.cuModuleLoadData(b"memory=%d" % (63 * MIB)))
+    assert held_mib(machine) == 64
+    assert error(cu.cuModuleLoadData(b"memory=%d" % (16 * GIB))) == "OUT_OF_MEMORY"
+    ok(cu.cuModuleUnload(module))
+    assert held_mib(machine) == 0
+
+
+@in_child
+def test_a_library_takes_its_memory_at_its_first_use_in_a_context(machine):
+    open_context()
+    library = ok(cu.cuLibraryLoadData(b"memory=%d" % (64 * MIB), None, None, 0, None, None, 0))
+    kernel = ok(cu.cuLibraryGetKernel(library, b"any"))
+    assert held_mib(machine) == 0
+    for _ in range(2):
+        ok(cu.cuKernelGetFunction(kernel))
+    assert held_mib(machine) == 64
+    ok(cu.cuDevicePrimaryCtxReset(0))
+    assert machine.snapshot().used_bytes == 0
+    ok(cu.cuLibraryUnload(library))
+
+
+@in_child
+def test_a_larger_stack_is_paid_for_every_thread_that_the_card_can_hold(machine):
+    open_context()
+    for stack_bytes, expected_mib in [(5 * 1024, 600), (2 * 1024, 150)]:
+        ok(cu.cuCtxSetLimit(cu.CUlimit.CU_LIMIT_STACK_SIZE, stack_bytes))
+        assert held_mib(machine) == expected_mib
+    ok(cu.cuDevicePrimaryCtxReset(0))
+    assert machine.snapshot().used_bytes == 0

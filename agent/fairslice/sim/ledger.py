@@ -18,7 +18,7 @@ LIBRARIES = Path(__file__).resolve().parent.parent / "_native/simgpu"
 MAX_CARDS = 16
 MAX_NAME_BYTES = 63
 _MAX_CGROUP_LIMITS = 128
-_PROCESS_FIELDS = 9  # a serial, then those of a ProcessUse
+_PROCESS_FIELDS = 10  # a serial, then those of a ProcessUse
 _MAX_REPORTED_PROCESSES = 256 + 1024  # the departed and the living
 
 

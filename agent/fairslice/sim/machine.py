@@ -67,6 +67,7 @@ class ProcessUse(NamedTuple):
     kernels_done: int
     queued_ns: int
     longest_wait_ns: int  # the longest that its queued work waited for a slice
+    stalled_ns: int  # slices burnt by its kernels while they waited for their peers
 
 
 @dataclass(frozen=True)

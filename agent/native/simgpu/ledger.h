@@ -5,7 +5,7 @@
 #include "timeline.h"
 
 #define LEDGER_MAGIC UINT64_C(0x5550474d49535346) /* "FSSIMGPU" */
-#define LEDGER_VERSION 1                          /* of every struct in the file */
+#define LEDGER_VERSION 2                          /* of every struct in the file */
 #define DRIVER_VERSION "620.00"
 
 enum {
@@ -49,8 +49,9 @@ struct card {
     struct nvml_fault nvml_faults[MAX_NVML_FAULTS];
     struct cgroup_limit cgroup_limits[MAX_CGROUP_LIMITS];
 
-    _Atomic uint64_t swept_ns; /* when someone last looked for dead processes */
-    _Atomic uint64_t head;     /* which draft is the card's timeline; see seat.h */
+    _Atomic uint32_t meeting_seats; /* no seat from this one up has ever queued a kernel that waits */
+    _Atomic uint64_t swept_ns;      /* when someone last looked for dead processes */
+    _Atomic uint64_t head;          /* which draft is the card's timeline; see seat.h */
     struct journal journal;
     struct timeline drafts[2 * MAX_SEATS];
 };

@@ -32,8 +32,29 @@ void journal_prepare(struct journal *journal, const struct lane *lane, uint64_t 
     uint64_t ticket = lane->jobs_submitted + 1;
     struct job *job = journal_job(journal, lane, ticket);
     atomic_store_explicit(&job->finished_ns, unfinished_mark(lane, ticket), memory_order_release);
+    atomic_store_explicit(&job->hold, RELEASED, memory_order_release);
     atomic_store_explicit(&job->total_ns, total_ns, memory_order_release);
     atomic_store_explicit(&job->total_kernels, total_kernels, memory_order_release);
+}
+
+void job_hold(struct job *job, uint64_t serial, uint64_t meeting_id) {
+    job->serial = serial;
+    job->meeting_id = meeting_id;
+    job->hold = 0;
+}
+
+void job_release(struct job *job, uint64_t now_ns) {
+    for (uint64_t hold = job->hold; !(hold & RELEASED);)
+        if (atomic_compare_exchange_weak(&job->hold, &hold, RELEASED | max_u64(hold, now_ns)))
+            return;
+}
+
+/* The time of the job's release, or `until_ns` with a promise that it comes no earlier. */
+static uint64_t held_until_ns(struct job *job, uint64_t until_ns) {
+    uint64_t hold = job->hold;
+    while (hold < until_ns && !atomic_compare_exchange_weak(&job->hold, &hold, until_ns)) {
+    }
+    return hold & RELEASED ? min_u64(hold & ~RELEASED, until_ns) : until_ns;
 }
 
 /* Stamps the jobs that the lane has just got through. A process that was stopped here may wake long after
@@ -71,22 +92,39 @@ static bool begin_turn(struct timeline *timeline) {
     return false;
 }
 
-/* Plays the current turn until it ends or `until_ns` comes. */
+/* The lane has the card for a while. To NVML that is utilisation, whether or not the time is of any use. */
+static void occupy(struct timeline *timeline, struct lane *lane, uint64_t duration_ns) {
+    timeline->now_ns += duration_ns;
+    timeline->slice_left_ns -= duration_ns;
+    timeline->period_busy_ns += duration_ns;
+    lane->period_busy_ns += duration_ns;
+    lane->waiting_since_ns = timeline->now_ns;
+}
+
+/* Plays the current turn until it ends or `until_ns` comes; one job at a time, if a meeting lies ahead. */
 static void play_turn(struct timeline *timeline, struct journal *journal, uint64_t until_ns) {
     struct lane *lane = &timeline->lanes[timeline->next_lane - 1];
     uint64_t switch_ns = min_u64(timeline->switch_left_ns, until_ns - timeline->now_ns);
     timeline->switch_left_ns -= switch_ns;
     timeline->now_ns += switch_ns;
 
-    uint64_t turn_ns = min_u64(timeline->slice_left_ns, lane_queued_ns(lane));
-    uint64_t run_ns = min_u64(turn_ns, until_ns - timeline->now_ns);
-    timeline->now_ns += run_ns;
+    uint64_t span_ns = min_u64(timeline->slice_left_ns, until_ns - timeline->now_ns);
+    uint64_t run_ns = min_u64(span_ns, lane_queued_ns(lane));
+    if (lane->jobs_done < lane->last_meeting_ticket) {
+        struct job *job = journal_job(journal, lane, lane->jobs_done + 1);
+        uint64_t release_ns = held_until_ns(job, timeline->now_ns + span_ns);
+        if (release_ns > timeline->now_ns) {
+            lane->stalled_ns += release_ns - timeline->now_ns;
+            occupy(timeline, lane, release_ns - timeline->now_ns);
+            return;
+        }
+        run_ns = min_u64(run_ns, max_u64(job->total_ns, lane->done_ns) - lane->done_ns);
+    }
+    occupy(timeline, lane, run_ns);
     timeline->busy_ns += run_ns;
-    timeline->period_busy_ns += run_ns;
     lane->done_ns += run_ns;
-    lane->period_busy_ns += run_ns;
-    lane->waiting_since_ns = timeline->now_ns;
-    timeline->slice_left_ns = run_ns == turn_ns ? 0 : timeline->slice_left_ns - run_ns;
+    if (lane_queued_ns(lane) == 0)
+        timeline->slice_left_ns = 0;
     finish_jobs(lane, journal, timeline->now_ns);
 }
 
@@ -159,10 +197,13 @@ static void apply(struct timeline *timeline, struct journal *journal, const stru
         timeline->used_bytes += (uint64_t)change->amount;
         break;
     case CHANGE_SUBMIT:
+    case CHANGE_MEET:
         if (lane_queued_ns(lane) == 0)
             lane->waiting_since_ns = timeline->now_ns;
         lane->submitted_ns += (uint64_t)change->amount;
         lane->jobs_submitted++;
+        if (change->kind == CHANGE_MEET)
+            lane->last_meeting_ticket = lane->jobs_submitted;
         break;
     }
 }

@@ -37,6 +37,7 @@ struct lane {
     uint64_t submitted_ns, done_ns;
     uint64_t jobs_submitted, jobs_done, kernels_done;
     uint64_t waiting_since_ns, longest_wait_ns;
+    uint64_t last_meeting_ticket, stalled_ns; /* slices burnt by kernels that waited for their peers */
     uint64_t period_busy_ns;
     uint64_t sample_busy_ns, sample_end_ns; /* the last whole period in which the lane ran */
 };
@@ -48,6 +49,7 @@ enum change_kind {
     CHANGE_MEMORY,  /* by `amount` bytes */
     CHANGE_CONTEXT, /* by `contexts`, and memory by `amount` bytes */
     CHANGE_SUBMIT,  /* a job of `amount` nanoseconds */
+    CHANGE_MEET,    /* the same, for a job that cannot progress until it is released */
 };
 
 struct change {
@@ -78,7 +80,14 @@ struct timeline {
 struct job {
     _Atomic uint64_t total_ns, total_kernels;
     _Atomic uint64_t finished_ns; /* until then, a mark that no other job ever bears */
+
+    /* RELEASED and the time of release; until then, the furthest that anyone has settled it as held.
+     * A release is never dated before that, so those who settle before and after it agree. */
+    _Atomic uint64_t hold;
+    _Atomic uint64_t meeting_id, serial; /* set only for a job that is held */
 };
+
+#define RELEASED (UINT64_C(1) << 63)
 
 struct departure {
     _Atomic uint64_t ordinal; /* from 1 */
@@ -114,3 +123,7 @@ struct job *journal_job(struct journal *journal, const struct lane *lane, uint64
 /* Describes the lane's next job, ahead of its CHANGE_SUBMIT. Only the lane's owner may call it. */
 void journal_prepare(struct journal *journal, const struct lane *lane, uint64_t total_ns,
                      uint64_t total_kernels);
+/* Makes the job just prepared one that waits at a meeting, ahead of its CHANGE_MEET. */
+void job_hold(struct job *job, uint64_t serial, uint64_t meeting_id);
+/* Any process may call it, more than once. */
+void job_release(struct job *job, uint64_t now_ns);

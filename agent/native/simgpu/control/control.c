@@ -15,7 +15,7 @@
 struct process_report {
     uint64_t serial, pid, alive;
     uint64_t memory_bytes, peak_memory_bytes;
-    uint64_t busy_ns, kernels_done, queued_ns, longest_wait_ns;
+    uint64_t busy_ns, kernels_done, queued_ns, longest_wait_ns, stalled_ns;
 };
 
 struct card_report {
@@ -73,6 +73,7 @@ static void report_lane(struct card_report *report, const struct lane *lane, pid
         .kernels_done = lane->kernels_done,
         .queued_ns = alive ? lane_queued_ns(lane) : 0,
         .longest_wait_ns = lane->longest_wait_ns,
+        .stalled_ns = lane->stalled_ns,
     };
 }
 

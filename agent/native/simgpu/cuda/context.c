@@ -5,6 +5,9 @@
 #include "heap.h"
 #include "pool.h"
 
+#define DEFAULT_STACK_BYTES KIB
+#define MAX_STACK_BYTES (512 * KIB) /* the most local memory that a thread can have */
+
 enum { MAX_STACK_DEPTH = 64 };
 
 /* It holds handles, which go stale when another thread destroys the context. */
@@ -34,12 +37,28 @@ static CUresult given_or_current(CUcontext handle, struct context **context) {
     return (*context)->active ? CUDA_SUCCESS : CUDA_ERROR_CONTEXT_IS_DESTROYED;
 }
 
+/* Every thread that the card can hold has a stack. A context's own size covers the default one. */
+static uint64_t extra_stack_bytes(uint64_t stack_bytes) {
+    uint64_t extra_bytes = max_u64(stack_bytes, DEFAULT_STACK_BYTES) - DEFAULT_STACK_BYTES;
+    return round_up(extra_bytes * MULTIPROCESSORS * MAX_THREADS_PER_MULTIPROCESSOR, BLOCK_BYTES);
+}
+
+static CUresult resize_stacks(struct context *context, uint64_t stack_bytes) {
+    REQUIRE(stack_bytes <= MAX_STACK_BYTES);
+    uint64_t held_bytes = extra_stack_bytes(context->limits[CU_LIMIT_STACK_SIZE]);
+    uint64_t needed_bytes = extra_stack_bytes(stack_bytes);
+    if (needed_bytes > held_bytes)
+        return device_take(context->device, needed_bytes - held_bytes);
+    device_give_back(context->device, held_bytes - needed_bytes);
+    return CUDA_SUCCESS;
+}
+
 static CUresult activate(struct context *context) {
     static uint64_t last_id;
     TRY(device_open_context(context->device));
     context->active = true;
     context->id = ++last_id;
-    context->limits[CU_LIMIT_STACK_SIZE] = KIB;
+    context->limits[CU_LIMIT_STACK_SIZE] = DEFAULT_STACK_BYTES;
     context->limits[CU_LIMIT_PRINTF_FIFO_SIZE] = MIB;
     context->limits[CU_LIMIT_MALLOC_HEAP_SIZE] = 8 * MIB;
     return CUDA_SUCCESS;
@@ -50,6 +69,7 @@ static void deactivate(struct context *context) {
         return;
     object_destroy_children(&context->object);
     heap_destroy(context->heap);
+    resize_stacks(context, DEFAULT_STACK_BYTES);
     device_close_context(context->device);
     context->heap = NULL;
     context->legacy_stream = NULL;
@@ -248,6 +268,8 @@ CUresult cuCtxSetLimit(CUlimit limit, size_t value) {
     ENTER();
     REQUIRE_OR((unsigned)limit < CU_LIMIT_MAX, CUDA_ERROR_UNSUPPORTED_LIMIT);
     CURRENT_CONTEXT();
+    if (limit == CU_LIMIT_STACK_SIZE)
+        TRY(resize_stacks(context, value));
     context->limits[limit] = value;
     return CUDA_SUCCESS;
 }

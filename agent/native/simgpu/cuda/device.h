@@ -8,7 +8,7 @@
 #define MAX_ALLOCATION_BYTES (UINT64_C(1) << 44)
 #define BLOCK_BYTES (2 * MIB) /* the card's page */
 
-enum { MAX_THREADS_PER_BLOCK = 1024 };
+enum { MAX_THREADS_PER_BLOCK = 1024, MAX_THREADS_PER_MULTIPROCESSOR = 1536, MULTIPROCESSORS = 100 };
 
 struct device {
     CUdevice ordinal;

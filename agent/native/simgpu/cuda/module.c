@@ -1,25 +1,119 @@
-/* Modules and libraries. Images are never read: any loads, and has a kernel of every name. */
+/* Modules and libraries. Any image loads, and has a kernel of every name. One that begins with the text
+ * `memory=BYTES` takes that much of the card, as real code and its global variables do. */
 #include "module.h"
 
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
-#include "context.h"
+#define PLAIN_KERNEL_NS (5 * US)
+
+struct module {
+    struct object object; /* owns the functions */
+    uint64_t bytes;
+    LIST_HEAD(, residence) residences;
+};
+
+/* A module's memory in one context. It ends with either. */
+struct residence {
+    struct object object;
+    LIST_ENTRY(residence) link;
+    struct device *device;
+    uint64_t bytes;
+};
+
+static bool begins_with(const char *text, const char *prefix) {
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
+static void finalize_residence(void *object) {
+    struct residence *residence = object;
+    LIST_REMOVE(residence, link);
+    device_give_back(residence->device, residence->bytes);
+}
+
+static void finalize_module(void *object) {
+    struct module *module = object;
+    while (!LIST_EMPTY(&module->residences))
+        object_destroy(&LIST_FIRST(&module->residences)->object);
+}
+
+static CUresult reside(struct module *module, struct context *context) {
+    if (module->bytes == 0)
+        return CUDA_SUCCESS;
+    for (struct residence *each = LIST_FIRST(&module->residences); each; each = LIST_NEXT(each, link))
+        if (each->object.owner == &context->object)
+            return CUDA_SUCCESS;
+    CREATE(residence, KIND_RESIDENCE, &context->object);
+    CUresult result = device_take(context->device, module->bytes);
+    if (result != CUDA_SUCCESS) {
+        object_destroy(&residence->object);
+        return result;
+    }
+    residence->object.finalize = finalize_residence;
+    residence->device = context->device;
+    residence->bytes = module->bytes;
+    LIST_INSERT_HEAD(&module->residences, residence, link);
+    return CUDA_SUCCESS;
+}
+
+CUresult function_load(const struct function *function, struct context *context) {
+    const struct object *home = function->object.owner->owner;
+    REQUIRE_OR(!home || home == &context->object, CUDA_ERROR_INVALID_HANDLE);
+    return reside((struct module *)function->object.owner, context);
+}
+
+/* Parameters come either as pointers to each, or packed in a buffer that `extra` names. All that precede
+ * the one asked for are 64 bits wide. */
+static CUresult read_parameter(void **parameters, void **extra, int index, void *value, size_t size) {
+    const void *source = parameters ? parameters[index] : NULL;
+    for (; extra && extra[0] != CU_LAUNCH_PARAM_END; extra += 2)
+        if (extra[0] == CU_LAUNCH_PARAM_BUFFER_POINTER && extra[1])
+            source = (const uint64_t *)extra[1] + index;
+    REQUIRE(source);
+    memcpy(value, source, size);
+    return CUDA_SUCCESS;
+}
+
+CUresult function_work(const struct function *function, void **parameters, void **extra, struct work *work) {
+    REQUIRE(!(parameters && extra));
+    *work = (struct work){.duration_ns = PLAIN_KERNEL_NS, .kernels = 1};
+    if (function->spins || function->meets)
+        TRY(read_parameter(parameters, extra, 0, &work->duration_ns, sizeof work->duration_ns));
+    if (function->meets) {
+        TRY(read_parameter(parameters, extra, 1, &work->meeting.id, sizeof work->meeting.id));
+        TRY(read_parameter(parameters, extra, 2, &work->meeting.party_count, sizeof(uint32_t)));
+    }
+    return CUDA_SUCCESS;
+}
 
 static CUresult load(enum kind kind, void **handle, const void *image) {
     ENTER();
     REQUIRE(handle && image);
+    uint64_t bytes = begins_with(image, "memory=") ? strtoull(strchr(image, '=') + 1, NULL, 10) : 0;
+    REQUIRE_OR(bytes < MAX_ALLOCATION_BYTES, CUDA_ERROR_OUT_OF_MEMORY);
     struct context *context = NULL;
     if (kind == KIND_MODULE) /* A library belongs to no context. */
         TRY(context_current(&context));
-    CREATE(object, kind, context ? &context->object : NULL);
-    *handle = object->handle;
-    return CUDA_SUCCESS;
+    CREATE(module, kind, context ? &context->object : NULL);
+    module->object.finalize = finalize_module;
+    module->bytes = round_up(bytes, BLOCK_BYTES);
+    CUresult result = context ? reside(module, context) : CUDA_SUCCESS;
+    if (result == CUDA_SUCCESS)
+        *handle = module->object.handle;
+    else
+        object_destroy(&module->object);
+    return result;
 }
 
 static CUresult load_file(enum kind kind, void **handle, const char *path) {
-    REQUIRE_OR(!path || access(path, R_OK) == 0, CUDA_ERROR_FILE_NOT_FOUND);
-    return load(kind, handle, path);
+    REQUIRE(path);
+    FILE *file = fopen(path, "re");
+    REQUIRE_OR(file, CUDA_ERROR_FILE_NOT_FOUND);
+    char beginning[32];
+    beginning[fread(beginning, 1, sizeof beginning - 1, file)] = '\0';
+    fclose(file);
+    return load(kind, handle, beginning);
 }
 
 static CUresult unload(enum kind kind, const void *handle) {
@@ -41,7 +135,8 @@ static CUresult get_function(void **handle, enum kind kind, const void *owner_ha
     }
     struct function *function = object_create(KIND_FUNCTION, sizeof *function + strlen(name) + 1, object);
     REQUIRE_OR(function, CUDA_ERROR_OUT_OF_MEMORY);
-    function->spins = strncmp(name, "spin", strlen("spin")) == 0;
+    function->spins = begins_with(name, "spin");
+    function->meets = begins_with(name, "meet");
     strcpy(function->name, name);
     *handle = function->object.handle;
     return CUDA_SUCCESS;
@@ -106,6 +201,7 @@ CUresult cuKernelGetFunction(CUfunction *handle, CUkernel kernel) {
     REQUIRE(handle);
     CURRENT_CONTEXT();
     FIND(function, KIND_FUNCTION, kernel);
+    TRY(function_load(function, context));
     *handle = function->object.handle;
     return CUDA_SUCCESS;
 }

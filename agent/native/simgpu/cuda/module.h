@@ -1,10 +1,17 @@
 #pragma once
 
-#include "object.h"
+#include "context.h"
+#include "queue.h"
 
 /* A CUfunction of a module or a CUkernel of a library. Launches accept either. */
 struct function {
     struct object object;
-    bool spins;
+    bool spins, meets;
     char name[];
 };
+
+/* Makes sure that the function's code is on the card. A library's gets there at its first use in a context.
+ */
+CUresult function_load(const struct function *function, struct context *context);
+/* What a launch with these parameters asks of the card. */
+CUresult function_work(const struct function *function, void **parameters, void **extra, struct work *work);

@@ -6,6 +6,8 @@
 #define MAX_JOB_NS (7 * 24 * 3600 * SECOND)
 /* While the machine's clock is held, waiters look this often to see whether it has been moved. */
 #define HELD_CLOCK_POLL_NS MS
+/* Nothing bounds the wait for a peer from below, so it is polled. */
+#define MEETING_POLL_NS (50 * US)
 
 struct queue {
     struct seat *seat;
@@ -53,7 +55,9 @@ uint64_t queue_submit(struct queue *queue, struct work work) {
     queue->kernels_submitted += work.kernels;
     journal_prepare(&queue->seat->card->journal, &queue->lane, queue->lane.submitted_ns + duration_ns,
                     queue->kernels_submitted);
-    commit(queue, CHANGE_SUBMIT, duration_ns);
+    if (work.meeting.party_count)
+        meeting_join(queue->seat, job_of(queue, ticket), work.meeting);
+    commit(queue, work.meeting.party_count ? CHANGE_MEET : CHANGE_SUBMIT, duration_ns);
     return queue->lane.jobs_submitted;
 }
 
@@ -71,6 +75,8 @@ CUresult queue_wait(struct queue *queue, uint64_t ticket) {
         REQUIRE_OR(!seat->card->lost, CUDA_ERROR_UNKNOWN);
         const struct lane *lane = timeline_lane(&seat->view, seat->serial);
         uint64_t wait_ns = timeline_least_wait_ns(&seat->view, lane, job_of(queue, ticket)->total_ns);
+        if (!(job_of(queue, lane->jobs_done + 1)->hold & RELEASED))
+            wait_ns = max_u64(wait_ns, MEETING_POLL_NS);
         TRY(driver_sleep(
             min_u64(wait_ns, ledger.file->held_clock_ns ? HELD_CLOCK_POLL_NS : SWEEP_INTERVAL_NS)));
     }

@@ -4,12 +4,13 @@
 
 #include <sys/queue.h>
 
-#include "../seat.h"
 #include "driver.h"
+#include "meeting.h"
 
 struct work {
     uint64_t duration_ns;
     uint64_t kernels;
+    struct meeting meeting;
 };
 
 /* The time at which the card got past a place in the queue. */

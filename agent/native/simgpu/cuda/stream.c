@@ -68,6 +68,7 @@ CUresult stream_submit(CUstream handle, struct work work) {
     for (;;) {
         USE_STREAM(handle);
         if (stream->capture) {
+            REQUIRE_OR(!work.meeting.party_count, CUDA_ERROR_NOT_SUPPORTED);
             capture_add(stream, work);
             return CUDA_SUCCESS;
         }
