@@ -51,7 +51,13 @@ def link_library(name: str, sources: Iterable[Path], *flags: str) -> None:
 
 
 def build_interposer() -> None:
-    link_library("libfairslice.so", (SOURCES / "interposer").glob("*.c"), "-Wl,-z,nodelete", "-Wl,-Bsymbolic")
+    link_library(
+        "libfairslice.so",
+        (SOURCES / "interposer").glob("*.c"),
+        "-Wl,-z,nodelete",
+        "-Wl,-Bsymbolic",
+        f"-Wl,--version-script={SOURCES}/interposer/versions.map",
+    )
 
 
 def build_simgpu() -> None:

@@ -3,12 +3,6 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
-#if defined(__x86_64__)
-#define FIRST_GLIBC "GLIBC_2.2.5"
-#else
-#define FIRST_GLIBC "GLIBC_2.17"
-#endif
-
 struct driver driver;
 atomic_bool driver_found;
 

@@ -39,6 +39,13 @@ static inline bool driver_ready(void) {
             return CUDA_ERROR_NOT_FOUND;                                                                     \
     } while (0)
 
+/* The version of dlsym that every glibc has. */
+#if defined(__x86_64__)
+#define FIRST_GLIBC "GLIBC_2.2.5"
+#else
+#define FIRST_GLIBC "GLIBC_2.17"
+#endif
+
 typedef void *(*dlsym_function)(void *, const char *);
 dlsym_function real_dlsym(void);
 

@@ -63,6 +63,7 @@ __asm__(".pushsection .text\n"
         ".type dlsym, %function\n"
         ".p2align 4\n"
         "dlsym:\n"
+        ".Ldlsym:\n"
 #if defined(__x86_64__)
         "  endbr64\n"
         "  push %rdi\n"
@@ -86,6 +87,19 @@ __asm__(".pushsection .text\n"
 #error "dlsym needs a stub for this processor"
 #endif
         ".size dlsym, . - dlsym\n"
+        /* Another interposer, loaded before us, asks for the next dlsym by version. It must get ours.
+         * This is no mere alias, since linkers would then drop the plain name, which stands for any version. */
+        ".globl versioned_dlsym\n"
+        ".type versioned_dlsym, %function\n"
+        ".symver versioned_dlsym, dlsym@" FIRST_GLIBC "\n"
+        "versioned_dlsym:\n"
+#if defined(__x86_64__)
+        "  endbr64\n"
+        "  jmp .Ldlsym\n"
+#else
+        "  hint #34\n"
+        "  b .Ldlsym\n"
+#endif
         ".popsection\n");
 // clang-format on
 
