@@ -1,11 +1,13 @@
-"""Started by the agent as `python -m fairslice.arbiter WINDOW_NS`, with the control socket as stdin."""
+"""Started by the agent as `python -m fairslice.arbiter POLICY_JSON`, with the control socket as stdin."""
 
+import json
 import logging
 import resource
 import socket
 import sys
 
 from fairslice.arbiter.server import Arbiter
+from fairslice.core.turns import Policy
 
 logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s arbiter: %(message)s")
 
@@ -15,4 +17,4 @@ resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
 control = socket.socket(fileno=sys.stdin.fileno())
 control.setblocking(True)
-Arbiter(control, window_ns=int(sys.argv[1])).run()
+Arbiter(control, Policy(**json.loads(sys.argv[1]))).run()

@@ -1,5 +1,6 @@
 """The arbiter's event loop: one thread, no call that blocks, and no wake-up while nothing is contended."""
 
+import contextlib
 import dataclasses
 import json
 import logging
@@ -15,7 +16,7 @@ from typing import Any, cast
 from fairslice.arbiter import wire
 from fairslice.arbiter.tenant import Connection, Tenant
 from fairslice.core.shares import Share
-from fairslice.core.turns import Turns
+from fairslice.core.turns import Policy, Turns
 from fairslice.core.units import SECOND
 
 log = logging.getLogger(__name__)
@@ -27,26 +28,27 @@ MAX_CONNECTIONS_PER_TENANT = 2048
 class Arbiter:
     """Serves tenants until the agent, at the other end of `control`, goes away."""
 
-    def __init__(self, control: socket.socket, window_ns: int) -> None:
+    def __init__(self, control: socket.socket, policy: Policy) -> None:
         self._control = control
-        self._window_ns = window_ns
+        self._policy = policy
+        self._agent_was_told = False
         self._unread = b""
         self._running = True
         self._tenants: dict[str, Tenant] = {}
-        self._queues: dict[frozenset[str], Turns] = {}
+        self._queues: list[Turns] = []
         self._selector = selectors.DefaultSelector()
         self._watch(control, self._serve_agent)
 
     def run(self) -> None:
         while self._running:
-            wakes = [turns.wake_ns for turns in self._queues.values() if turns.wake_ns is not None]
+            wakes = [turns.wake_ns for turns in self._queues if turns.wake_ns is not None]
             timeout_s = (min(wakes) - time.monotonic_ns()) / SECOND if wakes else None
             # One message a connection each round, so that a flood cannot shut the others out.
             for key, _ in self._selector.select(timeout_s):
                 if self._selector.get_map().get(key.fd) is key:  # not closed earlier in this round
                     key.data()
             # After the messages: if we were the ones who were late, nobody else was silent.
-            for turns in self._queues.values():
+            for turns in self._queues:
                 now_ns = time.monotonic_ns()
                 if turns.wake_ns is not None and turns.wake_ns <= now_ns:
                     turns.tick(now_ns)
@@ -108,19 +110,24 @@ class Arbiter:
         data = connection.sock.recv(wire.MESSAGE_BYTES + 1)
         if not data:
             raise EOFError
-        report, ping = wire.parse_report(data)
-        connection.tenant.turns.report(connection.tenant.name, connection, report, time.monotonic_ns())
-        if ping:
+        message, tenant = wire.parse(data), connection.tenant
+        if message.report:
+            tenant.turns.report(tenant.name, connection, message.report, time.monotonic_ns())
+        else:
+            self._tell_of_refusal()
+        if message.ping:
             connection.sock.send(wire.ALIVE)
+
+    def _send(self, connection: Connection, message: bytes) -> None:
+        try:
+            connection.sock.send(message)
+        except OSError:  # gone, or so far behind that it had better reconnect
+            self._disconnect(connection)
 
     def _send_orders(self, turns: Turns) -> None:
         while orders := turns.take_orders():
-            for key, order in orders:
-                connection = cast(Connection, key)
-                try:
-                    connection.sock.send(wire.pack_order(order))
-                except OSError:  # gone, or so far behind that it had better reconnect
-                    self._disconnect(connection)
+            for peer, order in orders:
+                self._send(cast(Connection, peer), wire.pack_order(order))
 
     def _disconnect(self, connection: Connection) -> None:
         tenant = connection.tenant
@@ -129,11 +136,19 @@ class Arbiter:
         tenant.connections.remove(connection)
         self._close(connection.sock)
         if connection.status is not None:
-            tenant.collect(connection, alive=False)
-            connection.status.close()
             tenant.turns.leave(tenant.name, connection, time.monotonic_ns())
+            if tenant.bid_farewell(connection.status):
+                self._tell_of_refusal()
+            connection.status.close()
 
     # The agent: a line of JSON in, a line out. Both ends are always of the same release.
+
+    def _tell_of_refusal(self) -> None:
+        """The one line that is not an answer. With it the agent need not poll an idle node."""
+        if not self._agent_was_told:
+            self._agent_was_told = True
+            with contextlib.suppress(ConnectionError):
+                self._control.sendall(b'"refused"\n')
 
     def _serve_agent(self) -> None:
         try:
@@ -150,21 +165,37 @@ class Arbiter:
             "put": self._put,
             "drop": self._drop,
             "usage": self._usage,
+            "observed": self._observed,
         }
         return operations[op](**arguments)
 
     def _put(self, name: str, folder: str, gpus: list[str], share: dict[str, Any]) -> None:
         now_ns = time.monotonic_ns()
         if name not in self._tenants:
-            # A tenant with several GPUs has them whole, so it shares its queue with nobody.
-            turns = self._queues.setdefault(frozenset(gpus), Turns(self._window_ns))
             try:
-                tenant = self._tenants[name] = Tenant(name, Path(folder), len(gpus), turns, now_ns)
+                turns = self._queue_for(gpus, now_ns)
+                tenant = self._tenants[name] = Tenant(name, Path(folder), gpus, turns, now_ns)
             except OSError as error:
                 log.error("tenant %s gets no turns and will pace itself: %s", name, error)
                 return
             self._watch(tenant.listener, partial(self._accept, tenant))
-        self._tenants[name].turns.set_share(name, Share(**share), now_ns)
+        self._tenants[name].turns.set_share(name, frozenset(gpus), Share(**share), now_ns)
+
+    def _queue_for(self, gpus: list[str], now_ns: int) -> Turns:
+        """GPUs that one tenant spans must take their turns together."""
+        self._queues = [turns for turns in self._queues if turns.gpus]
+        touched = [turns for turns in self._queues if not turns.gpus.isdisjoint(gpus)]
+        if not touched:
+            self._queues.append(Turns(self._policy))
+            return self._queues[-1]
+        joint, *others = touched
+        for other in others:
+            joint.absorb(other, now_ns)
+            self._queues.remove(other)
+        for tenant in self._tenants.values():
+            if tenant.turns in others:
+                tenant.turns = joint
+        return joint
 
     def _drop(self, name: str) -> None:
         if tenant := self._tenants.pop(name, None):
@@ -173,8 +204,14 @@ class Arbiter:
                 self._disconnect(connection)
             tenant.turns.remove(name)
 
+    def _observed(self, gpu: str, bytes_by_pid: dict[str, int]) -> None:
+        for tenant in self._tenants.values():
+            for connection in list(tenant.connections) if gpu in tenant.gpus else ():
+                used_bytes = bytes_by_pid.get(str(connection.pid), 0)
+                self._send(connection, wire.pack_observed(tenant.gpus.index(gpu), used_bytes))
+
     def _usage(self) -> dict[str, list[dict[str, int]]]:
-        now_ns = time.monotonic_ns()
+        now_ns, self._agent_was_told = time.monotonic_ns(), False
         return {
             name: [dataclasses.asdict(usage) for usage in tenant.take_usage(now_ns)]
             for name, tenant in self._tenants.items()

@@ -5,18 +5,26 @@ import os
 import struct
 from dataclasses import dataclass
 
-from fairslice.core.gate import Order, Report
+from fairslice.core.gate import Order, Progress, Report
 from fairslice.core.units import SECOND
+from fairslice.core.usage import Usage
 
 SOCKET_NAME = "arbiter.sock"
 VERSION = 1
 
-_HELLO, _REPORT, _ORDER, _ALIVE = 1, 2, 3, 4
+_HELLO, _REPORT, _ORDER, _ALIVE, _OBSERVED, _REFUSED = range(1, 7)
 _WANTS, _BUSY, _PING = 1, 2, 4
+_SHARED = 0x100
 _MESSAGE = struct.Struct("=BBHIqq")
+
 _WORD = struct.Struct("=Q")
 _COUNTER = struct.Struct("=QQ")
-_GPU = struct.Struct("=QQQQ")
+_PROGRESS = struct.Struct("=qqqq")
+_RUNNING_AT = _PROGRESS.size
+_UNARBITRATED_AT = _RUNNING_AT + _WORD.size
+_GPUS_AT = _UNARBITRATED_AT + _COUNTER.size
+_LEVELS = struct.Struct("=QQQ")
+_GPU_BYTES = _LEVELS.size + _COUNTER.size
 
 MESSAGE_BYTES = _MESSAGE.size
 ALIVE = _MESSAGE.pack(VERSION, _ALIVE, 0, 0, 0, 0)
@@ -26,35 +34,42 @@ class ProtocolError(Exception):
     """The peer sent something that no interposer sends."""
 
 
-def _fields(data: bytes, expected_kind: int) -> tuple[int, int, int]:
+@dataclass(frozen=True, slots=True)
+class Message:
+    report: Report | None = None  # None: the process only says that it was refused memory
+    ping: bool = False
+
+
+def _fields(data: bytes, *kinds: int) -> tuple[int, int, int, int]:
     if len(data) != MESSAGE_BYTES:
         raise ProtocolError(f"a message of {len(data)} bytes")
-    version, kind, state, serial, work_ns, _ = _MESSAGE.unpack(data)
-    if (version, kind) != (VERSION, expected_kind):
+    version, kind, state, serial, amount, _ = _MESSAGE.unpack(data)
+    if version != VERSION or kind not in kinds:
         raise ProtocolError(f"a message of version {version} and kind {kind}")
-    return state, serial, work_ns
+    return kind, state, serial, amount
 
 
 def check_hello(data: bytes) -> None:
     _fields(data, _HELLO)
 
 
-def parse_report(data: bytes) -> tuple[Report, bool]:
-    """The report, and whether it asks for a sign of life."""
-    flags, serial, work_ns = _fields(data, _REPORT)
+def parse(data: bytes) -> Message:
+    kind, flags, serial, work_ns = _fields(data, _REPORT, _REFUSED)
+    if kind == _REFUSED:
+        return Message()
     remaining_ns = min(max(work_ns, 0), 3600 * SECOND)
-    return Report(serial, bool(flags & _WANTS), bool(flags & _BUSY), remaining_ns), bool(flags & _PING)
+    return Message(
+        Report(serial, bool(flags & _WANTS), bool(flags & _BUSY), remaining_ns), bool(flags & _PING)
+    )
 
 
 def pack_order(order: Order) -> bytes:
-    return _MESSAGE.pack(VERSION, _ORDER, order.gate, order.serial, order.window_ns, order.idle_ns)
+    state = order.gate | _SHARED * order.shared
+    return _MESSAGE.pack(VERSION, _ORDER, state, order.serial, order.window_ns, order.idle_ns)
 
 
-@dataclass(frozen=True)
-class GpuStatus:
-    used_bytes: int
-    refused_bytes: int
-    new_refusals: int
+def pack_observed(gpu: int, used_bytes: int) -> bytes:
+    return _MESSAGE.pack(VERSION, _OBSERVED, gpu, 0, min(used_bytes, 2**63 - 1), 0)
 
 
 class StatusPage:
@@ -68,27 +83,44 @@ class StatusPage:
             raise ProtocolError("a status page that is not in memory") from None
         self._fd = fd
 
-    def collect(self, gpu_count: int) -> tuple[int, list[GpuStatus]]:
-        """The unarbitrated time since the last collection, and the state of each GPU."""
-        size = _COUNTER.size + gpu_count * _GPU.size
+    def progress(self) -> Progress:
+        return Progress(*_PROGRESS.unpack(self._read(_PROGRESS.size)))
+
+    def collect(self, gpu_count: int) -> list[Usage]:
+        """For each GPU, the levels now and the sums since the last collection."""
+        page = self._read(_GPUS_AT + gpu_count * _GPU_BYTES)
+        (running_ns,), gpu_ns = _WORD.unpack_from(page, _RUNNING_AT), self._take(page, _UNARBITRATED_AT)
+        usages = []
+        for offset in range(_GPUS_AT, len(page), _GPU_BYTES):
+            used_bytes, unseen_bytes, refused_bytes = _LEVELS.unpack_from(page, offset)
+            refusals = self._take(page, offset + _LEVELS.size)
+            usages.append(
+                Usage(
+                    gpu_ns=gpu_ns,
+                    refusals=refusals,
+                    refused_bytes=refused_bytes if refusals else 0,
+                    used_bytes=used_bytes + unseen_bytes,
+                    unseen_bytes=unseen_bytes,
+                    running_ns=running_ns,
+                )
+            )
+        return usages
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+    def _read(self, size: int) -> bytes:
         try:
-            page = os.pread(self._fd, size, 0)
-            if len(page) < size:
-                return 0, []
-            gpus = []
-            for offset in range(_COUNTER.size, size, _GPU.size):
-                used_bytes, refused_bytes, _, _ = _GPU.unpack_from(page, offset)
-                gpus.append(GpuStatus(used_bytes, refused_bytes, self._take(page, offset + 2 * _WORD.size)))
-            return self._take(page, 0), gpus
+            return os.pread(self._fd, size, 0).ljust(size, b"\0")
         except OSError:
-            return 0, []
+            return bytes(size)
 
     def _take(self, page: bytes, offset: int) -> int:
         total, collected = _COUNTER.unpack_from(page, offset)
         if total <= collected:
             return 0
-        os.pwrite(self._fd, _WORD.pack(total), offset + _WORD.size)
+        try:
+            os.pwrite(self._fd, _WORD.pack(total), offset + _WORD.size)
+        except OSError:
+            return 0
         return int(total - collected)
-
-    def close(self) -> None:
-        os.close(self._fd)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import click
 
+from fairslice import documents
 from fairslice.cli import state_dir_option
 from fairslice.core.errors import InputError, quoted
 from fairslice.node import config as configuration
@@ -37,7 +38,7 @@ def command(
 ) -> None:
     """Run the node agent. /readyz answers 200 once it can enforce."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s agent: %(message)s")
-    config = configuration.load(config_path) if config_path else configuration.DEFAULTS
+    config = documents.load(config_path, configuration.Config) if config_path else configuration.DEFAULTS
     address = _parse_address(metrics_address)
     cards = None if simulate is None else parse_cards(simulate)
     pods = None if standalone else _node_pods()

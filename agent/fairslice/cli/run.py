@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import shutil
 import signal
 import struct
@@ -30,9 +31,7 @@ LOWEST_LOCK_FD = 200
 @click.option("--time-share", metavar="0.3", help="Guaranteed part of the time.  [default: that of memory]")
 @click.option("--time-limit", metavar="0.5", help="The most it may use, even of an idle GPU.")
 @click.option("--latency-sensitive", is_flag=True, help="Go first while within the share.")
-@click.option(
-    "--gpu", type=click.IntRange(0, 1023), metavar="N", help="The GPU's index.  [default: best fit]"
-)
+@click.option("--gpu", metavar="N[,N...]", help="GPUs by index; the quota is on each.  [default: best fit]")
 @click.option("--name", help="The `container` label in metrics.  [default: the command and its PID]")
 @click.argument("words", nargs=-1, required=True, metavar="-- COMMAND...")
 def command(
@@ -41,7 +40,7 @@ def command(
     time_share: str | None,
     time_limit: str | None,
     latency_sensitive: bool,
-    gpu: int | None,
+    gpu: str | None,
     name: str | None,
     words: tuple[str, ...],
 ) -> None:
@@ -60,10 +59,16 @@ def command(
         name=label.decode(errors="replace"),
         memory_bytes=memory_bytes,
         settings=settings,
-        gpu_index=gpu,
+        gpu_indexes=_parse_indexes(gpu),
         pid=os.getpid(),
     )
     _become(words, _admit(state_dir, request))
+
+
+def _parse_indexes(text: str | None) -> list[int]:
+    if text is not None and not re.fullmatch(r" *[0-9]{1,4} *(, *[0-9]{1,4} *)*", text):
+        raise InputError(f"--gpu is {quoted(text)}: write an index as nvidia-smi shows it, like 0 or 0,1")
+    return list(map(int, text.split(","))) if text else []
 
 
 def _admit(state_dir: Path, request: pb.AdmitRequest) -> pb.AdmitResponse:

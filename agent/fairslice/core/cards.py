@@ -1,7 +1,7 @@
 """The GPUs of a node, and what their faults mean."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 
 from fairslice.core.units import SLICE_BYTES
 
@@ -19,6 +19,7 @@ class Card:
     fault: str | None = None
     used_bytes: int = 0
     busy_ns: int = 0  # NVML's utilisation, summed since the agent began
+    processes: Mapping[int, int] | None = field(default=None, hash=False)  # bytes by PID; None: unknown
 
     @property
     def slice_count(self) -> int:

@@ -13,7 +13,8 @@ which divides the rest by weight. A tag left far behind would be saved-up credit
 forward when its tenant returns from idle. Debt is never forgiven: a long kernel is repaid in full.
 """
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -27,15 +28,20 @@ LATENCY_CREDIT_NS = 250 * MS
 # GPU time under its limit that a tenant may make up after waiting behind others. Without it, a
 # neighbour's long kernels would hold a capped tenant well below its cap.
 WAITING_CREDIT_NS = 250 * MS
+# Among the due, one that can host guests goes first, as that costs the others little. The bound keeps
+# it from starving them.
+HOST_HEAD_START_NS = 100 * MS
 
 
 @dataclass(eq=False)
 class Claim:
     share: Share
+    gpus: frozenset[str]
     due_ns: float = 0
     spare_ns: float = 0
     allowed_ns: float = 0
     on_guarantee: bool = False  # why it was last chosen, and so which tag pays
+    overbooking: float = 1  # the sum of the guarantees in demand, where that exceeds 1: all shrink alike
 
     def is_due(self, now_ns: int) -> bool:
         return self.share.guarantee > 0 and self.due_ns <= now_ns
@@ -43,10 +49,9 @@ class Claim:
     def is_capped(self, now_ns: int) -> bool:
         return self.share.limit < 1 and self.allowed_ns > now_ns
 
-    def charge(self, used_ns: float, overbooking: float = 1) -> None:
-        """`overbooking` is the sum of the guarantees in demand where that exceeds 1: all shrink alike."""
+    def charge(self, used_ns: float) -> None:
         if self.on_guarantee and self.share.guarantee > 0:
-            self.due_ns += used_ns * overbooking / self.share.guarantee
+            self.due_ns += used_ns * self.overbooking / self.share.guarantee
         else:
             self.spare_ns += used_ns / self.share.weight
         self.allowed_ns += used_ns / self.share.limit
@@ -57,43 +62,54 @@ C = TypeVar("C", bound=Claim)
 
 class FairQueue:
     def __init__(self) -> None:
-        self._spare_clock_ns = 0.0  # the highest `spare_ns` yet chosen
+        self.spare_clocks_ns: dict[str, float] = defaultdict(float)  # by GPU, the highest `spare_ns` chosen
 
-    def best(self, claims: Iterable[C], now_ns: int) -> C | None:
-        """The claim that should have the GPU now, among those that want it."""
-        eligible = []
+    def rank(self, claims: Iterable[C], can_host: Callable[[C], bool], now_ns: int) -> list[C]:
+        """The claims that may have their GPUs now, best first. Pass those that want them."""
+        eligible, booked = [], defaultdict[str, float](float)
         for claim in claims:
+            for gpu in claim.gpus:
+                booked[gpu] += claim.share.guarantee
             if claim.is_capped(now_ns):
-                # It is not owed the time that its own limit denies it.
-                self._bound_credit(claim, now_ns)
+                self.bound_credit(claim, now_ns)  # it is not owed the time that its own limit denies it
             else:
                 eligible.append(claim)
-        if due := [claim for claim in eligible if claim.is_due(now_ns)]:
-            return min(due, key=lambda claim: (not claim.share.latency_sensitive, claim.due_ns))
-        return min(eligible, key=lambda claim: claim.spare_ns, default=None)
+        for claim in eligible:
+            claim.overbooking = max(1, *(booked[gpu] for gpu in claim.gpus))
 
-    def begin_turn(self, claim: Claim, now_ns: int) -> None:
+        def order(claim: C) -> tuple[int, float]:
+            if not claim.is_due(now_ns):
+                return 2, claim.spare_ns
+            return not claim.share.latency_sensitive, claim.due_ns - can_host(claim) * HOST_HEAD_START_NS
+
+        return sorted(eligible, key=order)
+
+    def begin_turn(self, claim: Claim, in_order: bool, now_ns: int) -> None:
+        """Only a claim chosen `in_order` moves the clock: a guest may be far down the queue."""
         claim.on_guarantee = claim.is_due(now_ns)
-        if not claim.on_guarantee:
-            self._spare_clock_ns = max(self._spare_clock_ns, claim.spare_ns)
+        if in_order and not claim.on_guarantee:
+            for gpu in claim.gpus:
+                self.spare_clocks_ns[gpu] = max(self.spare_clocks_ns[gpu], claim.spare_ns)
         claim.allowed_ns = max(claim.allowed_ns, now_ns - WAITING_CREDIT_NS / claim.share.limit)
 
     def return_from_idle(self, claim: Claim, now_ns: int) -> None:
-        self._bound_credit(claim, now_ns)
+        self.bound_credit(claim, now_ns)
         claim.allowed_ns = max(claim.allowed_ns, now_ns - CREDIT_NS / claim.share.limit)
 
-    def change_share(self, claim: Claim, share: Share, now_ns: int) -> None:
-        """Debts are kept as GPU time, so they are repaid at the new rates."""
-        old, claim.share = claim.share, share
-        due_debt_ns = max(0.0, claim.due_ns - now_ns) * old.guarantee
-        claim.due_ns = now_ns + (due_debt_ns / share.guarantee if share.guarantee else 0)
-        spare_debt_ns = max(0.0, claim.spare_ns - self._spare_clock_ns) * old.weight
-        claim.spare_ns = self._spare_clock_ns + spare_debt_ns / share.weight
-        claim.allowed_ns = now_ns + max(0.0, claim.allowed_ns - now_ns) * old.limit / share.limit
-
-    def _bound_credit(self, claim: Claim, now_ns: int) -> None:
+    def bound_credit(self, claim: Claim, now_ns: int) -> None:
         share = claim.share
         if share.guarantee > 0:
             credit_ns = LATENCY_CREDIT_NS if share.latency_sensitive else CREDIT_NS
             claim.due_ns = max(claim.due_ns, now_ns - credit_ns / share.guarantee)
-        claim.spare_ns = max(claim.spare_ns, self._spare_clock_ns - CREDIT_NS / share.weight)
+        claim.spare_ns = max(claim.spare_ns, self._spare_clock_ns(claim) - CREDIT_NS / share.weight)
+
+    def change_share(self, claim: Claim, share: Share, now_ns: int) -> None:
+        """Debts are kept as GPU time, so they are repaid at the new rates."""
+        old, claim.share, clock_ns = claim.share, share, self._spare_clock_ns(claim)
+        due_debt_ns = max(0.0, claim.due_ns - now_ns) * old.guarantee
+        claim.due_ns = now_ns + (due_debt_ns / share.guarantee if share.guarantee else 0)
+        claim.spare_ns = clock_ns + max(0.0, claim.spare_ns - clock_ns) * old.weight / share.weight
+        claim.allowed_ns = now_ns + max(0.0, claim.allowed_ns - now_ns) * old.limit / share.limit
+
+    def _spare_clock_ns(self, claim: Claim) -> float:
+        return min(self.spare_clocks_ns[gpu] for gpu in claim.gpus)

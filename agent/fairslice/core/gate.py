@@ -2,12 +2,15 @@
 
 import enum
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 
 class Gate(enum.IntEnum):
     CLOSED = 0  # launches wait
     TURN = 1  # launches go; the process closes the gate itself, and says so, when it falls idle
-    FREE = 2  # the tenant is alone and has no limit: launches go and nothing is reported
+    FREE = 2  # launches go and nothing is reported: the tenant is alone and has no limit
+    PERMIT = 3  # the next launch begins a turn without asking; the process says so afterwards
+    STEP = 4  # one launch goes, and the gate closes behind it
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +19,7 @@ class Order:
     serial: int
     window_ns: int = 0  # how much estimated work the process may keep queued
     idle_ns: int = 0  # how long it may have nothing queued and keep its turn
+    shared: bool = False  # others run too, so what it measures now would include their slices
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,3 +30,18 @@ class Report:
     wants: bool  # a launch is waiting at the closed gate
     busy: bool  # it is using its turn, or still has work on the GPU
     remaining_ns: int = 0  # its estimate of that work
+
+
+class Progress(NamedTuple):
+    """A process's running totals. It takes samples only in turns that it has to itself."""
+
+    work_ns: int = 0  # launched in turns, by its own estimates
+    sampled_ns: int = 0
+    sampled_busy_ns: int = 0  # the part of that in which it had work on the GPU
+    sampled_work_ns: int = 0  # the part of `work_ns` launched in it
+
+
+class Peer(Protocol):
+    """A process, as the caller knows it."""
+
+    def progress(self) -> Progress: ...

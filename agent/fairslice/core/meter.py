@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fairslice.core.tenants import Owner, Tenant
@@ -33,11 +33,14 @@ class Reading:
 
 class Meter:
     def __init__(self) -> None:
-        self._live: dict[tuple[str, str], Usage] = defaultdict(Usage)
+        self._live: dict[tuple[str, str], Usage] = {}
         self._ended: dict[Account, tuple[Usage, float]] = {}
 
     def record(self, tenant: Tenant, gpu: str, usage: Usage) -> None:
-        self._live[tenant.name, gpu].add(usage)
+        self._live[tenant.name, gpu] = self.latest(tenant, gpu).then(usage)
+
+    def latest(self, tenant: Tenant, gpu: str) -> Usage:
+        return self._live.get((tenant.name, gpu), Usage())
 
     def retire(self, tenant: Tenant, now_s: float) -> None:
         for gpu in tenant.quota_bytes:
@@ -45,8 +48,7 @@ class Meter:
             if tenant.owner:
                 account = Account.of(tenant.owner, gpu)
                 total, _ = self._ended.get(account, (Usage(), now_s))
-                total.add(replace(usage, used_bytes=0))
-                self._ended[account] = total, now_s
+                self._ended[account] = total.beside(usage.ended()), now_s
 
     def expire(self, tenants: Collection[Tenant], now_s: float) -> None:
         """An account that is in use again keeps its past, or its counters would go backwards."""
@@ -61,11 +63,12 @@ class Meter:
         """A tenant whose owner is not yet known is left out, and brings all its past when it is."""
         readings: dict[Account, Reading] = defaultdict(Reading)
         for account, (usage, _) in self._ended.items():
-            readings[account].usage.add(usage)
+            readings[account].usage = usage
         for tenant in tenants:
-            for gpu in tenant.quota_bytes if tenant.owner else ():
-                assert tenant.owner
-                reading, usage = readings[Account.of(tenant.owner, gpu)], self._live[tenant.name, gpu]
-                reading.usage.add(replace(usage, used_bytes=usage.used_bytes + reading.usage.used_bytes))
+            if tenant.owner is None:
+                continue
+            for gpu in tenant.quota_bytes:
+                reading = readings[Account.of(tenant.owner, gpu)]
+                reading.usage = reading.usage.beside(self.latest(tenant, gpu))
                 reading.tenants.append(tenant)
         return readings

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from fairslice.core.errors import InputError
+from fairslice.core.findings import Complaint
 from fairslice.core.pods import Pod
 from fairslice.core.request import PREFIX, parse_annotations
 from fairslice.core.shares import Share
@@ -55,8 +56,8 @@ def identify(
     for tenant in tenants:
         if tenant.owner and tenant.owner.pod_uid:
             continue
-        owner = tenant.owner or listed.get(tenant.name) or _by_cgroup(cgroups.get(tenant.name, ""), pods)
-        if owner and (pod := live.get((owner.namespace, owner.pod))):
+        owner = tenant.owner or listed.get(tenant.name) or by_cgroup(cgroups.get(tenant.name, ""), pods)
+        if owner and not owner.pod_uid and (pod := live.get((owner.namespace, owner.pod))):
             container = pod.containers.get(owner.container)
             bound = replace(owner, pod_uid=pod.uid)
             # If that container has a tenant already, this one is for its successor of the same name.
@@ -67,18 +68,13 @@ def identify(
             yield replace(tenant, owner=owner)
 
 
-def _by_cgroup(cgroup: str, pods: Collection[Pod]) -> Owner | None:
+def by_cgroup(cgroup: str, pods: Collection[Pod]) -> Owner | None:
+    """The container whose ID is in this text."""
     for pod in pods if cgroup else ():
         for name, container in pod.containers.items():
             if container.runtime_id and container.runtime_id in cgroup:
-                return Owner(pod.namespace, pod.name, name)
+                return Owner(pod.namespace, pod.name, name, pod.uid)
     return None
-
-
-@dataclass(frozen=True)
-class Complaint:
-    reason: str
-    message: str
 
 
 def configure(tenant: Tenant, pod: Pod, container: str) -> tuple[Tenant, Complaint | None]:

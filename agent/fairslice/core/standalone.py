@@ -1,6 +1,7 @@
 """Admission on a machine with no kubelet, where the agent must count slices and time itself."""
 
 from collections.abc import Collection
+from dataclasses import dataclass
 
 from fairslice.core.cards import Card
 from fairslice.core.errors import InputError
@@ -17,41 +18,49 @@ _ROUNDING = 1e-9
 def place(
     memory_bytes: int,
     request: TimeRequest,
-    gpu_index: int | None,
+    gpu_indexes: Collection[int],
     cards: Collection[Card],
     tenants: Collection[Tenant],
+    withheld: Collection[str],
 ) -> tuple[list[str], Share]:
-    """Slices on the fullest GPU that has both the memory and the time, and the share to grant."""
-    healthy = [card for card in cards if not card.fault]
-    candidates = [card for card in healthy if gpu_index in (None, card.index)]
-    if not candidates:
-        usable = ", ".join(str(card.index) for card in healthy) or "none"
-        which = "no GPU is" if gpu_index is None else f"GPU {gpu_index} is not"
+    """That much memory on each GPU named, or else on the fullest with room; and the share to grant."""
+    healthy = {card.index: card for card in cards if not card.fault}
+    unusable = [index for index in gpu_indexes if index not in healthy]
+    if unusable or not healthy:
+        which = f"GPU {unusable[0]} is not" if unusable else "no GPU is"
+        usable = ", ".join(map(str, healthy)) or "none"
         raise InputError(f"{which} managed by this agent and healthy; those that are: {usable}")
 
     count = slices_for(memory_bytes)
-    taken = {slice_id for tenant in tenants for slice_id in tenant.slices}
-    free = {
-        card: [s for s in slice_ids(card.uuid, card.slice_count) if s not in taken] for card in candidates
-    }
-    roomy = [card for card in candidates if len(free[card]) >= count]
-    if not roomy:
-        largest_bytes = max(map(len, free.values())) * SLICE_BYTES
-        raise InputError(
-            f"{format_bytes(count * SLICE_BYTES)} of memory does not fit: the largest free piece is "
-            f"{format_bytes(largest_bytes)}. Ask for less, or wait for another command to end"
-        )
+    taken = {slice_id for tenant in tenants for slice_id in tenant.slices}.union(withheld)
+    rooms = {index: _Room.of(card, taken, tenants) for index, card in healthy.items()}
+    choices = [[rooms[index]] for index in dict.fromkeys(gpu_indexes)] or [list(rooms.values())]
+    chosen = [_best_fit(count, request.time_share or 0, choice) for choice in choices]
+    default = min(min(count / room.card.slice_count, room.spare_time) for room in chosen)
+    return [each for room in chosen for each in room.free[:count]], request.share(default, at_most=1)
 
-    spare = {
-        card: max(0.0, 1 - sum(t.share.guarantee for t in tenants if card.uuid in t.quota_bytes))
-        for card in roomy
-    }
-    fitting = [card for card in roomy if (request.time_share or 0) <= spare[card] + _ROUNDING]
+
+@dataclass(frozen=True)
+class _Room:
+    card: Card
+    free: list[str]
+    spare_time: float
+
+    @classmethod
+    def of(cls, card: Card, taken: Collection[str], tenants: Collection[Tenant]) -> "_Room":
+        promised = sum(tenant.share.guarantee for tenant in tenants if card.uuid in tenant.quota_bytes)
+        free = [each for each in slice_ids(card.uuid, card.slice_count) if each not in taken]
+        return cls(card, free, max(0.0, 1 - promised))
+
+
+def _best_fit(count: int, time_share: float, rooms: list[_Room]) -> _Room:
+    cure = "Ask for less, or wait for another command to end"
+    roomy = [room for room in rooms if len(room.free) >= count]
+    if not roomy:
+        wanted, largest = (format_bytes(n * SLICE_BYTES) for n in (count, max(len(r.free) for r in rooms)))
+        raise InputError(f"{wanted} of memory does not fit: the largest free piece is {largest}. {cure}")
+    fitting = [room for room in roomy if time_share <= room.spare_time + _ROUNDING]
     if not fitting:
-        raise InputError(
-            f"a time share of {request.time_share:g} does not fit: only {max(spare.values()):.3g} is not "
-            "promised to others. Ask for less, or wait for another command to end"
-        )
-    card = min(fitting, key=lambda card: len(free[card]))
-    default = min(count / card.slice_count, spare[card])
-    return free[card][:count], request.share(default=default, at_most=1)
+        spare = max(room.spare_time for room in roomy)
+        raise InputError(f"a time share of {time_share:g} does not fit: only {spare:.3g} is left. {cure}")
+    return min(fitting, key=lambda room: len(room.free))

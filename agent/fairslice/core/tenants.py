@@ -1,10 +1,14 @@
 """A tenant: one container's allocation. All its processes share one quota and one turn."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
 
 from fairslice.core.shares import Share
 from fairslice.core.slices import count_by_gpu
 from fairslice.core.units import SLICE_BYTES
+
+Enforcement = Literal["enforce", "observe", "off"]
 
 
 @dataclass(frozen=True)
@@ -39,13 +43,18 @@ class Tenant:
     configured: bool = False  # `share` is what its owner asked for, and not a stand-in
     owner: Owner | None = None
     runner: Runner | None = None
+    enforcement: Enforcement = "enforce"
 
-    @property
+    @cached_property
     def quota_bytes(self) -> dict[str, int]:
         """By GPU, in the order that the interposer and the arbiter number them."""
         return {gpu: count * SLICE_BYTES for gpu, count in sorted(count_by_gpu(self.slices).items())}
 
     @property
-    def intercepted(self) -> bool:
+    def exempt(self) -> bool:
         """A tenant with whole GPUs and no limit has nothing to be held to."""
-        return not (self.configured and self.memory_part == 1 and self.share.limit == 1)
+        return self.configured and self.memory_part == 1 and self.share.limit == 1
+
+    @property
+    def intercepted(self) -> bool:
+        return not self.exempt and self.enforcement != "off"

@@ -1,5 +1,6 @@
 """NVML, as the agent needs it. Any call here may hang: keep them off the event loop."""
 
+import contextlib
 import ctypes
 import logging
 import time
@@ -76,6 +77,27 @@ class Nvml:
             return used_bytes, min(1.0, pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100)
         except pynvml.NVMLError:
             return used_bytes, 0.0
+
+    def processes(self, uuid: str) -> dict[int, int] | None:
+        """Bytes by PID, or None if NVML will not say."""
+        handle = self._handles[uuid]
+        try:
+            listed = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+        except pynvml.NVMLError:
+            return None
+        with contextlib.suppress(pynvml.NVMLError):
+            listed += pynvml.nvmlDeviceGetGraphicsRunningProcesses(handle)
+        return {process.pid: process.usedGpuMemory or 0 for process in listed}
+
+    def limit_cgroup(self, uuid: str, folder: Path, limit_bytes: int) -> None:
+        # A soft limit would be a reservation, which outlives the cgroup unless it is cleared in time.
+        limits = pynvml.c_nvmlSetMemoryLimits_v1_t(bytes(folder), 0, limit_bytes)
+        try:
+            pynvml.nvmlDeviceSetMemoryLimits_v1(self._handles[uuid], limits)
+        except (pynvml.NVMLError_NotSupported, pynvml.NVMLError_FunctionNotFound):
+            pass  # a driver before 615
+        except pynvml.NVMLError as error:
+            log.warning("the driver refused a memory limit for %s: %s", folder, error)
 
     def wait_for_xid(self, timeout_s: float) -> tuple[str, int] | None:
         deadline_s = time.monotonic() + timeout_s

@@ -1,10 +1,10 @@
-"""Follows the pods of one node, and writes Events about them."""
+"""Follows the pods of one node, writes Events about them, and evicts them."""
 
 import asyncio
 import json
 import logging
 import random
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import UTC, datetime
 from typing import Any
 
@@ -13,8 +13,10 @@ from kubernetes.aio import client, config
 from kubernetes.utils import parse_quantity
 
 from fairslice.core.errors import InputError
+from fairslice.core.findings import Complaint
 from fairslice.core.pods import Container, Pod
 from fairslice.core.request import PREFIX, RESOURCE
+from fairslice.core.tenants import Owner
 
 log = logging.getLogger(__name__)
 
@@ -23,20 +25,20 @@ REQUEST_S = 30
 # The server sends a bookmark about once a minute. A watch that is quiet for longer is dead.
 QUIET_S = 100
 LONGEST_RETRY_S = 30
-MAX_WAITING_EVENTS = 1000
-EVENT_INTERVAL_S = 0.2
+MAX_WAITING_WRITES = 1000
+WRITE_INTERVAL_S = 0.2
 
 _API_ERRORS = (aiohttp.ClientError, OSError, TimeoutError, ValueError, client.ApiException)
 
 
 class NodePods:
-    """`pods` is by UID, and holds only those that ask for slices. It is current while `synced`."""
+    """`pods` is by UID. It is current while `synced`."""
 
     def __init__(self, node_name: str) -> None:
         self.pods: dict[str, Pod] = {}
         self.synced = False
         self._node_name = node_name
-        self._events: asyncio.Queue[dict[str, Any]] = asyncio.Queue(MAX_WAITING_EVENTS)
+        self._writes: asyncio.Queue[Callable[[Any], Awaitable[object]]] = asyncio.Queue(MAX_WAITING_WRITES)
         self._configuration = client.Configuration()
         try:
             config.load_incluster_config(self._configuration)
@@ -49,41 +51,56 @@ class NodePods:
         async with client.ApiClient(self._configuration) as connection, asyncio.TaskGroup() as tasks:
             api = client.CoreV1Api(connection)
             tasks.create_task(self._follow(api, on_change))
-            tasks.create_task(self._send_events(api))
+            tasks.create_task(self._send_writes(api))
 
-    def warn(self, pod: Pod, reason: str, message: str) -> None:
-        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-        about = {
-            "apiVersion": "v1",
-            "kind": "Pod",
-            "namespace": pod.namespace,
-            "name": pod.name,
-            "uid": pod.uid,
-        }
+    def warn(self, owner: Owner | None, complaint: Complaint) -> None:
+        """Writes an Event about the owner's pod or, with no owner, about the node."""
+        if owner:
+            about = {
+                "kind": "Pod",
+                "namespace": owner.namespace,
+                "name": owner.pod,
+                "uid": owner.pod_uid or "",
+            }
+        else:  # `kubectl describe node` looks its Events up with the name as the UID
+            about = {"kind": "Node", "name": self._node_name, "uid": self._node_name}
+        namespace, now = about.get("namespace", "default"), datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         event = {
-            "metadata": {"generateName": f"{pod.name[:200].rstrip('.-')}-", "namespace": pod.namespace},
-            "involvedObject": about,
+            "metadata": {"generateName": f"{about['name'][:200].rstrip('.-')}-", "namespace": namespace},
+            "involvedObject": {"apiVersion": "v1", **about},
             "type": "Warning",
-            "reason": reason,
-            "message": message,
+            "reason": complaint.reason,
+            "message": complaint.message,
             "source": {"component": "fairslice", "host": self._node_name},
             "firstTimestamp": now,
             "lastTimestamp": now,
             "count": 1,
         }
-        if not self._events.full():  # the agent's log has the message too
-            self._events.put_nowait(event)
+        self._write(lambda api: api.create_namespaced_event(namespace, client.CoreV1Event.from_dict(event)))
 
-    async def _send_events(self, api: Any) -> None:
+    def evict(self, owner: Owner) -> None:
+        """The UID keeps it from hitting a successor of the same name."""
+        if not owner.pod_uid:
+            return
+        metadata = {"name": owner.pod, "namespace": owner.namespace}
+        eviction = client.V1Eviction.from_dict(
+            {"metadata": metadata, "deleteOptions": {"preconditions": {"uid": owner.pod_uid}}}
+        )
+        self._write(lambda api: api.create_namespaced_pod_eviction(owner.pod, owner.namespace, eviction))
+
+    def _write(self, request: Callable[[Any], Awaitable[object]]) -> None:
+        if not self._writes.full():  # the agent's log has the message too
+            self._writes.put_nowait(request)
+
+    async def _send_writes(self, api: Any) -> None:
         while True:
-            event = await self._events.get()
+            request = await self._writes.get()
             try:
                 async with asyncio.timeout(REQUEST_S):
-                    body = client.CoreV1Event.from_dict(event)
-                    await api.create_namespaced_event(event["metadata"]["namespace"], body)
+                    await request(api)
             except _API_ERRORS as error:
-                log.warning("cannot write an Event: %s", _brief(error))
-            await asyncio.sleep(EVENT_INTERVAL_S)
+                log.warning("cannot write an Event or evict a pod: %s", _brief(error))
+            await asyncio.sleep(WRITE_INTERVAL_S)
 
     async def _follow(self, api: Any, on_change: Callable[[], None]) -> None:
         retry_s = 0.5
@@ -114,7 +131,7 @@ class NodePods:
     async def _list(self, api: Any) -> str:
         async with await self._request(api) as response, asyncio.timeout(REQUEST_S):
             listed = await response.json()
-        self.pods = {pod.uid: pod for pod in map(read_pod, listed["items"]) if pod}
+        self.pods = {pod.uid: pod for pod in map(read_pod, listed["items"])}
         self.synced = True
         return str(listed["metadata"]["resourceVersion"])
 
@@ -126,8 +143,9 @@ class NodePods:
                 if kind == "ERROR":
                     raise client.ApiException(status=item.get("code"), reason=item.get("message"))
                 version = item["metadata"]["resourceVersion"]
-                if kind == "BOOKMARK" or not (pod := read_pod(item)):
+                if kind == "BOOKMARK":
                     continue
+                pod = read_pod(item)
                 if kind == "DELETED":
                     self.pods.pop(pod.uid, None)
                 elif self.pods.get(pod.uid) != pod:
@@ -151,8 +169,7 @@ def _brief(error: Exception) -> str:
     return " ".join(str(error).split())[:300] or type(error).__name__
 
 
-def read_pod(item: dict[str, Any]) -> Pod | None:
-    """None for a pod that asks for no slices."""
+def read_pod(item: dict[str, Any]) -> Pod:
     metadata, spec, status = item["metadata"], item["spec"], item.get("status", {})
     runtime_ids = {
         each["name"]: each.get("containerID", "").rpartition("/")[2]
@@ -165,8 +182,6 @@ def read_pod(item: dict[str, Any]) -> Pod | None:
         )
         for each in spec.get("initContainers", []) + spec["containers"]
     }
-    if not any(container.slice_count for container in containers.values()):
-        return None
     return Pod(
         metadata["namespace"],
         metadata["name"],

@@ -2,16 +2,15 @@
 
 import asyncio
 import logging
-import time
-from typing import Protocol
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, ProcessCollector, generate_latest
 
 from fairslice.core.errors import InputError
-from fairslice.core.units import MS
 from fairslice.gpu.driver_files import NVML_LIBRARY, DriverFiles
+from fairslice.node.backstop import Backstop
 from fairslice.node.config import Config
+from fairslice.node.front import Front
 from fairslice.node.inventory import Inventory
 from fairslice.node.kubernetes_front import KubernetesFront, PodSource
 from fairslice.node.metrics import NodeCollector
@@ -21,28 +20,19 @@ from fairslice.node.store import Store
 
 log = logging.getLogger(__name__)
 
-COLLECT_INTERVAL_S = 5.0
-
-
-class Front(Protocol):
-    """Where tenants come from."""
-
-    def conditions(self) -> dict[str, bool]: ...
-    def on_cards_changed(self) -> None: ...
-    async def run(self) -> None: ...
-
 
 class Agent:
     def __init__(self, config: Config, store: Store, pods: PodSource | None) -> None:
         """With no source of pods the agent is standalone."""
         driver = DriverFiles.find(config.driver_root) if config.driver_root else None
         inventory = Inventory(driver.libraries / NVML_LIBRARY if driver else None, config.gpus)
-        self._registry = Registry(store, inventory, round(config.pacing_window_ms * MS))
+        self._registry = Registry(store, inventory, config)
         self._front: Front = (
             KubernetesFront(self._registry, config, driver, pods)
             if pods
             else StandaloneFront(self._registry, store.state_dir, driver)
         )
+        self._backstop = Backstop(self._registry, self._front, config)
         self._metrics = CollectorRegistry(auto_describe=False)
         self._metrics.register(NodeCollector(self._registry, self._conditions))
         ProcessCollector(registry=self._metrics)
@@ -73,20 +63,13 @@ class Agent:
                 await _listen(http, *address)
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._registry.arbiter.run())
-                tasks.create_task(self._registry.inventory.run(self._front.on_cards_changed))
+                tasks.create_task(
+                    self._registry.inventory.run(self._backstop.sampled.set, self._front.on_offer_changed)
+                )
                 tasks.create_task(self._front.run())
-                tasks.create_task(self._keep_accounts())
+                tasks.create_task(self._backstop.run())
         finally:
             await http.cleanup()
-
-    async def _keep_accounts(self) -> None:
-        """Refusals must become Events whether or not anything scrapes."""
-        registry = self._registry
-        while True:
-            await asyncio.sleep(COLLECT_INTERVAL_S)
-            if registry.tenants:
-                await registry.collect()
-            registry.meter.expire(registry.tenants.values(), time.monotonic())
 
     async def _scrape(self, request: web.Request) -> web.Response:
         await self._registry.collect()

@@ -5,13 +5,15 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from fairslice.core.cards import HARMLESS_XIDS, Card, Skipped, is_named
 from fairslice.core.errors import InputError
 from fairslice.gpu.nvml import CardError, Nvml
+from fairslice.node import cgroups
 from fairslice.node.config import GpuChoice
 
 log = logging.getLogger(__name__)
@@ -30,6 +32,7 @@ class Inventory:
         self.driver_version = self._nvml.driver_version
         self._choice = choice
         self._xids: dict[str, int] = {}
+        self._containers_to_limit: deque[tuple[Path, str, Mapping[str, int]]] = deque()
         self._check_names(self._discover())
         if not self.cards:
             reasons = "; ".join(f"GPU {each.index}: {each.reason}" for each in self.skipped)
@@ -39,8 +42,12 @@ class Inventory:
         """Slices by healthy GPU."""
         return {uuid: card.slice_count for uuid, card in self.cards.items() if not card.fault}
 
-    async def run(self, on_change: Callable[[], None]) -> None:
-        """Calls `on_change`, in the event loop, when a card comes or its health changes."""
+    def limit_container(self, cgroup_root: Path, runtime_id: str, quota_bytes: Mapping[str, int]) -> None:
+        """Has the driver hold a container to its quotas too, where it can. That binds static programs."""
+        self._containers_to_limit.append((cgroup_root, runtime_id, quota_bytes))
+
+    async def run(self, on_sample: Callable[[], None], on_change: Callable[[], None]) -> None:
+        """Calls these in the event loop: `on_change` when a card comes or its health changes."""
         loop, stop = asyncio.get_running_loop(), threading.Event()
         crashed: asyncio.Future[None] = loop.create_future()
 
@@ -49,6 +56,7 @@ class Inventory:
                 while not stop.is_set():
                     before = self.capacity()
                     self._poll()
+                    loop.call_soon_threadsafe(on_sample)
                     if self.capacity() != before:
                         loop.call_soon_threadsafe(on_change)
             except Exception as error:
@@ -68,6 +76,8 @@ class Inventory:
                 log.info("%s reported Xid %d, which does not blame the card", uuid, xid)
             else:
                 self._xids.setdefault(uuid, xid)
+        while self._containers_to_limit:
+            self._limit(*self._containers_to_limit.popleft())
         if self.skipped:
             self._discover()
         now_ns = time.monotonic_ns()
@@ -85,7 +95,16 @@ class Inventory:
             log.warning(
                 "GPU %d (%s) is %s", card.index, card.uuid, f"unhealthy: {fault}" if fault else "well"
             )
-        return replace(card, fault=fault)
+        return replace(card, fault=fault, processes=self._nvml.processes(card.uuid))
+
+    def _limit(self, cgroup_root: Path, runtime_id: str, quota_bytes: Mapping[str, int]) -> None:
+        if folder := cgroups.find_folder(cgroup_root, runtime_id):
+            for uuid in quota_bytes.keys() & self.cards.keys():
+                self._nvml.limit_cgroup(uuid, folder, quota_bytes[uuid])
+        else:
+            log.info(
+                "container %s has no cgroup under %s, so the driver gets no limit", runtime_id, cgroup_root
+            )
 
     def _discover(self) -> set[int | str]:
         """Adopts the cards that we lack. Returns every index and UUID seen."""

@@ -5,20 +5,19 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Collection, Mapping
-from pathlib import Path
 from typing import Protocol
 
 from fairslice.core import owners, slices
 from fairslice.core.edits import ContainerEdits
-from fairslice.core.owners import Complaint, Listing
+from fairslice.core.findings import Complaint
+from fairslice.core.owners import Listing
 from fairslice.core.pods import Pod
 from fairslice.core.tenants import Owner, Tenant
-from fairslice.core.units import format_bytes
-from fairslice.core.usage import Usage
 from fairslice.gpu.driver_files import DriverFiles
 from fairslice.kubelet.channel import KubeletError
 from fairslice.kubelet.plugin import DevicePlugin
 from fairslice.kubelet.podresources import list_owners
+from fairslice.node import cgroups
 from fairslice.node.config import Config
 from fairslice.node.injection import container_edits
 from fairslice.node.registry import Registry
@@ -33,7 +32,6 @@ RELAXED_S = 2.0
 LINGER_S = 3.0
 # An unidentified init container never appears in a listing, so asking for it grows rare.
 RELIST_S = 30.0
-REFUSAL_EVENT_INTERVAL_S = 60.0
 
 
 class PodSource(Protocol):
@@ -42,7 +40,8 @@ class PodSource(Protocol):
     @property
     def pods(self) -> Mapping[str, Pod]: ...
     async def run(self, on_change: Callable[[], None]) -> None: ...
-    def warn(self, pod: Pod, reason: str, message: str) -> None: ...
+    def warn(self, owner: Owner | None, complaint: Complaint) -> None: ...
+    def evict(self, owner: Owner) -> None: ...
 
 
 class KubernetesFront:
@@ -60,15 +59,23 @@ class KubernetesFront:
         self._relist_s = 0.0
         self._complaints: dict[str, Complaint | None] = {}
         self._over_since_s: dict[str, float] = {}
-        self._refusals: dict[str, Usage] = {}  # not yet reported
-        self._quiet_until_s: dict[str, float] = {}
-        registry.on_refusal = self._note_refusal
+        self._limited: dict[str, str] = {}  # by tenant, the container ID that the driver was told of
 
     def conditions(self) -> dict[str, bool]:
         return {"kubelet": self._plugin.registered, "api_server": self._source.synced}
 
-    def on_cards_changed(self) -> None:
+    def on_offer_changed(self) -> None:
         self._plugin.announce()
+
+    def owner_of(self, pid: int) -> Owner | None:
+        return owners.by_cgroup(cgroups.of_process(pid), self._source.pods.values())
+
+    def complain(self, owner: Owner | None, complaint: Complaint) -> None:
+        log.warning("%s: %s", owner or "this node", complaint.message)
+        self._source.warn(owner, complaint)
+
+    def evict(self, owner: Owner) -> None:
+        self._source.evict(owner)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -87,7 +94,7 @@ class KubernetesFront:
 
     def health(self) -> dict[str, bool]:
         return {
-            slice_id: not card.fault
+            slice_id: not card.fault and slice_id not in self._registry.withheld
             for card in self._registry.inventory.cards.values()
             for slice_id in slices.slice_ids(card.uuid, card.slice_count)
         }
@@ -96,6 +103,7 @@ class KubernetesFront:
         return slices.choose(available, required, count, self._registry.inventory.capacity())
 
     def allocate(self, ids: Collection[str]) -> ContainerEdits:
+        slices.check(ids, self._registry.inventory.capacity())
         tenant = self._registry.admit(ids)
         self._hurry_until_s = time.monotonic() + HURRY_FOR_S
         self._wake.set()
@@ -135,27 +143,29 @@ class KubernetesFront:
 
     def _identify(self, listed: Mapping[str, Owner]) -> None:
         tenants = list(self._registry.tenants.values())
-        cgroups = {
-            tenant.name: _cgroup(self._registry.store.user_pid(tenant.name))
+        texts = {
+            tenant.name: cgroups.of_process(max(self._registry.store.user_pids(tenant.name), default=None))
             for tenant in tenants
             if tenant.owner is None and tenant.name not in listed
         }
-        for tenant in owners.identify(tenants, listed, self._source.pods.values(), cgroups):
+        for tenant in owners.identify(tenants, listed, self._source.pods.values(), texts):
             self._registry.update(tenant)
 
     def _configure(self, tenant: Tenant) -> None:
-        pod = self._source.pods.get(tenant.owner.pod_uid or "") if tenant.owner else None
-        if not tenant.owner or not pod:
+        owner = tenant.owner
+        if not owner or not (pod := self._source.pods.get(owner.pod_uid or "")):
             return
-        tenant, complaint = owners.configure(tenant, pod, container := tenant.owner.container)
+        tenant, complaint = owners.configure(tenant, pod, owner.container)
         self._registry.update(tenant)
         if complaint and complaint != self._complaints.get(tenant.name):
-            self._warn(pod, complaint)
+            self.complain(owner, complaint)
         self._complaints[tenant.name] = complaint
 
-        if tenant.name in self._refusals and time.monotonic() >= self._quiet_until_s.get(tenant.name, 0):
-            self._quiet_until_s[tenant.name] = time.monotonic() + REFUSAL_EVENT_INTERVAL_S
-            self._warn(pod, _quota_complaint(tenant, container, self._refusals.pop(tenant.name)))
+        root, runtime_id = self._config.cgroup_root, pod.containers[owner.container].runtime_id
+        enforced = tenant.enforcement == "enforce" and not tenant.exempt
+        if root and enforced and runtime_id and runtime_id != self._limited.get(tenant.name):
+            self._limited[tenant.name] = runtime_id
+            self._registry.inventory.limit_container(root, runtime_id, tenant.quota_bytes)
 
     async def _release(self, listed: Mapping[str, Owner] | None) -> None:
         now_s, store = time.monotonic(), self._registry.store
@@ -164,34 +174,9 @@ class KubernetesFront:
         ended = [
             name
             for name, since_s in self._over_since_s.items()
-            if now_s - since_s >= LINGER_S and store.user_pid(name) is None
+            if now_s - since_s >= LINGER_S and not store.user_pids(name)
         ]
         await self._registry.release(ended)
         for name in ended:
-            for notes in (self._complaints, self._refusals, self._quiet_until_s):
-                notes.pop(name, None)
-
-    def _note_refusal(self, tenant: Tenant, usage: Usage) -> None:
-        self._refusals.setdefault(tenant.name, Usage()).add(usage)
-        self._wake.set()
-
-    def _warn(self, pod: Pod, complaint: Complaint) -> None:
-        log.warning("pod %s/%s: %s", pod.namespace, pod.name, complaint.message)
-        self._source.warn(pod, complaint.reason, complaint.message)
-
-
-def _quota_complaint(tenant: Tenant, container: str, usage: Usage) -> Complaint:
-    return Complaint(
-        "GPUMemoryRefused",
-        f"container {container} was refused {format_bytes(usage.refused_bytes)} of GPU memory "
-        f"({usage.refusals} refusals since the last report). Its quota is "
-        f"{format_bytes(sum(tenant.quota_bytes.values()))}, which includes each process's CUDA context: "
-        "use less, or ask for more slices",
-    )
-
-
-def _cgroup(pid: int | None) -> str:
-    try:
-        return Path(f"/proc/{pid}/cgroup").read_text() if pid and pid > 0 else ""
-    except OSError:
-        return ""
+            self._complaints.pop(name, None)
+            self._limited.pop(name, None)

@@ -1,6 +1,7 @@
 """The metrics, read at scrape time so that what has gone leaves no series behind."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from importlib.metadata import version
 
@@ -9,6 +10,8 @@ from prometheus_client.registry import Collector
 
 from fairslice.core.cards import Card
 from fairslice.core.meter import Account, Reading
+from fairslice.core.slices import count_by_gpu
+from fairslice.core.tenants import Owner
 from fairslice.core.units import SECOND
 from fairslice.node.registry import Registry
 
@@ -22,6 +25,14 @@ _CONTAINER_COUNTERS: dict[str, tuple[str, Callable[[Account, Reading], float]]] 
 }
 _CONTAINER_GAUGES: dict[str, tuple[str, Callable[[Account, Reading], float]]] = {
     "memory_used_bytes": ("GPU memory charged to the quota.", lambda _, reading: reading.usage.used_bytes),
+    "memory_unseen_bytes": (
+        "The part of that which only NVML shows.",
+        lambda _, reading: reading.usage.unseen_bytes,
+    ),
+    "kernel_running_seconds": (
+        "How long the oldest unfinished kernel has run.",
+        lambda _, reading: reading.usage.running_ns / SECOND,
+    ),
     "memory_limit_bytes": (
         "The memory quota.",
         lambda account, reading: sum(tenant.quota_bytes[account.gpu] for tenant in reading.tenants),
@@ -52,6 +63,7 @@ class NodeCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._containers()
         yield from self._gpus()
+        yield from self._strays()
         yield from self._agent()
 
     def _containers(self) -> Iterator[Metric]:
@@ -86,6 +98,28 @@ class NodeCollector(Collector):
         for each in inventory.skipped:
             skipped.add_metric([str(each.index), each.reason], 1)
         yield from (busy, info, skipped)
+
+    def _strays(self) -> Iterator[Metric]:
+        counts, sizes = Counter[Account](), Counter[Account]()
+        for stray in self._registry.strays:
+            account = Account.of(stray.owner or Owner("", "", ""), stray.gpu)
+            counts[account] += 1
+            sizes[account] += stray.used_bytes
+        for name, text, values in (
+            ("processes", "Processes that the interposer does not hold.", counts),
+            ("memory_bytes", "The memory that they use.", sizes),
+        ):
+            family = GaugeMetricFamily(f"fairslice_gpu_unenforced_{name}", text, labels=Account._fields)
+            for account, value in values.items():
+                family.add_metric(account, value)
+            yield family
+        withheld = count_by_gpu(self._registry.withheld)
+        family = GaugeMetricFamily(
+            "fairslice_gpu_withheld_slices", "Free slices whose memory is in use.", labels=["gpu"]
+        )
+        for gpu in self._registry.inventory.cards:
+            family.add_metric([gpu], withheld[gpu])
+        yield family
 
     def _agent(self) -> Iterator[Metric]:
         registry, prefix = self._registry, "fairslice_agent_"

@@ -8,10 +8,12 @@ from dataclasses import replace
 
 from fairslice.core import slices
 from fairslice.core.errors import InputError
+from fairslice.core.findings import Stray
 from fairslice.core.meter import Meter
 from fairslice.core.shares import Share
 from fairslice.core.tenants import Tenant
 from fairslice.core.usage import Usage
+from fairslice.node.config import Config
 from fairslice.node.inventory import Inventory
 from fairslice.node.store import Store
 from fairslice.node.supervisor import Supervisor
@@ -22,13 +24,15 @@ MAX_GPUS_PER_TENANT = 16  # MAX_GPUS in the interposer
 
 
 class Registry:
-    def __init__(self, store: Store, inventory: Inventory, window_ns: int) -> None:
+    def __init__(self, store: Store, inventory: Inventory, config: Config) -> None:
         self.store = store
         self.inventory = inventory
-        self.arbiter = Supervisor(window_ns, self._record)
+        self.arbiter = Supervisor(config.policy, self._record)
         self.meter = Meter()
-        self.on_refusal: Callable[[Tenant, Usage], None] = lambda tenant, usage: None
-        self.tenants = {tenant.name: tenant for tenant in store.load()}
+        self.strays: list[Stray] = []
+        self.withheld: set[str] = set()  # free slices whose memory is not
+        self._enforcement = config.enforcement
+        self.tenants = {tenant.name: tenant for tenant in store.load(config.enforcement)}
         self.newest_serial = max((tenant.serial for tenant in self.tenants.values()), default=0)
         self._busy_ns = {uuid: card.busy_ns for uuid, card in inventory.cards.items()}
         for tenant in self.tenants.values():
@@ -37,16 +41,14 @@ class Registry:
     def admit(self, ids: Collection[str], complete: Callable[[Tenant], Tenant] = replace) -> Tenant:
         """A new tenant with the default share. `complete` adds whatever else is known of it already."""
         capacity = self.inventory.capacity()
-        slices.check(ids, capacity)
         gpus = slices.count_by_gpu(ids)
         if len(gpus) > MAX_GPUS_PER_TENANT:
             raise InputError(f"a container can have at most {MAX_GPUS_PER_TENANT} GPUs, not {len(gpus)}")
-        part = len(ids) / sum(capacity[gpu] for gpu in gpus)
+        part = min(count / capacity[gpu] for gpu, count in gpus.items())
         self.newest_serial += 1
         name = secrets.token_hex(12)
-        tenant = complete(
-            Tenant(name, self.newest_serial, time.time(), tuple(ids), part, Share.of_time(part))
-        )
+        tenant = Tenant(name, self.newest_serial, time.time(), tuple(ids), part, Share.of_time(part))
+        tenant = complete(replace(tenant, enforcement=self._enforcement))
         try:
             self.store.save(tenant)
         except OSError as error:
@@ -87,7 +89,7 @@ class Registry:
         self._busy_ns = {uuid: card.busy_ns for uuid, card in cards.items()}
         for tenant in self.tenants.values():
             # Its GPUs are its own, so whatever NVML sees on them is its doing.
-            for gpu in () if tenant.intercepted else tenant.quota_bytes.keys() & before_ns.keys():
+            for gpu in tenant.quota_bytes.keys() & before_ns.keys() if tenant.exempt else ():
                 usage = Usage(gpu_ns=cards[gpu].busy_ns - before_ns[gpu], used_bytes=cards[gpu].used_bytes)
                 self.meter.record(tenant, gpu, usage)
 
@@ -97,9 +99,12 @@ class Registry:
 
     def _record(self, name: str, usages: list[Usage]) -> None:
         tenant = self.tenants.get(name)
-        if tenant is None or not tenant.intercepted:
+        if tenant is None or tenant.exempt:
             return
         for gpu, usage in zip(tenant.quota_bytes, usages, strict=True):
-            self.meter.record(tenant, gpu, usage)
-            if usage.refusals:
-                self.on_refusal(tenant, usage)
+            stray_bytes = sum(
+                stray.used_bytes for stray in self.strays if (stray.tenant, stray.gpu) == (name, gpu)
+            )
+            self.meter.record(
+                tenant, gpu, usage.beside(Usage(used_bytes=stray_bytes, unseen_bytes=stray_bytes))
+            )

@@ -1,6 +1,7 @@
 """Tenants with no Kubernetes: admitted for `fairslice run`, released when its command has ended."""
 
 import asyncio
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,16 @@ from fairslice._proto import agent_pb2 as pb
 from fairslice._proto import agent_pb2_grpc as rpc
 from fairslice.core import standalone
 from fairslice.core.errors import InputError, quoted
+from fairslice.core.findings import Complaint
 from fairslice.core.request import parse_settings
+from fairslice.core.slices import count_by_gpu
 from fairslice.core.tenants import Owner, Runner, Tenant
 from fairslice.gpu.driver_files import DriverFiles
 from fairslice.node import store
 from fairslice.node.registry import Registry
 from fairslice.sockets import AGENT_SOCKET, short_path
+
+log = logging.getLogger(__name__)
 
 SWEEP_INTERVAL_S = 1.0
 LONGEST_NAME = 253
@@ -36,8 +41,17 @@ class StandaloneFront(rpc.AgentServicer):
     def conditions(self) -> dict[str, bool]:
         return {"local_api": self._listening}
 
-    def on_cards_changed(self) -> None:
+    def on_offer_changed(self) -> None:
         """Each admission looks at the cards afresh."""
+
+    def owner_of(self, pid: int) -> None:
+        """Commands share their cgroups, so one that has shed the interposer cannot be told from any other."""
+
+    def complain(self, owner: Owner | None, complaint: Complaint) -> None:
+        log.warning("%s: %s", complaint.reason, complaint.message)
+
+    def evict(self, owner: Owner) -> None:
+        log.warning("%s is left running: only pods can be evicted", owner)
 
     async def run(self) -> None:
         server = grpc.aio.server()
@@ -65,7 +79,7 @@ class StandaloneFront(rpc.AgentServicer):
 
         folder = self._registry.store.folder(tenant.name)
         response = pb.AdmitResponse(locks_path=str(folder / store.LOCKS))
-        response.environment["CUDA_VISIBLE_DEVICES"] = ",".join(tenant.quota_bytes)
+        response.environment["CUDA_VISIBLE_DEVICES"] = ",".join(count_by_gpu(tenant.slices))
         if tenant.intercepted:
             response.search_paths["LD_PRELOAD"] = str(folder / store.LIBRARY)
         if self._driver:
@@ -80,9 +94,10 @@ class StandaloneFront(rpc.AgentServicer):
         ids, share = standalone.place(
             request.memory_bytes,
             parse_settings(request.settings, "--"),
-            request.gpu_index if request.HasField("gpu_index") else None,
+            request.gpu_indexes,
             self._registry.inventory.cards.values(),
             self._registry.tenants.values(),
+            self._registry.withheld,
         )
         owner, runner = Owner("", "", request.name), _runner(request.pid)
         if runner is None:
@@ -97,7 +112,7 @@ class StandaloneFront(rpc.AgentServicer):
     def _is_over(self, tenant: Tenant) -> bool:
         if tenant.runner is None or tenant.runner == _runner(tenant.runner.pid):
             return False
-        return self._registry.store.user_pid(tenant.name) is None
+        return not self._registry.store.user_pids(tenant.name)
 
 
 def _runner(pid: int) -> Runner | None:

@@ -13,12 +13,14 @@
 The kubelet replays an Allocate reply at every start of the container, so these paths outlive the agent.
 """
 
+import contextlib
 import fcntl
 import hashlib
 import logging
 import os
 import shutil
 import struct
+from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 from typing import Literal
@@ -26,7 +28,7 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from fairslice.core.errors import InputError
-from fairslice.core.tenants import Tenant
+from fairslice.core.tenants import Enforcement, Tenant
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +37,8 @@ CONTAINER_FOLDER = Path("/.fairslice")
 
 _RECORD, _LIMITS = "record.json", "limits"
 _FLOCK = struct.Struct("hhqqi4x")
+_LOCKED_BYTES = 2048  # a byte for each process; see ledger.c
+_NO_QUOTA_BYTES = 10**17
 
 
 class _Record(BaseModel):
@@ -66,11 +70,12 @@ class Store:
     def folder(self, name: str) -> Path:
         return self._tenants / name
 
-    def load(self) -> list[Tenant]:
+    def load(self, enforcement: Enforcement) -> list[Tenant]:
         tenants = []
         for folder in self._tenants.iterdir():
             try:
                 tenant = _Record.model_validate_json((folder / _RECORD).read_bytes()).tenant
+                tenant = replace(tenant, enforcement=enforcement)
                 self.save(tenant)  # a crash may have come between the record and what follows from it
                 tenants.append(tenant)
             except (OSError, ValidationError) as error:
@@ -98,15 +103,19 @@ class Store:
             if library != self._library and library.stat().st_nlink == 1:
                 library.unlink()
 
-    def user_pid(self, name: str) -> int | None:
-        """A live process of this tenant's, if it has one; not above 0 if its PID cannot be told."""
-        try:
-            with (self.folder(name) / LOCKS).open("rb") as locks:
-                answer = fcntl.fcntl(locks, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0))
-        except FileNotFoundError:
-            return None
-        kind, _, _, _, pid = _FLOCK.unpack(answer)
-        return None if kind == fcntl.F_UNLCK else int(pid)
+    def user_pids(self, name: str) -> set[int]:
+        """The tenant's live processes, found by their locks. One whose PID cannot be told is 0 or -1."""
+        pids, spans = set(), [(0, _LOCKED_BYTES)]
+        with contextlib.suppress(FileNotFoundError), (self.folder(name) / LOCKS).open("rb") as locks:
+            while spans:
+                start, end = spans.pop()
+                question = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, end - start, 0)
+                kind, _, byte, _, pid = _FLOCK.unpack(fcntl.fcntl(locks, fcntl.F_GETLK, question))
+                if kind != fcntl.F_UNLCK:
+                    pids.add(pid)
+                    byte = max(byte, start)
+                    spans += [span for span in ((start, byte), (byte + 1, end)) if span[0] < span[1]]
+        return pids
 
     def _install_library(self) -> Path:
         content = (resources.files("fairslice") / "_native" / LIBRARY).read_bytes()
@@ -116,8 +125,11 @@ class Store:
 
 
 def _limits_text(tenant: Tenant) -> str:
-    lines = ["fairslice-limits 1", f"time-limit-ppm {max(1, round(tenant.share.limit * 1_000_000))}"]
-    lines += [f"gpu {gpu} {quota_bytes}" for gpu, quota_bytes in tenant.quota_bytes.items()]
+    limit, quotas_bytes = tenant.share.limit, tenant.quota_bytes
+    if tenant.enforcement != "enforce":
+        limit, quotas_bytes = 1, dict.fromkeys(quotas_bytes, _NO_QUOTA_BYTES)
+    lines = ["fairslice-limits 1", f"time-limit-ppm {max(1, round(limit * 1_000_000))}"]
+    lines += [f"gpu {gpu} {quota_bytes}" for gpu, quota_bytes in quotas_bytes.items()]
     return "\n".join([*lines, "end\n"])
 
 

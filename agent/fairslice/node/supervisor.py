@@ -8,11 +8,12 @@ import logging
 import socket
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from fairslice.core.tenants import Tenant
+from fairslice.core.turns import Policy
 from fairslice.core.usage import Usage
 
 log = logging.getLogger(__name__)
@@ -21,13 +22,15 @@ RESTART_DELAY_S = 0.5
 # Callers wait this long for an answer, and then go on without it.
 PATIENCE_S = 0.5
 HUNG_S = 10.0
+# The arbiter speaks of refusals once between collections, so this bounds the work that they can cause.
+REFUSAL_DELAY_S = 1.0
 
 
 class Supervisor:
-    def __init__(self, window_ns: int, on_usage: Callable[[str, list[Usage]], None]) -> None:
+    def __init__(self, policy: Policy, on_usage: Callable[[str, list[Usage]], None]) -> None:
         self.ready = False
         self.restarts = 0
-        self._window_ns = window_ns
+        self._policy_json = json.dumps(dataclasses.asdict(policy))
         self._on_usage = on_usage
         self._puts: dict[str, dict[str, Any]] = {}  # to repeat to the next arbiter
         self._writer: asyncio.StreamWriter | None = None
@@ -41,6 +44,10 @@ class Supervisor:
     def drop(self, name: str) -> None:
         del self._puts[name]
         self._send("drop", name=name)
+
+    def pass_on(self, gpu: str, bytes_by_pid: Mapping[int, int]) -> None:
+        """Tells each process on the GPU how much memory NVML sees it hold."""
+        self._send("observed", gpu=gpu, bytes_by_pid=bytes_by_pid)
 
     async def collect(self) -> None:
         """Has `on_usage` called for each tenant. When it returns, earlier calls have taken effect."""
@@ -57,7 +64,7 @@ class Supervisor:
     async def _run_once(self) -> int:
         ours, theirs = socket.socketpair()
         with theirs:
-            command = [sys.executable, "-P", "-m", "fairslice.arbiter", str(self._window_ns)]
+            command = [sys.executable, "-P", "-m", "fairslice.arbiter", self._policy_json]
             # In a session of its own, so that Ctrl-C reaches only the agent. It ends when `ours` closes.
             process = await asyncio.create_subprocess_exec(
                 *command, stdin=theirs.fileno(), start_new_session=True
@@ -93,9 +100,12 @@ class Supervisor:
         self._awaited.append(answered)
         return answered
 
-    def _hear(self, usage: dict[str, list[dict[str, int]]] | None) -> None:
-        if usage is not None:
+    def _hear(self, line: dict[str, list[dict[str, int]]] | str | None) -> None:
+        if isinstance(line, str):  # unasked: a process was refused memory
+            asyncio.get_running_loop().call_later(REFUSAL_DELAY_S, self._send, "usage")
+            return
+        if line is not None:
             self.ready = True
-            for name, gpus in usage.items():
+            for name, gpus in line.items():
                 self._on_usage(name, [Usage(**each) for each in gpus])
         self._awaited.popleft().set_result(None)

@@ -12,8 +12,10 @@ from fairslice._proto import deviceplugin_pb2 as plugin_pb
 from fairslice._proto import deviceplugin_pb2_grpc as plugin_rpc
 from fairslice._proto import podresources_pb2 as resources_pb
 from fairslice._proto import podresources_pb2_grpc as resources_rpc
+from fairslice.core.findings import Complaint
 from fairslice.core.pods import Pod
 from fairslice.core.request import RESOURCE
+from fairslice.core.tenants import Owner
 from fairslice.kubelet.channel import dial
 
 
@@ -21,7 +23,7 @@ class StandInCluster(plugin_rpc.RegistrationServicer, resources_rpc.PodResources
     def __init__(self, root: Path) -> None:
         self.pods: dict[str, Pod] = {}
         self.synced = True
-        self.events: list[tuple[str, str, str]] = []  # pod, reason, message
+        self.events: list[tuple[Owner | None, Complaint]] = []
         self._root = root
         self._held: dict[tuple[str, str], list[str]] = {}  # by pod UID and container
         self._endpoint: asyncio.Future[str] = asyncio.get_running_loop().create_future()
@@ -80,5 +82,8 @@ class StandInCluster(plugin_rpc.RegistrationServicer, resources_rpc.PodResources
     async def run(self, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
 
-    def warn(self, pod: Pod, reason: str, message: str) -> None:
-        self.events.append((pod.name, reason, message))
+    def warn(self, owner: Owner | None, complaint: Complaint) -> None:
+        self.events.append((owner, complaint))
+
+    def evict(self, owner: Owner) -> None:
+        self.pods.pop(owner.pod_uid or "", None)

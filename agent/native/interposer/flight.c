@@ -135,14 +135,15 @@ void flight_add(struct marker *marker, bool recorded, int64_t now) {
 }
 
 /* Returns the GPU time of the marker's work, measured where it was timed. */
-static int64_t retire_first(struct site *site, struct track *track) {
+static int64_t retire_first(struct site *site, struct track *track, bool learning) {
     struct marker *marker = track->first;
     int64_t took_ns = marker->work.cost_ns;
     float took_ms;
     if (marker->work.timed &&
         driver.cuEventElapsedTime(&took_ms, marker->begin, marker->end) == CUDA_SUCCESS) {
         took_ns = later(1, (int64_t)(took_ms * (double)MS));
-        estimate_learn(marker->work.kernel, took_ns);
+        if (learning || !estimate_find(marker->work.kernel))
+            estimate_learn(marker->work.kernel, took_ns);
     }
     track->first = marker->next;
     count(track, &marker->work, -1);
@@ -151,10 +152,10 @@ static int64_t retire_first(struct site *site, struct track *track) {
 }
 
 /* An event that fails has nothing left to wait for. */
-static int64_t retire(struct site *site, struct track *track, int64_t now) {
+static int64_t retire(struct site *site, struct track *track, int64_t now, bool learning) {
     int64_t finished_ns = 0;
     while (track->first && driver.cuEventQuery(track->first->end) != CUDA_ERROR_NOT_READY)
-        finished_ns += retire_first(site, track);
+        finished_ns += retire_first(site, track, learning);
     /* It finished some time between the last poll and this one; the estimates say when. */
     if (finished_ns)
         track->began_ns = earlier(now, later(track->polled_ns, track->began_ns + finished_ns));
@@ -162,14 +163,14 @@ static int64_t retire(struct site *site, struct track *track, int64_t now) {
     return finished_ns;
 }
 
-static int64_t retire_site(struct site *site, int64_t now) {
+static int64_t retire_site(struct site *site, int64_t now, bool learning) {
     CUcontext current = NULL;
     driver.cuCtxGetCurrent(&current);
     bool pushed = current != site->context && driver.cuCtxPushCurrent_v2(site->context) == CUDA_SUCCESS;
     CUstreamCaptureMode mode = capture_relax();
     int64_t finished_ns = 0;
     for (struct track **link = &site->tracks, *track; (track = *link);) {
-        finished_ns += retire(site, track, now);
+        finished_ns += retire(site, track, now, learning);
         if (track->first) {
             link = &track->next;
             continue;
@@ -189,19 +190,21 @@ static void add_load(struct load *load, const struct track *track, int64_t now) 
     int64_t elapsed_ns = later(0, now - track->began_ns),
             expected_ns = running->unmarked_ns + running->cost_ns;
     load->launches += track->launches;
+    load->running_ns = later(load->running_ns, elapsed_ns);
     load->remaining_ns += track->cost_ns - earlier(elapsed_ns, expected_ns);
     load->overrun_ns += later(0, elapsed_ns - expected_ns);
     /* Sleep through half of what is sure to remain. Past that, look less often the longer it has run. */
     int64_t sure_ns = track->low_ns - earlier(elapsed_ns, running->unmarked_ns + running->low_ns);
     int64_t unsure_ns = elapsed_ns - running->unmarked_ns - running->low_ns;
+    load->sure_ns = later(load->sure_ns, sure_ns);
     load->pause_ns = earlier(load->pause_ns, later(SHORTEST_PAUSE_NS, later(sure_ns / 2, unsure_ns / 16)));
 }
 
-struct load flight_poll(int64_t now) {
+struct load flight_poll(int64_t now, bool learning) {
     struct load load = {.pause_ns = LONGEST_PAUSE_NS};
     for (struct site *site = sites; site; site = site->next) {
         if (site->tracks && !site->suspended)
-            load.finished_ns += retire_site(site, now);
+            load.finished_ns += retire_site(site, now, learning);
         for (const struct track *track = site->tracks; track; track = track->next)
             add_load(&load, track, now);
     }

@@ -18,6 +18,8 @@ struct load {
     int launches;
     int64_t remaining_ns; /* estimated */
     int64_t overrun_ns;   /* how far the running launches are past their estimates */
+    int64_t running_ns;   /* how long the oldest of them has run */
+    int64_t sure_ns;      /* how long the work will last at the least */
     int64_t pause_ns;     /* how long one can sleep without leaving the GPU idle */
     int64_t emptied_ns;   /* when the last work finished, as nearly as we know */
     int64_t finished_ns;  /* GPU time of the work that this poll found finished */
@@ -32,7 +34,8 @@ void marker_begin(struct marker *marker);
 bool marker_end(struct marker *marker);
 void flight_add(struct marker *marker, bool recorded, int64_t now);
 
-struct load flight_poll(int64_t now);
+/* Estimates are revised only if `learning`; a kernel that has none gets one regardless. */
+struct load flight_poll(int64_t now, bool learning);
 bool flight_has(CUcontext context, CUstream stream);
 
 /* While a context may be ending, its events must not be touched. */

@@ -14,6 +14,8 @@
 #define SPIN_NS (1 * MS)
 /* With no arbiter, the GPU time that a limited tenant may use at once after a rest. */
 #define BURST_NS (5 * MS)
+/* In a shared turn a launch may be this late just from waiting for the others' slices. */
+#define OTHERS_SLICES_NS (8 * MS)
 #define SHORT_GAP_NS (200 * US)
 #define LONG_GAP_NS (1 * MS)
 
@@ -40,7 +42,8 @@ static void pay_for(int64_t work_ns, int64_t now) {
 }
 
 struct load gate_load(int64_t now) {
-    struct load load = flight_poll(now);
+    struct load load = flight_poll(now, !gate.shared);
+    POKE(process_status->running_ns, load.running_ns);
     if (load.finished_ns && (gate.state == GATE_FREE || gate.state == GATE_UNKEPT))
         process_status->unarbitrated_ns.total += (uint64_t)load.finished_ns;
     if (load.finished_ns && paces_itself())
@@ -61,9 +64,10 @@ static void pause_until(int64_t wake_ns, int64_t now) {
 }
 
 static bool has_room(struct load load, CUcontext context, CUstream stream) {
+    int64_t overrun_ns = later(0, load.overrun_ns - (gate.shared ? OTHERS_SLICES_NS : 0));
     /* An empty stream always takes one launch, so that streams overlap and can wait for each other. */
     return !flight_has(context, stream) ||
-           (load.remaining_ns + load.overrun_ns < gate.window_ns &&
+           (load.remaining_ns + overrun_ns < gate.window_ns &&
             load.launches < (PEEK(gate_is_free) ? FREE_LAUNCHES : TURN_LAUNCHES));
 }
 
@@ -83,7 +87,13 @@ static void wait_for_admission(CUcontext context, CUstream stream) {
         struct load load = gate_load(now);
         if (first)
             note_gap(load, now);
-        if (gate.state == GATE_CLOSED) {
+        if (gate.state == GATE_PERMIT)
+            keeper_use_permit(now);
+        if (gate.state == GATE_STEP && !flight_has(context, stream)) {
+            gate.state = GATE_CLOSED;
+            return;
+        }
+        if (gate.state == GATE_CLOSED || gate.state == GATE_STEP) {
             keeper_ask_for_turn(now);
             pthread_cond_wait(&gate.changed, &gate.lock); /* the keeper opens it if the arbiter goes */
         } else if (paces_itself() && *ledger_paced_until_ns() > now) {
@@ -105,7 +115,9 @@ static struct work describe(uint64_t kernel, struct unmarked unmarked) {
     if (estimate) {
         work.cost_ns = PEEK(estimate->mean_ns);
         work.low_ns = estimate->low_ns;
-        work.timed = unmarked.launches > 0 || estimate_wants_sample(estimate);
+        work.timed = unmarked.launches > 0 || (!gate.shared && estimate_wants_sample(estimate));
+        if (gate.state == GATE_TURN)
+            POKE(process_status->work_ns, PEEK(process_status->work_ns) + work.cost_ns);
     }
     return work;
 }

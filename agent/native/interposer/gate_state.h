@@ -7,13 +7,14 @@
 #include <pthread.h>
 
 /* The state of a process that has no arbiter: the driver slices time, and a limit is kept by pacing. */
-#define GATE_UNKEPT 3
+#define GATE_UNKEPT (-1)
 
 extern struct gate {
     pthread_mutex_t lock; /* guards all of this, the flight and the estimates; never held in a launch */
     pthread_cond_t changed;
     int state;
     int64_t window_ns;
+    bool shared; /* others run beside us, so a timed kernel would seem longer than it is */
     uint32_t time_limit_ppm;
     bool stopped; /* the process is exiting, and the driver may be gone */
 
@@ -27,3 +28,5 @@ struct load gate_load(int64_t now);
 
 /* Tells the arbiter that a launch is waiting, unless it knows. */
 void keeper_ask_for_turn(int64_t now);
+/* Turns a permit into a turn, and tells the arbiter. */
+void keeper_use_permit(int64_t now);

@@ -4,6 +4,8 @@
 #include "link.h"
 #include "memory.h"
 #include "process.h"
+#include "sampler.h"
+#include "unseen.h"
 
 #include <poll.h>
 #include <signal.h>
@@ -23,12 +25,15 @@
 /* A process whose pauses are always too long to bridge gives its turn up sooner. */
 #define HABITUAL_GAPS 4
 #define HASTY_IDLE_NS (200 * US)
+/* A step that no waiting launch can take lapses. */
+#define STEP_NS (1 * MS)
 
 static struct keeper {
     int fd, status_fd;
     uint32_t serial;
     int64_t idle_ns;
     bool said_wants, said_busy;
+    uint64_t said_refusals;
     int64_t ordered_ns, reported_ns, dialled_ns;
     int64_t pinged_ns; /* of the oldest unanswered ping, or 0 */
 } keeper = {.fd = -1};
@@ -36,6 +41,7 @@ static struct keeper {
 static void set_gate(int state, int64_t window_ns) {
     gate.state = state;
     gate.window_ns = window_ns;
+    gate.shared &= state == GATE_TURN || state == GATE_CLOSED;
     POKE(gate_is_free, state == GATE_FREE || (state == GATE_UNKEPT && gate.time_limit_ppm == WHOLE_PPM));
     pthread_cond_broadcast(&gate.changed);
 }
@@ -71,12 +77,20 @@ static void report(bool busy, int64_t remaining_ns, bool ping, int64_t now) {
         (keeper.said_wants ? REPORT_WANTS : 0) | (busy ? REPORT_BUSY : 0) | (ping ? REPORT_PING : 0);
     link_send(keeper.fd,
               (struct message){
-                  .kind = MESSAGE_REPORT, .state = flags, .serial = keeper.serial, .work_ns = remaining_ns});
+                  .kind = MESSAGE_REPORT, .state = flags, .serial = keeper.serial, .amount = remaining_ns});
 }
 
 void keeper_ask_for_turn(int64_t now) {
-    if (!keeper.said_wants)
+    if (!keeper.said_wants && gate.state == GATE_CLOSED)
         report(keeper.said_busy, gate_load(now).remaining_ns, false, now);
+}
+
+/* The arbiter answers with an order, which wakes our thread. */
+void keeper_use_permit(int64_t now) {
+    gate.state = GATE_TURN;
+    keeper.ordered_ns = now;
+    sampler_restart(now);
+    report(true, 0, false, now);
 }
 
 static bool is_draining(struct load load) {
@@ -84,21 +98,25 @@ static bool is_draining(struct load load) {
         return gate.launching;
     if (!keeper.said_busy)
         return load.overrun_ns > LATE_NS || load.remaining_ns > LATE_NS;
-    return load.overrun_ns > 0 || load.remaining_ns > HAND_OVER_NS;
+    /* Beside others, the time that has passed says little of how far our own work has come. */
+    return gate.shared || load.overrun_ns > 0 || load.remaining_ns > HAND_OVER_NS;
 }
 
 static void obey(const struct message *order, int64_t now) {
+    int state = order->state & ~ORDER_SHARED;
+    if (state > GATE_STEP)
+        return;
     struct load load = gate_load(now); /* before the change, which decides who accounts for it */
     keeper.serial = order->serial;
-    keeper.ordered_ns = now;
-    keeper.idle_ns = earlier(order->idle_ns, SECOND);
+    keeper.ordered_ns = keeper.reported_ns = now;
+    keeper.idle_ns = later(0, earlier(order->idle_ns, SECOND));
     keeper.said_wants = false;
-    keeper.said_busy = order->state != GATE_FREE; /* as the arbiter presumes */
-    set_gate(order->state, order->work_ns);
-    if (order->state == GATE_CLOSED)
+    keeper.said_busy = state != GATE_FREE && state != GATE_PERMIT; /* as the arbiter presumes */
+    gate.shared = order->state & ORDER_SHARED;
+    sampler_restart(now);
+    set_gate(state, later(0, earlier(order->amount, SECOND)));
+    if (state == GATE_CLOSED)
         report(is_draining(load), load.remaining_ns, false, now);
-    else if (order->state == GATE_TURN)
-        keeper.reported_ns = now;
 }
 
 static void listen_to_arbiter(int64_t now) {
@@ -110,8 +128,11 @@ static void listen_to_arbiter(int64_t now) {
             hang_up();
             return;
         }
-        if (message.kind == MESSAGE_ORDER && message.state <= GATE_FREE)
+        if (message.kind == MESSAGE_ORDER)
             obey(&message, now);
+        else if (message.kind == MESSAGE_OBSERVED && message.state < process_limits.gpu_count &&
+                 message.amount >= 0)
+            unseen_reconcile(message.state, (uint64_t)message.amount);
     }
     if (result == LINK_LOST)
         hang_up();
@@ -120,21 +141,28 @@ static void listen_to_arbiter(int64_t now) {
         go_unkept();
 }
 
-/* These three return when they must next be called. */
+/* These return when they must next be called. */
 
 static int64_t watch_turn(struct load load, int64_t now) {
     int64_t idle_ns =
         gate.long_gaps >= HABITUAL_GAPS ? earlier(keeper.idle_ns, HASTY_IDLE_NS) : keeper.idle_ns;
+    int64_t sample_ns = gate.shared ? INT64_MAX : sampler_look(load, now);
     if (load.launches)
-        return now + later(load.pause_ns, idle_ns / 2);
+        return earlier(sample_ns, now + later(load.pause_ns, idle_ns / 2));
     if (gate.waiting || gate.launching)
-        return now + idle_ns;
+        return earlier(sample_ns, now + later(idle_ns, HASTY_IDLE_NS));
     int64_t ends_ns = later(load.emptied_ns, keeper.ordered_ns) + idle_ns;
     if (now < ends_ns)
-        return ends_ns;
+        return earlier(sample_ns, ends_ns);
     set_gate(GATE_CLOSED, 0);
     report(false, 0, false, now);
     return INT64_MAX;
+}
+
+static int64_t watch_step(int64_t now) {
+    if (now - keeper.ordered_ns >= STEP_NS)
+        set_gate(GATE_CLOSED, 0);
+    return now + HAND_OVER_NS;
 }
 
 static int64_t watch_drain(struct load load, int64_t now) {
@@ -153,16 +181,27 @@ static int64_t keep(int64_t now) {
     if (keeper.fd < 0 && now - keeper.dialled_ns >= RECONNECT_NS)
         dial(now);
     struct load load = gate_load(now);
-    if (gate.state == GATE_FREE || gate.state == GATE_UNKEPT)
+    if (gate.state == GATE_FREE || gate.state == GATE_PERMIT || gate.state == GATE_UNKEPT)
         return keeper.fd < 0 ? keeper.dialled_ns + RECONNECT_NS : INT64_MAX;
 
-    int64_t wake_ns = gate.state == GATE_TURN ? watch_turn(load, now) : watch_drain(load, now);
+    int64_t wake_ns = gate.state == GATE_TURN   ? watch_turn(load, now)
+                      : gate.state == GATE_STEP ? watch_step(now)
+                                                : watch_drain(load, now);
     if (!keeper.said_busy && !keeper.said_wants)
         return wake_ns;
     int64_t interval_ns = keeper.said_busy ? HEARTBEAT_NS : CHORES_NS;
     if (now - keeper.reported_ns >= interval_ns)
         report(keeper.said_busy, load.remaining_ns, true, now);
     return earlier(wake_ns, keeper.reported_ns + interval_ns);
+}
+
+static void do_chores(void) {
+    pools_refresh_unless_busy();
+    uint64_t refusals = 0;
+    for (int gpu = 0; gpu < process_limits.gpu_count; gpu++)
+        refusals += process_status->gpus[gpu].refusals.total;
+    if (refusals != keeper.said_refusals && link_send(keeper.fd, (struct message){.kind = MESSAGE_REFUSED}))
+        keeper.said_refusals = refusals;
 }
 
 static void *run(void *unused) {
@@ -173,7 +212,7 @@ static void *run(void *unused) {
     while (!gate.stopped) {
         int64_t now = now_ns();
         if (now >= chores_ns) {
-            pools_refresh_unless_busy();
+            do_chores();
             chores_ns = now + CHORES_NS;
         }
         int64_t wake_ns = earlier(keep(now), chores_ns);
@@ -228,6 +267,7 @@ void gate_stop(void) {
 void gate_forget_after_fork(void) {
     hang_up();
     flight_forget();
+    unseen_forget();
     gate = (struct gate){.lock = PTHREAD_MUTEX_INITIALIZER};
     gate_is_free = false;
 }

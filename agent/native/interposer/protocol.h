@@ -9,22 +9,26 @@
 #define MAX_GPUS 16
 
 enum message_kind {
-    MESSAGE_HELLO = 1,  /* to the arbiter, with the descriptor of a `struct status` */
-    MESSAGE_REPORT = 2, /* to the arbiter */
-    MESSAGE_ORDER = 3,  /* from the arbiter */
-    MESSAGE_ALIVE = 4,  /* from the arbiter, in answer to REPORT_PING */
+    MESSAGE_HELLO = 1,    /* to the arbiter, with the descriptor of a `struct status` */
+    MESSAGE_REPORT = 2,   /* to the arbiter */
+    MESSAGE_ORDER = 3,    /* from the arbiter */
+    MESSAGE_ALIVE = 4,    /* from the arbiter, in answer to REPORT_PING */
+    MESSAGE_OBSERVED = 5, /* from the arbiter: the memory that NVML sees this process hold */
+    MESSAGE_REFUSED = 6,  /* to the arbiter: the status has new refusals */
 };
 
 enum report_flag { REPORT_WANTS = 1, REPORT_BUSY = 2, REPORT_PING = 4 };
 
-enum gate_state { GATE_CLOSED = 0, GATE_TURN = 1, GATE_FREE = 2 };
+/* fairslice/core/gate.py says what each means. */
+enum gate_state { GATE_CLOSED = 0, GATE_TURN = 1, GATE_FREE = 2, GATE_PERMIT = 3, GATE_STEP = 4 };
+#define ORDER_SHARED 0x100
 
 struct message {
     uint8_t version;
     uint8_t kind;
-    uint16_t state;  /* report flags, or an order's gate state */
+    uint16_t state;  /* report flags; an order's gate state and flag; the GPU observed */
     uint32_t serial; /* of the order, or of the last order obeyed */
-    int64_t work_ns; /* a report's remaining work, or an order's window */
+    int64_t amount;  /* a report's remaining ns; an order's window in ns; the bytes observed */
     int64_t idle_ns; /* in an order: how long a turn outlasts its work */
 };
 
@@ -37,9 +41,13 @@ struct counter {
 
 /* One process's figures, which the arbiter reads when it likes, even after the process has died. */
 struct status {
+    /* Running totals; `Progress` in fairslice/core/gate.py says what they are. */
+    _Atomic int64_t work_ns, sampled_ns, sampled_busy_ns, sampled_work_ns;
+    _Atomic int64_t running_ns;     /* how long the oldest unfinished launch has been running */
     struct counter unarbitrated_ns; /* GPU time used outside turns: alone, or with no arbiter */
     struct {
         _Atomic uint64_t used_bytes;
+        _Atomic uint64_t unseen_bytes;  /* more, which no hooked call asked for */
         _Atomic uint64_t refused_bytes; /* the size of the latest refusal */
         struct counter refusals;
     } gpus[MAX_GPUS]; /* in the order of the limits file */

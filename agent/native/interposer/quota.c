@@ -1,6 +1,7 @@
 #include "ledger.h"
 #include "memory.h"
 #include "process.h"
+#include "unseen.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -60,7 +61,7 @@ bool quota_try(int gpu, uint64_t bytes) {
     if (gpu == FOREIGN_GPU || !process_start() ||
         !ledger_reserve(gpu, bytes, process_limits.gpus[gpu].quota_bytes))
         return false;
-    process_status->gpus[gpu].used_bytes += bytes;
+    unseen_note(gpu, process_status->gpus[gpu].used_bytes += bytes);
     return true;
 }
 
@@ -83,14 +84,14 @@ CUresult quota_refuse(int gpu, uint64_t bytes) {
 void quota_charge(int gpu, uint64_t bytes) {
     if (gpu >= 0) {
         ledger_charge(gpu, bytes);
-        process_status->gpus[gpu].used_bytes += bytes;
+        unseen_note(gpu, process_status->gpus[gpu].used_bytes += bytes);
     }
 }
 
 void quota_refund(int gpu, uint64_t bytes) {
     if (gpu >= 0) {
         ledger_refund(gpu, bytes);
-        process_status->gpus[gpu].used_bytes -= bytes;
+        unseen_note(gpu, process_status->gpus[gpu].used_bytes -= bytes);
     }
 }
 

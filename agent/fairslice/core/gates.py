@@ -1,0 +1,117 @@
+"""Carries out the queue's choices: opens and closes a tenant's gates, and waits for its work to drain."""
+
+from fairslice.core.gate import Gate, Order, Peer, Report
+from fairslice.core.members import Drain, Member, Process, Role
+from fairslice.core.units import MS, SECOND, US
+
+DEFAULT_WINDOW_NS = 2 * MS
+# The window of each of many processes, and of everyone beside a latency-sensitive tenant.
+NARROW_WINDOW_NS = 500 * US
+# Even a tenant that is alone is paced: what it has queued is what a newcomer must wait for.
+FREE_WINDOW_NS = 20 * MS
+IDLE_NS = 1 * MS
+LATENCY_IDLE_NS = 200 * US
+
+# Each process may take 2 ms plus 1.5 times the work that it says remains before a drain is overdue.
+# Until they have all said, they have the first of these; in all, never more than the second.
+ANSWER_NS = 10 * MS
+LONGEST_DRAIN_NS = 1 * SECOND
+# A rank that is still busy this long after its work should have ended is taken to wait for a peer.
+PEER_WAIT_NS = 300 * US
+# A busy process reports every 50 ms. One that misses three reports is stopped or frozen.
+SILENCE_NS = 150 * MS
+
+
+class Gates:
+    def __init__(self, window_ns: int) -> None:
+        self.now_ns = 0
+        self.orders: list[tuple[Peer, Order]] = []
+        self._window_ns = window_ns
+
+    def hear(self, process: Process, report: Report) -> None:
+        process.heard_ns = self.now_ns
+        # A report that crossed our last order describes a state that is over.
+        if report.serial != process.serial or process.gate is Gate.FREE:
+            return
+        process.wants, process.busy = report.wants, report.busy
+        process.remaining_ns, process.answered = report.remaining_ns, True
+        if not report.busy or process.gate is Gate.STEP:
+            process.gate = Gate.CLOSED
+
+    def open(self, member: Member, shared: bool, hurried: bool) -> None:
+        """Opens the gates of the processes that have work. `hurried` narrows their windows."""
+        changed = member.role is not Role.SEATED or shared != member.shared
+        member.role, member.drain, member.shared = Role.SEATED, None, shared
+        active = [process for process in member.processes.values() if process.wants or process.busy]
+        for process in active:
+            if changed or process.gate is not Gate.TURN:
+                window_ns = (
+                    NARROW_WINDOW_NS if hurried else max(NARROW_WINDOW_NS, self._window_ns // len(active))
+                )
+                self._order(process, Gate.TURN, window_ns, _idle_ns(member), shared)
+
+    def close(self, member: Member) -> None:
+        member.role, member.drain = Role.LEAVING, Drain(self.now_ns, self.now_ns + ANSWER_NS)
+        crowded = member.shared or sum(process.busy for process in member.processes.values()) > 1
+        for process in member.processes.values():
+            if process.gate is not Gate.CLOSED:
+                self._order(process, Gate.CLOSED, shared=crowded)
+
+    def set_free(self, member: Member) -> None:
+        member.role, member.drain = Role.FREE, None
+        for process in member.processes.values():
+            if process.gate is not Gate.FREE:
+                self._order(process, Gate.FREE, max(FREE_WINDOW_NS, self._window_ns))
+
+    def set_permits(self, member: Member, permitted: bool) -> None:
+        for process in member.processes.values():
+            if permitted and process.gate is Gate.CLOSED and not (process.wants or process.busy):
+                self._order(process, Gate.PERMIT, self._window_ns, _idle_ns(member))
+            elif not permitted and process.gate is Gate.PERMIT and not process.busy:
+                self._order(process, Gate.CLOSED)
+
+    def dismiss_silent(self, member: Member) -> None:
+        for process in member.processes.values():
+            if process.busy and self.now_ns - process.heard_ns >= SILENCE_NS:
+                self._order(process, Gate.CLOSED)  # its answer, if it ever wakes, brings it back
+                process.busy = False
+
+    def is_drained(self, member: Member, drain: Drain) -> bool:
+        """True also when it is no use waiting longer."""
+        busy = [process for process in member.processes.values() if process.busy]
+        if not busy:
+            return True
+        if drain.stuck and not any(process.busy for process in drain.stuck):
+            drain.stuck, drain.estimated = [], False  # those that we let step may now be ahead
+            drain.overdue_ns = self.now_ns + ANSWER_NS
+        spans_gpus, last_ns = len(member.gpus) > 1, drain.began_ns + LONGEST_DRAIN_NS
+        if not drain.estimated and all(process.answered for process in busy):
+            remaining = [process.remaining_ns for process in busy]
+            patience_ns = sum(2 * MS + each_ns * 3 // 2 for each_ns in remaining)
+            if spans_gpus:
+                patience_ns = max(remaining) + PEER_WAIT_NS
+            drain.overdue_ns, drain.estimated = min(self.now_ns + patience_ns, last_ns), True
+        if spans_gpus and drain.overdue_ns <= self.now_ns < last_ns:
+            drain.stuck, drain.overdue_ns, drain.estimated = busy, last_ns, True
+        # A rank in a collective waits for a kernel that is behind its peer's closed gate. Moving on
+        # would leave it spinning through everyone's turns, so its peers catch up, a kernel at a time.
+        for process in member.processes.values() if drain.stuck else ():
+            if process.wants and (not process.busy or process in drain.stuck):
+                self._order(process, Gate.STEP)
+        return self.now_ns >= drain.overdue_ns
+
+    def _order(
+        self, process: Process, gate: Gate, window_ns: int = 0, idle_ns: int = 0, shared: bool = False
+    ) -> None:
+        if not process.busy:
+            process.heard_ns = self.now_ns  # only busy processes owe regular reports
+        # Until it answers, a process whose gate is or was open is taken to be using the GPU.
+        was_open = process.busy or process.gate is Gate.FREE
+        process.busy = gate in (Gate.TURN, Gate.STEP) or (gate is Gate.CLOSED and was_open)
+        process.gate, process.serial = gate, (process.serial + 1) % 2**32
+        process.wants = process.answered = False
+        self.orders.append((process.peer, Order(gate, process.serial, window_ns, idle_ns, shared)))
+
+
+def _idle_ns(member: Member) -> int:
+    return LATENCY_IDLE_NS if member.share.latency_sensitive else IDLE_NS

@@ -1,0 +1,59 @@
+"""Who runs together: each GPU's holder, and the guests that fill its gaps."""
+
+from collections.abc import Sequence
+
+from fairslice.core.members import Member
+from fairslice.core.units import MS
+
+# Guests are added until those seated would fill this much of the time.
+FULL = 0.95
+# One sparse member of a party is probed this often. A dense guest, which only may have become sparse,
+# waits several rounds; a newcomer, much less than one.
+PROBE_INTERVAL_NS = 250 * MS
+DENSE_PROBE_ROUNDS = 8
+FIRST_PROBES_NS = 50 * MS
+
+
+def line_up(ranked: Sequence[Member], guests_allowed: bool, now_ns: int) -> list[list[Member]]:
+    """Parties that use no GPU in common, each with its holder first. `ranked` is the queue's order.
+
+    A tenant gets all its GPUs at once or none: ranks of one job that ran in turn would only wait for
+    each other.
+    """
+    parties, taken = [], set[str]()
+    for place, holder in enumerate(ranked):
+        if taken.isdisjoint(holder.gpus):
+            taken |= holder.gpus
+            hosts = guests_allowed and holder.density.sparse and not holder.share.latency_sensitive
+            parties.append(_with_guests(holder, ranked[place + 1 :], now_ns) if hosts else [holder])
+    return parties
+
+
+def _with_guests(holder: Member, candidates: Sequence[Member], now_ns: int) -> list[Member]:
+    party, filled = [holder], holder.density.busy_part
+    for guest in candidates:
+        if guest.gpus != holder.gpus:
+            continue
+        if filled >= FULL or not holder.density.takes_guest(len(party) - 1, now_ns):
+            break
+        filled += guest.density.busy_part if guest.density.sparse else 1
+        # In a crowd the driver gives all the same, which would lift a light guest to the holder's level.
+        lighter = guest.share.weight < holder.share.weight and not guest.is_due(now_ns)
+        if guest.density.sparse and filled > 1 and lighter:
+            break
+        party.append(guest)
+    return party
+
+
+def due_for_probe(party: Sequence[Member], now_ns: int) -> Member | None:
+    """Sharing hides how a tenant runs alone, so now and then one of a party has a turn to itself."""
+    sparse_count = sum(member.density.sparse for member in party)
+
+    def due_ns(member: Member) -> int:
+        if not member.density.known:
+            return member.density.measured_ns + FIRST_PROBES_NS
+        rounds = sparse_count if member.density.sparse else DENSE_PROBE_ROUNDS
+        return member.density.measured_ns + rounds * PROBE_INTERVAL_NS
+
+    stalest = min(party, key=due_ns)
+    return stalest if len(party) > 1 and due_ns(stalest) <= now_ns else None

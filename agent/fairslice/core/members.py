@@ -1,0 +1,72 @@
+"""What the arbiter remembers of a tenant and its processes."""
+
+import enum
+from dataclasses import dataclass, field
+
+from fairslice.core.density import Density
+from fairslice.core.fairqueue import Claim
+from fairslice.core.gate import Gate, Peer, Progress
+
+
+class Role(enum.Enum):
+    OUT = enum.auto()  # waiting, idle, or straggling with work that outlasted its drain
+    SEATED = enum.auto()  # its gates are open
+    LEAVING = enum.auto()  # its gates have closed, and the next turn waits for its work to drain
+    FREE = enum.auto()  # it has its GPUs to itself
+
+
+@dataclass(eq=False, slots=True)
+class Process:
+    peer: Peer
+    progress: Progress  # as last read
+    gate: Gate = Gate.CLOSED
+    serial: int = 0
+    answered: bool = True  # it has reported since the last order
+    wants: bool = False
+    busy: bool = False
+    remaining_ns: int = 0
+    heard_ns: int = 0
+
+
+@dataclass(eq=False)
+class Drain:
+    began_ns: int
+    overdue_ns: int
+    estimated: bool = False  # `overdue_ns` already rests on the processes' own estimates
+    stuck: list[Process] = field(default_factory=list)  # ranks that seem to wait for a peer
+
+
+@dataclass(eq=False)
+class Member(Claim):
+    processes: dict[Peer, Process] = field(default_factory=dict)
+    wants: bool = False
+    busy: bool = False
+    role: Role = Role.OUT
+    drain: Drain | None = None  # while LEAVING
+    drained_ns: int | None = None
+    straggling_since_ns: int = 0
+
+    density: Density = field(default_factory=Density)
+    shared: bool = False  # its turn has guests, or it is one
+    pays_for_work: bool = False  # and not by the clock
+    unsettled_ns: float = 0  # the time that it has paid for, or else been busy, since the last review
+
+    charged_ns: float = 0
+    waited_ns: int = 0
+
+    @property
+    def active(self) -> bool:
+        return self.wants or self.busy
+
+    def pay(self, used_ns: float) -> None:
+        self.charge(used_ns)
+        self.charged_ns += used_ns
+
+    def take_progress(self) -> Progress:
+        """Since the last call. Processes run side by side, so their sampled times do not add up."""
+        changes = [Progress()]
+        for process in self.processes.values():
+            before, process.progress = process.progress, process.peer.progress()
+            changes.append(Progress(*(max(0, b - a) for a, b in zip(before, process.progress, strict=True))))
+        work_ns, sampled_ns, sampled_busy_ns, sampled_work_ns = zip(*changes, strict=True)
+        return Progress(sum(work_ns), max(sampled_ns), sum(sampled_busy_ns), sum(sampled_work_ns))

@@ -1,0 +1,157 @@
+"""Checks the hooks against NVML, so that no limit lapses silently. It kills nothing."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping
+
+from fairslice.core import findings
+from fairslice.core.cards import Card
+from fairslice.core.findings import Complaint, Stray
+from fairslice.core.tenants import Owner, Tenant
+from fairslice.core.units import SECOND
+from fairslice.core.usage import Usage
+from fairslice.node.config import Config
+from fairslice.node.front import Front
+from fairslice.node.registry import Registry
+
+# A process needs a figure from after it stopped allocating, so each is repeated for this many samples.
+ECHOES = 3
+COLLECT_INTERVAL_S = 5.0
+REPEAT_EVENT_S = 60.0
+REPEAT_EVICTION_S = 30.0
+
+
+class Backstop:
+    def __init__(self, registry: Registry, front: Front, config: Config) -> None:
+        self.sampled = asyncio.Event()
+        self._registry, self._front, self._config = registry, front, config
+        self._cards: Mapping[str, Card] = {}
+        self._echoes: Counter[str] = Counter()
+        self._collect_s = 0.0
+        self._enforced: set[int] = set()
+        self._sightings: Counter[int] = Counter()  # of PIDs that no tenant's ledger has
+        self._since_s: dict[Hashable, float] = {}  # when each lapse that goes on began
+        self._quiet_until_s: dict[Hashable, float] = {}
+        self._lapsing = False  # some tenant has a lapse, so its figures must stay fresh
+        self._untold: set[Hashable] = set()
+        self._refusals_told: dict[str, int] = {}
+
+    async def run(self) -> None:
+        while True:
+            await self.sampled.wait()
+            self.sampled.clear()
+            before, self._cards = self._cards, self._registry.inventory.cards
+            self._pass_on_changes(before)
+            self._registry.strays = list(self._find_strays())
+            # An idle node is left in peace: the arbiter speaks up by itself when memory is refused.
+            busy = any(
+                uuid not in before or c.busy_ns != before[uuid].busy_ns for uuid, c in self._cards.items()
+            )
+            if +self._echoes or self._lapsing or (busy and time.monotonic() >= self._collect_s):
+                self._collect_s = time.monotonic() + COLLECT_INTERVAL_S
+                await self._registry.collect()
+            self._registry.meter.expire(self._registry.tenants.values(), time.monotonic())
+            if self._config.enforcement != "off":
+                self._withhold()
+                self._report(time.monotonic())
+
+    def _pass_on_changes(self, before: Mapping[str, Card]) -> None:
+        for uuid, card in self._cards.items():
+            changed = uuid not in before or card.processes != before[uuid].processes
+            self._echoes[uuid] = ECHOES if changed else max(0, self._echoes[uuid] - 1)
+            if self._echoes[uuid] and card.processes is not None:
+                self._registry.arbiter.pass_on(uuid, card.processes)
+
+    def _find_strays(self) -> Iterator[Stray]:
+        tenants = self._registry.tenants.values()
+        seen = {pid for card in self._cards.values() for pid in card.processes or ()}
+        self._enforced &= seen
+        if any(self._sightings[pid] < ECHOES for pid in seen - self._enforced):
+            self._enforced = seen & {pid for t in tenants for pid in self._registry.store.user_pids(t.name)}
+        self._sightings = Counter({pid: self._sightings[pid] + 1 for pid in seen - self._enforced})
+
+        for gpu, card in self._cards.items():
+            here = [tenant for tenant in tenants if gpu in tenant.quota_bytes]
+            for pid, used_bytes in (card.processes or {}).items():
+                # Seen once, it may have been a tenant's process that had just ended.
+                if self._sightings[pid] > 1 and not any(tenant.exempt for tenant in here):
+                    owner = self._front.owner_of(pid)
+                    name = next((tenant.name for tenant in here if owner and tenant.owner == owner), None)
+                    yield Stray(gpu, pid, used_bytes, owner, name)
+
+    def _usages(self, tenant: Tenant) -> dict[str, Usage]:
+        return {gpu: self._registry.meter.latest(tenant, gpu) for gpu in tenant.quota_bytes}
+
+    def _withhold(self) -> None:
+        registry, unpromised_bytes = self._registry, Counter[str]()
+        for stray in registry.strays:
+            unpromised_bytes[stray.gpu] += 0 if stray.tenant else stray.used_bytes
+        for tenant in registry.tenants.values():
+            for gpu, usage in self._usages(tenant).items():
+                unpromised_bytes[gpu] += findings.overdraft_bytes(tenant, gpu, usage)
+        withheld = findings.withhold(self._cards.values(), unpromised_bytes, registry.tenants.values())
+        if withheld != registry.withheld:
+            registry.withheld = withheld
+            self._front.on_offer_changed()
+
+    def _report(self, now_s: float) -> None:
+        self._quiet_until_s = {
+            key: until_s for key, until_s in self._quiet_until_s.items() if until_s > now_s
+        }
+        owned = [(tenant, tenant.owner) for tenant in self._registry.tenants.values() if tenant.owner]
+        going_on: dict[Hashable, tuple[Owner | None, Complaint]] = {
+            (stray.owner, stray.gpu): (stray.owner, stray.complaint()) for stray in self._registry.strays
+        }
+        for tenant, owner in owned:
+            for complaint in findings.lapses(tenant, self._usages(tenant), self._config.long_kernel_seconds):
+                going_on[tenant.name, complaint.reason] = owner, complaint
+        self._lapsing = any(owner for owner, _ in going_on.values())
+
+        # One Event when a lapse begins, however long it lasts.
+        self._untold = (self._untold | (going_on.keys() - self._since_s.keys())) & going_on.keys()
+        self._since_s = {key: self._since_s.get(key, now_s) for key in going_on}
+        self._untold -= {key for key in self._untold if self._tell(key, *going_on[key], now_s)}
+
+        self._refusals_told = {tenant.name: self._refusals_told.get(tenant.name, 0) for tenant, _ in owned}
+        for tenant, owner in owned:
+            self._report_refusals(tenant, owner, now_s)
+            self._consider_eviction(tenant, owner, now_s)
+
+    def _report_refusals(self, tenant: Tenant, owner: Owner, now_s: float) -> None:
+        total = Usage()
+        for usage in self._usages(tenant).values():
+            total = total.beside(usage)
+        new = total.refusals - self._refusals_told[tenant.name]
+        if new and self._tell(tenant.name, owner, findings.refusal_complaint(tenant, total, new), now_s):
+            self._refusals_told[tenant.name] = total.refusals
+
+    def _consider_eviction(self, tenant: Tenant, owner: Owner, now_s: float) -> None:
+        after = self._config.evict_after
+        over_s = now_s - self._since_s.get((tenant.name, findings.OVER_QUOTA), now_s)
+        running_s = max(usage.running_ns for usage in self._usages(tenant).values()) / SECOND
+        if after.over_quota_seconds and over_s >= after.over_quota_seconds:
+            cause = f"has been over its GPU memory quota for {over_s:.0f} s"
+        elif after.kernel_seconds and running_s >= after.kernel_seconds:
+            cause = f"has a kernel that has run for {running_s:.0f} s"
+        else:
+            return
+        complaint = Complaint("GPUEviction", f"evicting the pod: container {owner.container} {cause}")
+        if self._config.enforcement == "enforce" and self._tell(
+            owner, owner, complaint, now_s, REPEAT_EVICTION_S
+        ):
+            self._front.evict(owner)
+
+    def _tell(
+        self,
+        key: Hashable,
+        owner: Owner | None,
+        complaint: Complaint,
+        now_s: float,
+        quiet_s: float = REPEAT_EVENT_S,
+    ) -> bool:
+        if key in self._quiet_until_s:
+            return False
+        self._quiet_until_s[key] = now_s + quiet_s
+        self._front.complain(owner, complaint)
+        return True

@@ -1,0 +1,24 @@
+"""What the rest of the agent needs from wherever its tenants come from."""
+
+from typing import Protocol
+
+from fairslice.core.findings import Complaint
+from fairslice.core.tenants import Owner
+
+
+class Front(Protocol):
+    async def run(self) -> None: ...
+
+    def conditions(self) -> dict[str, bool]:
+        """Whether each thing that it depends on works."""
+
+    def on_offer_changed(self) -> None:
+        """Slices have come, gone or changed health."""
+
+    def owner_of(self, pid: int) -> Owner | None:
+        """The container that a process is in."""
+
+    def complain(self, owner: Owner | None, complaint: Complaint) -> None:
+        """Tells the owner or, with none, the node's administrator."""
+
+    def evict(self, owner: Owner) -> None: ...
