@@ -1,0 +1,112 @@
+"""A GPU as the driver shares it: processes with work take turns, and an empty queue ends a turn."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from fairslice.core.units import MS, US
+from fairslice.sim.gpu.clock import Alarm, Clock
+
+SLICE_NS = 2 * MS
+SWITCH_NS = 25 * US
+
+
+@dataclass
+class Meeting:
+    """A collective. Its kernels hold their GPUs, doing nothing, until all of them have begun."""
+
+    missing: int
+    waiting: list["Hardware"] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Kernel:
+    left_ns: int
+    estimate_ns: int
+    meeting: Meeting | None = None
+    arrived: bool = False
+
+    @property
+    def blocked(self) -> bool:
+        return self.meeting is not None and self.meeting.missing > 0
+
+
+@dataclass(eq=False)
+class Queue:
+    on_run: Callable[[int], None]  # told of each stretch of useful time, as it ends
+    on_finish: Callable[[Kernel], None]
+    kernels: deque[Kernel] = field(default_factory=deque)
+
+
+class Hardware:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._alarm = Alarm(clock, self.advance)
+        self._ready: deque[Queue] = deque()  # the first is running
+        self._last: Queue | None = None
+        self._since_ns = self._slice_ends_ns = 0
+
+    def submit(self, queue: Queue, kernel: Kernel) -> None:
+        queue.kernels.append(kernel)
+        if len(queue.kernels) == 1:
+            self.advance()
+            self._ready.append(queue)
+            if len(self._ready) == 1:
+                self._begin_slice()
+            elif len(self._ready) == 2:  # alone, the other's slices had been following one another
+                behind_ns = self._clock.now_ns - self._slice_ends_ns
+                self._slice_ends_ns += max(0, behind_ns // SLICE_NS + 1) * SLICE_NS
+            self._plan()
+
+    def advance(self) -> None:
+        if not self._ready:
+            return
+        queue, now_ns = self._ready[0], self._clock.now_ns
+        kernel = queue.kernels[0]
+        self._count(queue, kernel)
+        finished = kernel.left_ns <= 0
+        if finished:
+            queue.kernels.popleft()
+        if not queue.kernels or (len(self._ready) > 1 and now_ns >= self._slice_ends_ns):
+            self._ready.popleft()
+            if queue.kernels:
+                self._ready.append(queue)
+            self._begin_slice()
+        self._plan()
+        if finished:
+            self._clock.after(0, lambda: queue.on_finish(kernel))
+
+    def _count(self, queue: Queue, kernel: Kernel) -> None:
+        ran_ns = self._clock.now_ns - self._since_ns
+        if ran_ns > 0:
+            self._since_ns = self._clock.now_ns
+            if not kernel.blocked:
+                kernel.left_ns -= ran_ns
+                queue.on_run(ran_ns)
+
+    def _begin_slice(self) -> None:
+        if self._ready:
+            switch_ns = 0 if self._last in (None, self._ready[0]) else SWITCH_NS
+            self._last, self._since_ns = self._ready[0], self._clock.now_ns + switch_ns
+            self._slice_ends_ns = self._since_ns + SLICE_NS
+
+    def _plan(self) -> None:
+        if not self._ready:
+            self._alarm.set(None)
+            return
+        kernel = self._ready[0].kernels[0]
+        if kernel.meeting and not kernel.arrived:
+            self._arrive(kernel, kernel.meeting)
+        times = [] if kernel.blocked else [self._since_ns + kernel.left_ns]
+        self._alarm.set(min([*times, self._slice_ends_ns] if len(self._ready) > 1 else times, default=None))
+
+    def _arrive(self, kernel: Kernel, meeting: Meeting) -> None:
+        kernel.arrived = True
+        peers = [gpu for gpu in meeting.waiting if gpu._ready] if meeting.missing == 1 else []
+        for gpu in peers:
+            if gpu._ready[0].kernels[0].meeting is meeting:
+                gpu._count(gpu._ready[0], gpu._ready[0].kernels[0])  # its wait so far was not work
+        meeting.missing -= 1
+        meeting.waiting.append(self)
+        for gpu in peers:
+            gpu._plan()

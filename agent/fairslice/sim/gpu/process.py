@@ -1,0 +1,191 @@
+"""A process under the interposer, as `gate.c` and `keeper.c` behave, with exact knowledge of its queue."""
+
+from collections.abc import Callable
+
+from fairslice.core.gate import Gate, Order, Progress, Report
+from fairslice.core.units import MS, US
+from fairslice.sim.gpu.clock import Alarm, Clock
+from fairslice.sim.gpu.hardware import Hardware, Kernel, Queue
+from fairslice.sim.gpu.programs import Launch, Program, Sleep, Sync
+
+LAUNCH_NS = 4 * US
+DRIVER_QUEUE = 1024
+HEARTBEAT_NS = 50 * MS
+HAND_OVER_NS = 150 * US
+LATE_NS = 3 * MS
+SETTLING_NS = 4 * MS
+OTHERS_SLICES_NS = 8 * MS
+SHORT_GAP_NS, LONG_GAP_NS, HABITUAL_GAPS = 200 * US, 1 * MS, 4
+
+
+class Process:
+    """With no `send`, it runs on the bare driver."""
+
+    def __init__(
+        self,
+        clock: Clock,
+        gpu: Hardware,
+        program: Program,
+        on_run: Callable[[int], None],
+        send: Callable[["Process", Report], None] | None,
+    ) -> None:
+        self._clock, self._gpu, self._program, self._send = clock, gpu, program, send
+        self._queue = Queue(on_run, self._finished)
+        self._order = Order(Gate.CLOSED if send else Gate.FREE, 0, window_ns=2**62)
+        self._gate = self._order.gate
+        self._step: Launch | Sync | None = None  # the one that it is waiting to take
+        self._said_wants = self._said_busy = False
+        self._queued_ns = self._head_began_ns = self._emptied_ns = self._ordered_ns = self._reported_ns = 0
+        self._in_flight = self._long_gaps = self._sampled_to_ns = 0
+        self._progress = Progress()
+        self._retry, self._keeper = Alarm(clock, self._resume), Alarm(clock, self._keep)
+        clock.after(0, self._next)
+
+    def progress(self) -> Progress:
+        self._sample()
+        return self._progress
+
+    def obey(self, order: Order) -> None:
+        self._sample()
+        self._order, self._gate, self._ordered_ns = order, order.gate, self._clock.now_ns
+        self._said_wants, self._said_busy = False, order.gate not in (Gate.FREE, Gate.PERMIT)
+        self._reported_ns = self._clock.now_ns
+        if order.gate is Gate.CLOSED:
+            self._report(self._is_draining())
+        self._resume()
+        if self._gate is Gate.STEP:  # nothing could take the step
+            self._gate = Gate.CLOSED
+            self._clock.after(MS, lambda: self._report(self._is_draining()) if self._order is order else None)
+        self._keep()
+
+    # The launching thread
+
+    def _next(self) -> None:
+        step = next(self._program, None)
+        if isinstance(step, Sleep):
+            self._clock.after(step.duration_ns, self._next)
+            return
+        if isinstance(step, Launch) and not self._in_flight:
+            gap_ns = self._clock.now_ns - self._emptied_ns
+            if gap_ns >= SHORT_GAP_NS:
+                self._long_gaps = self._long_gaps + 1 if gap_ns > LONG_GAP_NS else 0
+        self._step = step
+        self._resume()
+
+    def _resume(self) -> None:
+        step = self._step
+        if isinstance(step, Sync) and not self._in_flight:
+            self._step = None
+            self._clock.after(LAUNCH_NS, self._next)
+        elif isinstance(step, Launch) and self._admits():
+            self._step = None
+            self._launch(step)
+            self._clock.after(LAUNCH_NS, self._next)
+
+    def _admits(self) -> bool:
+        if self._gate is Gate.PERMIT:
+            self._sample()
+            self._gate, self._ordered_ns = Gate.TURN, self._clock.now_ns
+            self._report(busy=True)
+        if self._gate is Gate.STEP and not self._in_flight:
+            self._gate = Gate.CLOSED
+            return True
+        if self._gate in (Gate.CLOSED, Gate.STEP):
+            if self._gate is Gate.CLOSED and not self._said_wants:
+                self._report(self._said_busy)
+            return False
+        remaining_ns, overrun_ns = self._load()
+        overrun_ns = max(0, overrun_ns - self._order.shared * OTHERS_SLICES_NS)
+        excess_ns = remaining_ns + overrun_ns - self._order.window_ns
+        if not self._in_flight or (excess_ns < 0 and self._in_flight < DRIVER_QUEUE):
+            return True
+        if 0 <= excess_ns < remaining_ns - (self._queued_ns - self._head_ns()):
+            self._retry.set(self._clock.now_ns + excess_ns + 1)
+        return False
+
+    def _launch(self, step: Launch) -> None:
+        sampling = self._sample()
+        if self._gate is Gate.TURN:
+            work_ns, sampled_ns, busy_ns, sampled_work_ns = self._progress
+            cost_ns = step.estimate_ns
+            self._progress = Progress(
+                work_ns + cost_ns, sampled_ns, busy_ns, sampled_work_ns + sampling * cost_ns
+            )
+        if not self._in_flight:
+            self._head_began_ns = self._clock.now_ns
+        self._in_flight += 1
+        self._queued_ns += step.estimate_ns
+        self._gpu.submit(self._queue, Kernel(step.duration_ns, step.estimate_ns, step.meeting))
+        if self._gate is Gate.CLOSED:
+            self._keep()
+
+    def _finished(self, kernel: Kernel) -> None:
+        self._sample()
+        self._in_flight -= 1
+        self._queued_ns -= kernel.estimate_ns
+        self._head_began_ns = self._emptied_ns = self._clock.now_ns
+        self._resume()
+        if self._gate is not Gate.TURN or not self._in_flight:
+            self._keep()
+
+    def _head_ns(self) -> int:
+        return self._queue.kernels[0].estimate_ns if self._queue.kernels else 0
+
+    def _load(self) -> tuple[int, int]:
+        """Estimated work that remains, and how far the running kernel is past its estimate."""
+        if not self._in_flight:
+            return 0, 0
+        elapsed_ns, expected_ns = self._clock.now_ns - self._head_began_ns, self._head_ns()
+        return self._queued_ns - min(elapsed_ns, expected_ns), max(0, elapsed_ns - expected_ns)
+
+    # The keeper's thread
+
+    def _sample(self) -> bool:
+        """Brings the samples up to now. Returns whether they are being taken."""
+        since_ns = max(self._sampled_to_ns, self._ordered_ns + SETTLING_NS)
+        self._sampled_to_ns = now_ns = self._clock.now_ns
+        if self._gate is not Gate.TURN or self._order.shared or now_ns < since_ns:
+            return False
+        work_ns, sampled_ns, busy_ns, sampled_work_ns = self._progress
+        span_ns = now_ns - since_ns
+        self._progress = Progress(
+            work_ns, sampled_ns + span_ns, busy_ns + bool(self._in_flight) * span_ns, sampled_work_ns
+        )
+        return True
+
+    def _is_draining(self) -> bool:
+        remaining_ns, overrun_ns = self._load()
+        if not self._said_busy:
+            return max(remaining_ns, overrun_ns) > LATE_NS
+        return self._in_flight > 0 and (self._order.shared or overrun_ns > 0 or remaining_ns > HAND_OVER_NS)
+
+    def _report(self, busy: bool) -> None:
+        self._said_wants = self._gate is Gate.CLOSED and isinstance(self._step, Launch)
+        self._said_busy, self._reported_ns = busy, self._clock.now_ns
+        if self._send:
+            self._send(self, Report(self._order.serial, self._said_wants, busy, self._load()[0]))
+
+    def _keep(self) -> None:
+        now_ns, wakes = self._clock.now_ns, []
+        if self._gate is Gate.TURN and not self._in_flight and not isinstance(self._step, Launch):
+            idle_ns = SHORT_GAP_NS if self._long_gaps >= HABITUAL_GAPS else self._order.idle_ns
+            ends_ns = max(self._emptied_ns, self._ordered_ns) + idle_ns
+            if now_ns >= ends_ns:
+                self._sample()
+                self._gate = Gate.CLOSED
+                self._report(busy=False)
+            else:
+                wakes.append(ends_ns)
+        elif self._gate is Gate.CLOSED:
+            if self._is_draining() != self._said_busy:
+                self._report(not self._said_busy)
+            remaining_ns, overrun_ns = self._load()
+            if self._in_flight and not self._said_busy:
+                wakes.append(now_ns + LATE_NS)
+            elif self._in_flight == 1 and not overrun_ns and not self._order.shared:
+                wakes.append(now_ns + max(1, remaining_ns - HAND_OVER_NS))
+        if self._said_busy:
+            if now_ns - self._reported_ns >= HEARTBEAT_NS:
+                self._report(busy=True)
+            wakes.append(self._reported_ns + HEARTBEAT_NS)
+        self._keeper.set(min(wakes, default=None))

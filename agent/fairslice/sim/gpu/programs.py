@@ -1,0 +1,83 @@
+"""What modelled processes do. A program yields the steps of one thread, for ever or until it ends."""
+
+import itertools
+import random
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from fairslice.core.units import US
+from fairslice.sim.gpu.clock import Clock
+from fairslice.sim.gpu.hardware import Meeting
+
+# Short kernels that follow one another without a pause are modelled as one of this length. It is below
+# the narrowest window, so the queue cannot tell, and the model runs much faster.
+BATCH_NS = 250 * US
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    duration_ns: int
+    estimate_ns: int
+    meeting: Meeting | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Sleep:
+    duration_ns: int
+
+
+@dataclass(frozen=True, slots=True)
+class Sync:
+    pass
+
+
+Program = Iterator[Launch | Sleep | Sync]
+
+
+def saturating(kernel_ns: int, depth: int, spread: float, rng: random.Random) -> Program:
+    """Launches without rest, with a sync after every `depth`. Lengths vary, unseen, by +-`spread`."""
+    batch = max(1, min(depth, BATCH_NS // kernel_ns))
+    while True:
+        for _ in range(max(1, depth // batch)):
+            mean_ns = kernel_ns * batch
+            yield Launch(max(1, round(mean_ns * (1 + spread * rng.uniform(-1, 1)))), mean_ns)
+        yield Sync()
+
+
+def launch_bound(kernel_ns: int, gap_ns: int, depth: int, rng: random.Random) -> Program:
+    """Thinks between launches for about `gap_ns`, as an eager framework does."""
+    for count in itertools.count(1):
+        yield Launch(kernel_ns, kernel_ns)
+        if count % depth == 0:
+            yield Sync()
+        yield Sleep(round(gap_ns * rng.uniform(0.1, 1.9)))
+
+
+def requests(
+    arrivals_ns: Iterable[int], request_ns: int, kernel_ns: int, clock: Clock, answered: Callable[[int], None]
+) -> Program:
+    """Serves requests in order, and tells `answered` how long each took from its arrival."""
+    kernels = max(1, round(request_ns / max(kernel_ns, BATCH_NS)))
+    for arrival_ns in arrivals_ns:
+        if arrival_ns > clock.now_ns:
+            yield Sleep(arrival_ns - clock.now_ns)
+        yield from itertools.repeat(Launch(request_ns // kernels, request_ns // kernels), kernels)
+        yield Sync()
+        answered(clock.now_ns - arrival_ns)
+
+
+def rank(kernel_ns: int, meeting: Callable[[int], Meeting], rng: random.Random) -> Program:
+    """One GPU's part of a job: a few kernels of its own, then a collective with its peers."""
+    for step in itertools.count():
+        for _ in range(4):
+            yield Launch(round(kernel_ns * rng.uniform(0.98, 1.02)), kernel_ns)
+        yield Launch(kernel_ns // 2, kernel_ns // 2, meeting(step))
+
+
+def during(program: Program, spans_ns: Iterable[tuple[int, int]], clock: Clock) -> Program:
+    """Runs the program only within these spans of time."""
+    for start_ns, end_ns in spans_ns:
+        yield Sleep(start_ns - clock.now_ns)
+        while clock.now_ns < end_ns and (step := next(program, None)):
+            yield step
+        yield Sync()

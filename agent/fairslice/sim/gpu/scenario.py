@@ -1,0 +1,67 @@
+"""What a scenario file says."""
+
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from fairslice.core.request import LOWEST_LIMIT
+from fairslice.core.shares import Share
+from fairslice.documents import Section, Version
+
+MAX_SECONDS = 3600
+MAX_TENANTS = 256
+
+
+class Requests(Section):
+    work_ms: float = Field(default=5, ge=0.01, le=60_000)
+    per_second: float | None = Field(default=None, gt=0, le=10_000)  # Poisson; absent: from a trace
+
+
+class TenantPlan(Section):
+    name: str = Field(min_length=1, max_length=63, coerce_numbers_to_str=True)
+    time_share: float = Field(ge=0, le=1)
+    time_limit: float = Field(default=1, ge=LOWEST_LIMIT, le=1)
+    weight: float | None = Field(default=None, ge=0.001, le=1000)
+    latency_sensitive: bool = False
+    gpus: tuple[int, ...] = Field(default=(0,), min_length=1, max_length=16)  # several: ranks of one job
+    processes: int = Field(default=1, ge=1, le=64)
+    kernel_us: float = Field(default=1000, ge=1, le=60e6)
+    kernel_spread: float = Field(default=0, ge=0, le=1)
+    gap_us: float = Field(default=0, ge=0, le=60e6)
+    depth: int = Field(default=4000, ge=1)
+    requests: Requests | None = None
+    active: tuple[tuple[float, float], ...] | None = None  # spans, in seconds
+
+    @property
+    def share(self) -> Share:
+        share = Share.of_time(self.time_share, self.time_limit, self.latency_sensitive)
+        return Share(share.guarantee, self.weight or share.weight, share.limit, share.latency_sensitive)
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.time_share > self.time_limit:
+            raise ValueError("timeShare is above timeLimit: lower the share or raise the limit")
+        edges = [edge for span in self.active or () for edge in span]
+        if edges != sorted(edges) or not all(0 <= edge <= MAX_SECONDS for edge in edges):
+            raise ValueError(f"active must be spans in order, within {MAX_SECONDS} s, like [[0, 2], [5, 8]]")
+        if len(set(self.gpus)) > 1 and (self.requests or self.gap_us or self.processes > 1 or self.active):
+            raise ValueError("a job on several GPUs takes none of requests, gapUs, processes and active")
+        return self
+
+
+class Scenario(Section):
+    version: Version
+    seconds: float = Field(default=10, ge=0.1, le=MAX_SECONDS)
+    seed: int = 0
+    guests: bool = True
+    tenants: tuple[TenantPlan, ...] = Field(min_length=1, max_length=MAX_TENANTS)
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        if len({tenant.name for tenant in self.tenants}) < len(self.tenants):
+            raise ValueError("two tenants have the same name")
+        for gpu in {gpu for tenant in self.tenants for gpu in tenant.gpus}:
+            total = sum(tenant.time_share for tenant in self.tenants if gpu in tenant.gpus)
+            if total > 1 + 1e-9:
+                raise ValueError(f"the time shares on GPU {gpu} add up to {total:g}: they must not exceed 1")
+        return self
