@@ -1,7 +1,7 @@
 """Tables of text, read as editors and spreadsheets really save them.
 
-Encoding, separator, title rows, empty rows and the spelling of headings make no difference. A number that
-can be read in two ways is refused, never guessed.
+Encoding, separator, titles, comments, totals, empty rows and the spelling of headings make no difference.
+A number that can be read in two ways is refused, never guessed.
 """
 
 import codecs
@@ -23,6 +23,7 @@ MAX_LINES_ABOVE_HEADER = 50
 
 _SEPARATORS = ",;\t|"
 _BLANKS = frozenset({"", "-", "na", "n/a", "#n/a", "nan", "none", "null"})
+_TOTALS = frozenset({"total", "totals", "grandtotal", "subtotal"})
 _PLAIN = re.compile(r"\+?([0-9]{1,30}([.,][0-9]{0,30})?|[.,][0-9]{1,30})([eE][-+]?[0-9]{1,2})?")
 _GROUPED = re.compile(
     r"(?P<whole>[1-9][0-9]{0,2}(?P<mark>[ ,.'\u2019])[0-9]{3}(?:(?P=mark)[0-9]{3}){0,8})"
@@ -90,10 +91,12 @@ def read_table(
 
     count = 0
     for line, cells in _records(path, text, separator, header_line):
-        if not any(cells) or (cells[0].startswith("#") and not any(cells[1:])):
+        if not any(cells) or (cells[0].startswith(("#", "```")) and not any(cells[1:])):
             continue
         if _key(cells[0]) == headings[0] and list(map(_key, cells)) == headings:
             continue  # files joined end to end repeat their header
+        if _key(cells[0]) in _TOTALS:
+            continue
         if any(cells[len(headings) :]):
             raise InputError(
                 f"{path}, line {line}: {len(cells)} cells under {len(headings)} headings: "
