@@ -1,0 +1,66 @@
+"""The things that placement talks about: nodes, requests, and where a request was put."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Bools = NDArray[np.bool_]
+
+# All of a GPU's time, in parts per million. Whole numbers, so that a release undoes its reservation exactly.
+WHOLE_PPM = 1_000_000
+# All of a GPU, in the coarser unit in which policies weigh sizes. Fit is never decided in it.
+WHOLE_MILLI = 1_000
+
+
+class CardType(NamedTuple):
+    model: str
+    slices: int
+
+
+class Gpu(NamedTuple):
+    uuid: str
+    model: str
+    slices: int
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    cpu_milli: int
+    host_memory_mib: int
+    gpus: tuple[Gpu, ...]  # only those that may take new pods
+
+
+class Request(NamedTuple):
+    """What one pod needs of one node. `slices` and `time_ppm` are needed on each of `gpus` distinct GPUs."""
+
+    cpu_milli: int = 0
+    host_memory_mib: int = 0
+    gpus: int = 1  # 0 for a pod that takes only CPU and host memory
+    slices: int = 0
+    time_ppm: int | None = None  # None: its part of the card's memory
+    models: frozenset[str] = frozenset()  # empty: any
+    card_slices: int | None = None  # the only size of card that will do, for a request made as a fraction
+    latency_sensitive: bool = False
+
+    def accepts(self, card: CardType) -> bool:
+        return (not self.models or card.model in self.models) and self.card_slices in (None, card.slices)
+
+    def time_ppm_on(self, card_slices: int) -> int:
+        # Rounded down, so that what fits by memory also fits by time.
+        return self.slices * WHOLE_PPM // card_slices if self.time_ppm is None else self.time_ppm
+
+    def milli_on(self, card_slices: int) -> int:
+        """Its size on such a card: the larger of its parts of memory and of time."""
+        ppm = max(self.slices * WHOLE_PPM // card_slices, self.time_ppm or 0)
+        return ppm * WHOLE_MILLI // WHOLE_PPM
+
+
+class Placement(NamedTuple):
+    request: Request
+    node: str
+    gpus: tuple[str, ...]  # UUIDs

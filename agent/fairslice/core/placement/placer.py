@@ -1,0 +1,104 @@
+"""Filter, score and bind: the questions of a scheduler, answered by one policy over one cluster.
+
+Nothing here is safe to call from two threads at once.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fairslice.core.placement.cluster import Cluster
+from fairslice.core.placement.fit import Refusal, find_candidates, find_refusals
+from fairslice.core.placement.model import Floats, Ints, Node, Placement, Request
+from fairslice.core.placement.pack import Pack
+from fairslice.core.placement.policy import Policy, Spread
+
+POLICIES: dict[str, Callable[[], Policy]] = {"pack": Pack, "spread": Spread}
+
+TOP_SCORE = 10  # the most that the scheduler takes from an extender
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """The nodes that fit a request, in the order asked. It is valid until the cluster next changes."""
+
+    cluster: Cluster
+    request: Request
+    columns: Ints
+    costs: Floats
+    positions: Ints
+
+    def __len__(self) -> int:
+        return len(self.columns)
+
+    def names(self) -> list[str]:
+        return [self._node(column).name for column in self.columns.tolist()]
+
+    def scores(self) -> Ints:
+        """From 0 to 10. The best node alone has 10, and the rest go by their order, equals together.
+
+        Scaling the costs instead would tie the best with many near it, and the scheduler breaks ties at
+        random.
+        """
+        levels, level = np.unique(self.costs, return_inverse=True)
+        scores: Ints = TOP_SCORE - 1 - level * TOP_SCORE // max(len(levels), 1)
+        if len(self):
+            scores[self._best_index()] = TOP_SCORE
+        return scores
+
+    def best(self) -> Placement | None:
+        return self.placement(self._best_index()) if len(self) else None
+
+    def placement(self, index: int) -> Placement:
+        node = self._node(self.columns[index])
+        gpus = tuple(node.gpus[position].uuid for position in self.positions[:, index].tolist())
+        return Placement(self.request, node.name, gpus)
+
+    def _best_index(self) -> int:
+        # Equals go in the cluster's order, not the caller's, so that pods keep filling the same nodes.
+        tied = (self.costs == self.costs.min()).nonzero()[0]
+        return int(tied[self.columns[tied].argmin()])
+
+    def _node(self, column: int) -> Node:
+        node = self.cluster.nodes[column]
+        assert node is not None
+        return node
+
+
+class Placer:
+    """Tell `cluster` of nodes, reports and pods that run or leave; ask the placer about pods that wait."""
+
+    def __init__(self, policy: Policy | None = None, cluster: Cluster | None = None) -> None:
+        self.policy = policy or Pack()
+        self.cluster = cluster or Cluster()
+
+    def observe(self, request: Request) -> None:
+        """Let the policy learn from a pod: once, however often the scheduler asks about it."""
+        self.policy.observe(request)
+
+    def refusals(self, request: Request, names: Sequence[str]) -> dict[str, Refusal]:
+        """Those of these nodes that the request does not fit, each with its reason."""
+        found = find_refusals(self.cluster, request, self.cluster.columns(names))
+        return {name: refusal for name, refusal in zip(names, found, strict=True) if refusal}
+
+    def rank(self, request: Request, now_ns: int, among: Ints | None = None) -> Ranking:
+        """`among` is from `cluster.columns(names)`; without it, all nodes are considered."""
+        candidates = find_candidates(self.cluster, request, among)
+        if not len(candidates.columns):
+            return Ranking(self.cluster, request, candidates.columns, np.empty(0), np.empty((0, 0), np.int64))
+        return Ranking(self.cluster, request, candidates.columns, *self.policy.choose(candidates, now_ns))
+
+    def bind(self, key: Hashable, request: Request, name: str, now_ns: int) -> Placement | Refusal:
+        """Choose GPUs on this node and reserve them in one step, so that a burst cannot overbook a card.
+
+        A reservation that `key` already has is replaced, or kept if the request is refused.
+        """
+        former = self.cluster.release(key)
+        if placement := self.rank(request, now_ns, self.cluster.columns([name])).best():
+            self.cluster.reserve(key, placement)
+            return placement
+        refusal = self.refusals(request, [name])[name]
+        if former:
+            self.cluster.reserve(key, former)
+        return refusal

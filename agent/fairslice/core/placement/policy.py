@@ -1,0 +1,73 @@
+"""What a policy is, the pieces that policies share, and the simplest one: `spread`.
+
+A policy gives each candidate node a cost, in GPUs, and says which GPUs it would take there.
+"""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from fairslice.core.placement.fit import Candidates
+from fairslice.core.placement.model import WHOLE_MILLI, Floats, Ints, Request
+from fairslice.core.units import SECOND
+
+# The most that measured use can outweigh, in GPUs: this is what "packs about equally well" means.
+USE_WEIGHT = 0.04
+LATENCY_SENSITIVE_USE_WEIGHT = 0.2
+REPORT_HALF_LIFE_NS = 120 * SECOND
+
+
+class Choices(NamedTuple):
+    costs: Floats  # one for each candidate; the lowest is best
+    positions: Ints  # of the GPUs to take: one row for each GPU requested, one column for each candidate
+
+
+class Policy(Protocol):
+    def observe(self, request: Request) -> None:
+        """A pod has arrived, whether or not it will fit."""
+
+    def choose(self, candidates: Candidates, now_ns: int) -> Choices:
+        """There is at least one candidate."""
+
+
+def use_costs(candidates: Candidates, now_ns: int) -> Floats | float:
+    """The cost of each GPU's measured use: weight * trust * (busy - 1/2).
+
+    Trust halves with each half-life of the report's age. A silent GPU so comes to count as half busy:
+    were it taken for idle, a node whose agent has died would draw pods.
+    """
+    cluster, columns = candidates.cluster, candidates.columns
+    if not cluster.has_reports:
+        return 0.0
+    weight = LATENCY_SENSITIVE_USE_WEIGHT if candidates.request.latency_sensitive else USE_WEIGHT
+    age_ns = np.maximum(now_ns - cluster.reported_at_ns[columns], 0)
+    trust = np.exp2(-age_ns / REPORT_HALF_LIFE_NS)
+    costs: Floats = weight * trust * np.nan_to_num(cluster.busy.take(columns, axis=1) - 0.5)
+    return costs
+
+
+def cheapest_gpus(candidates: Candidates, gpu_costs: Floats) -> Choices:
+    """On each node, as many of the cheapest GPUs that fit as were requested, and the sum of their costs."""
+    costs = np.where(candidates.gpu_fits, gpu_costs, np.inf)
+    count = candidates.request.gpus
+    if count == 1:
+        return Choices(costs.min(axis=0), costs.argmin(axis=0)[None])
+    positions = costs.argsort(axis=0, kind="stable")[:count] if count else np.empty((0, costs.shape[1]), int)
+    return Choices(np.take_along_axis(costs, positions, axis=0).sum(axis=0), positions)
+
+
+class Spread:
+    """The GPUs that will have the most room left, and of equals those on the emptiest node."""
+
+    # Small enough that the state of the node decides only between GPUs that are alike, in use as well.
+    NODE_WEIGHT = 0.001
+
+    def observe(self, request: Request) -> None:
+        pass
+
+    def choose(self, candidates: Candidates, now_ns: int) -> Choices:
+        gpu_costs = use_costs(candidates, now_ns) - candidates.room_after_milli / WHOLE_MILLI
+        costs, positions = cheapest_gpus(candidates, gpu_costs)
+        gpu_count = np.maximum((candidates.card_type >= 0).sum(axis=0), 1)
+        free_part = candidates.room_milli.sum(axis=0) / (gpu_count * WHOLE_MILLI)
+        return Choices(costs - self.NODE_WEIGHT * free_part, positions)
