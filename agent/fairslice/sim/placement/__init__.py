@@ -1,0 +1,1 @@
+"""Replays traces of pods through the placement code."""
