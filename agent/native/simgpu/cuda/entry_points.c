@@ -173,6 +173,9 @@ static const struct entry_point entry_points[] = {
     OLD_PAIR(cuStreamSynchronize, 2000, , _ptsz),
     OLD_PAIR(cuStreamWaitEvent, 3020, , _ptsz),
     ABI(cuThreadExchangeStreamCaptureMode, 10010, ),
+#define UNMODELLED(name, version, suffix) ABI(name, version, suffix),
+#define UNMODELLED_TWIN(name, version, suffix) TWIN(name, version, suffix, _ptsz),
+#include "unmodelled.def"
 };
 // clang-format on
 
