@@ -1,5 +1,5 @@
 """A CUDA program for demos, benchmarks and tests. It knows nothing of fairslice, and this one file runs
-anywhere that has Python and a `libcuda.so.1` whose `spin` kernel takes as long as it is told.
+anywhere that has Python and a `libcuda.so.1`, simulated or real.
 
     python workload.py --kernel-us 1000 --seconds 10    keeps the GPU busy
     python workload.py --fill-mib 64                    allocates until it is refused
@@ -20,6 +20,33 @@ from typing import Any
 
 OUT_OF_MEMORY = 2
 
+# Occupies the GPU for the nanoseconds in its parameter. The timer runs on while another process has the GPU,
+# so no step of it counts for more than 50 us: a kernel that was switched out still has its work to do.
+SPIN_PTX = b"""
+.version 6.3
+.target sm_50
+.address_size 64
+
+.visible .entry spin(.param .u64 duration_ns)
+{
+    .reg .pred %unfinished;
+    .reg .s64 %left_ns, %step_ns;
+    .reg .u64 %before_ns, %now_ns;
+
+    ld.param.s64 %left_ns, [duration_ns];
+    mov.u64 %before_ns, %globaltimer;
+again:
+    mov.u64 %now_ns, %globaltimer;
+    sub.s64 %step_ns, %now_ns, %before_ns;
+    mov.u64 %before_ns, %now_ns;
+    min.u64 %step_ns, %step_ns, 50000;
+    sub.s64 %left_ns, %left_ns, %step_ns;
+    setp.gt.s64 %unfinished, %left_ns, 0;
+    @%unfinished bra again;
+    ret;
+}
+"""
+
 
 class CudaError(Exception):
     def __init__(self, call: str, code: int) -> None:
@@ -34,7 +61,7 @@ class Gpu:
         self.call("cuInit", 0)
         self.call("cuDevicePrimaryCtxRetain", byref(self.context), ordinal)
         self.call("cuCtxSetCurrent", self.context)
-        self.call("cuModuleLoadData", byref(module), b"spin")
+        self.call("cuModuleLoadData", byref(module), SPIN_PTX)
         self.call("cuModuleGetFunction", byref(self.kernel), module, b"spin")
         self._duration_ns = c_uint64()
         self._parameters = (c_void_p * 1)(ctypes.addressof(self._duration_ns))
