@@ -9,7 +9,7 @@ import platform
 import shlex
 import subprocess
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
@@ -19,15 +19,19 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 ROOT = Path(__file__).resolve().parent
 SOURCES = ROOT / "agent/native"
 PACKAGE = ROOT / "agent/fairslice"
+NATIVE = PACKAGE / "_native"
 
 FLAGS = ["-std=gnu11", "-D_GNU_SOURCE", "-O2", "-Wall", "-Wextra", "-Wshadow", "-fPIC", "-fvisibility=hidden"]
 
 
-def compiler() -> list[str]:
-    if chosen := os.environ.get("CC"):
-        return shlex.split(chosen)
+def zig(processor: str) -> list[str]:
     # The interposer loads into users' images, so it must need no newer glibc than the oldest of them.
-    return [sys.executable, "-m", "ziglang", "cc", "-target", f"{platform.machine()}-linux-gnu.2.17"]
+    return [sys.executable, "-m", "ziglang", "cc", "-target", f"{processor}-linux-gnu.2.17"]
+
+
+def compiler() -> list[str]:
+    chosen = shlex.split(os.environ.get("CC", "")) or zig(platform.machine())
+    return [*chosen, *FLAGS, *shlex.split(os.environ.get("CFLAGS", ""))]
 
 
 def nvidia_includes() -> list[str]:
@@ -39,20 +43,20 @@ def nvidia_includes() -> list[str]:
     return flags
 
 
-def link_library(name: str, sources: Iterable[Path], *flags: str) -> None:
-    output = PACKAGE / "_native" / name
+def link_library(cc: Sequence[str], output: Path, sources: Iterable[Path], *flags: str) -> None:
     output.parent.mkdir(parents=True, exist_ok=True)
     # Renamed into place: overwriting a library crashes the processes that have it mapped.
     draft = output.with_name(f".{os.getpid()}.{output.name}")
-    command = [*compiler(), *FLAGS, *shlex.split(os.environ.get("CFLAGS", "")), *nvidia_includes()]
+    command = [*(cc or compiler()), *nvidia_includes()]
     command += ["-shared", f"-Wl,-soname,{output.name}", *flags, *map(str, sorted(sources))]
     subprocess.run([*command, "-o", str(draft), "-ldl", "-lpthread"], check=True)
     draft.replace(output)
 
 
-def build_interposer() -> None:
+def build_interposer(cc: Sequence[str] = (), folder: Path = NATIVE) -> None:
     link_library(
-        "libfairslice.so",
+        cc,
+        folder / "libfairslice.so",
         (SOURCES / "interposer").glob("*.c"),
         "-Wl,-z,nodelete",
         "-Wl,-Bsymbolic",
@@ -60,13 +64,13 @@ def build_interposer() -> None:
     )
 
 
-def build_simgpu() -> None:
+def build_simgpu(cc: Sequence[str] = (), folder: Path = NATIVE / "simgpu") -> None:
     shared = list((SOURCES / "simgpu").glob("*.c"))
     libraries = {"libcuda.so.1": "cuda", "libnvidia-ml.so.1": "nvml", "libsimgpu-control.so": "control"}
-    for name, folder in libraries.items():
-        sources = [*shared, *(SOURCES / "simgpu" / folder).glob("*.c")]
+    for name, part in libraries.items():
+        sources = [*shared, *(SOURCES / "simgpu" / part).glob("*.c")]
         # Without -Bsymbolic, cuGetProcAddress would hand out an interposer's exports as the driver's own.
-        link_library(f"simgpu/{name}", sources, "-Wl,-Bsymbolic", "-Wl,-z,nodelete", "-Wl,-z,defs")
+        link_library(cc, folder / name, sources, "-Wl,-Bsymbolic", "-Wl,-z,nodelete", "-Wl,-z,defs")
 
 
 def build_protos() -> None:
