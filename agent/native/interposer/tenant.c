@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -34,9 +35,9 @@ bool limits_parse(const char *text, struct limits *limits) {
             return limits->gpu_count > 0 && limits->time_limit_ppm > 0 && limits->time_limit_ppm <= WHOLE_PPM;
         sscanf(line, "time-limit-ppm %7" SCNu32, &limits->time_limit_ppm);
         int gpu = limits->gpu_count;
-        if (gpu < MAX_GPUS &&
-            sscanf(line, "gpu %47s %18" SCNu64, limits->gpus[gpu].uuid, &limits->gpus[gpu].quota_bytes) == 2)
-            limits->gpu_count++;
+        char digits[19]; /* read as a number, "-1" would be the largest quota of all */
+        if (gpu < MAX_GPUS && sscanf(line, "gpu %47s %18[0-9]", limits->gpus[gpu].uuid, digits) == 2)
+            limits->gpus[limits->gpu_count++].quota_bytes = strtoull(digits, NULL, 10);
     }
     return false;
 }
