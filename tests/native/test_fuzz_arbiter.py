@@ -1,4 +1,4 @@
-"""Tenants that send the real arbiter nonsense, by its socket and in their status pages, harm only themselves."""
+"""Tenants that give the real arbiter nonsense, in messages and status pages, harm only themselves."""
 
 import os
 import socket

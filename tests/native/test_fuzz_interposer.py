@@ -109,4 +109,5 @@ def test_a_senseless_arbiter_neither_crashes_a_process_nor_lifts_its_quota(
     idle.tell("fill")
     idle.hear()
     assert node.machine.snapshot().used_bytes <= 2 * GIB
-    assert (busy.poll(), capfd.readouterr().err) == (None, "")
+    reports = capfd.readouterr().err
+    assert busy.poll() is None and not reports, reports

@@ -23,7 +23,8 @@ def test_many_threads_and_processes_do_nothing_that_a_sanitizer_reports(
     command = with_interposer(library, *sanitized_command(library, stress, SEED, SECONDS))
     tenant = node.tenant("--memory 3Gi --time-share 0.5 --gpu 0 --name stress", *command)
     output, _ = tenant.communicate()
-    assert (tenant.returncode, capfd.readouterr().err) == (0, "")
+    reports = capfd.readouterr().err
+    assert tenant.returncode == 0 and not reports, reports
     done = json.loads(output)
     assert 0 < done["refusals"] < done["steps"]
     assert neighbour.poll() is None
