@@ -30,9 +30,11 @@ class Agent:
         self._cluster = cluster
         self.kubectl = cluster.kubectl.within("fairslice")
         self.state_dir: Path = cluster.node.sandbox.path("/var/lib/fairslice")
+        self.cards: str | None = None  # as last installed
 
     def install(self, cards: str) -> None:
         """`cards` is as for `--simulate`. Returns once the node offers their slices."""
+        self.cards = cards
         self.kubectl.apply(*manifest(cards))
         self.wait_until_serving()
 

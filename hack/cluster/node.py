@@ -44,6 +44,8 @@ KUBELET_CONFIG = {
     "evictionHard": {},
     "imageGCHighThresholdPercent": 100,
     "resolvConf": "",
+    # Nothing answers there, but with no address every pod would get a Warning Event.
+    "clusterDNS": ["127.0.0.1"],
     # Tests wait for a node's slices to change; by default the news takes up to 10 s.
     "nodeStatusUpdateFrequency": "2s",
 }

@@ -36,15 +36,12 @@ def cluster(image_archive):
 def agent_on(cluster):
     """Returns the agent, installed anew if it has other cards than those asked for."""
     agent = Agent(cluster)
-    installed = None
 
     def on(cards):
-        nonlocal installed
-        if cards != installed:
-            if installed:
+        if cards != agent.cards:
+            if agent.cards:
                 agent.stop()
                 agent.erase_state()
-            installed = cards
             agent.install(cards)
         return agent
 
@@ -60,6 +57,18 @@ def agent(agent_on):
 def namespace(cluster):
     with fresh_namespace(cluster) as namespace:
         yield namespace
+
+
+@pytest.fixture(autouse=True)
+def _agent_logs_no_traceback(request):
+    """The kubelet replaces a crashed agent so quickly that a test could miss it."""
+    if "cluster" not in request.fixturenames:
+        yield
+        return
+    agent = Agent(request.getfixturevalue("cluster"))
+    before = agent.log()
+    yield
+    assert "Traceback" not in agent.log().removeprefix(before)
 
 
 @pytest.hookimpl(wrapper=True)

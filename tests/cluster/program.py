@@ -77,6 +77,10 @@ def look():
     )
 
 
+def crash():
+    os._exit(1)
+
+
 def wait():
     signal.pause()
 
@@ -84,7 +88,7 @@ def wait():
 if __name__ == "__main__":
     # A container's first process has no default action for SIGTERM.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-    steps = {step.__name__: step for step in (fill, hold, spin, look, wait)}
+    steps = {step.__name__: step for step in (fill, hold, spin, look, crash, wait)}
     for word in sys.argv[1:]:
         name, *arguments = word.split("=")
         steps[name](*arguments)

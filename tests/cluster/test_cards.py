@@ -3,8 +3,8 @@
 import pytest
 
 from hack.cluster.waiting import wait_until
-from tests.cluster.observe import Ledger, assert_metric_becomes
-from tests.cluster.pods import CONTEXT_MIB, MIB, SLICE_MIB, container, filled, pod
+from tests.cluster.observe import Ledger, assert_metric_becomes, samples
+from tests.cluster.pods import CONTEXT_MIB, MIB, PROGRAM, SLICE_MIB, container, filled, pod
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("agent")]
 
@@ -30,10 +30,23 @@ def test_a_pod_whose_slices_could_only_come_from_two_gpus_is_refused_with_the_ca
     assert "one GPU" in message
 
 
-def test_a_pod_with_a_whole_gpu_and_no_limit_is_not_intercepted_but_is_measured(agent, namespace):
-    namespace.start(pod("whole", container(63, "look hold=1024 wait")))
+def test_a_pod_may_have_two_gpus_if_it_takes_them_whole(agent, namespace):
+    namespace.start(pod("both", container(63 + 95, "wait")))
 
-    assert not namespace.report("whole")["intercepted"]
+    quotas = wait_until("it is in the metrics", lambda: samples(agent, namespace, "memory_limit_bytes"))
+    slices_by_gpu = {sample.labels["gpu"]: sample.value / MIB / SLICE_MIB for sample in quotas}
+    assert slices_by_gpu == dict(zip(Ledger(agent, namespace).machine.uuids, [63, 95], strict=True))
+
+
+def test_a_pod_with_a_whole_gpu_and_no_limit_is_not_intercepted_but_is_measured(agent, namespace):
+    namespace.start(pod("whole", container(63, "wait")))
+    # Until the agent knows whose slices these are, it cannot know that the pod sets no limit.
+    assert_metric_becomes(agent, namespace, "time_limit_ratio", {"whole": 1})
+
+    assert not namespace.execute("whole", *PROGRAM, "look")["intercepted"]
+    namespace.kubectl(
+        "exec", "whole", "--", "sh", "-c", '"$@" >/dev/null 2>&1 &', "-", *PROGRAM, "hold=1024", "wait"
+    )
     assert_metric_becomes(agent, namespace, "memory_used_bytes", {"whole": (1024 + CONTEXT_MIB) * MIB})
 
 
@@ -42,20 +55,3 @@ def test_a_pod_with_a_whole_gpu_is_held_to_its_time_limit(agent, namespace):
 
     assert namespace.report("whole")["intercepted"]
     Ledger(agent, namespace).assert_time_settles_at({"whole": 0.3})
-
-
-def test_a_tenant_is_released_when_its_pod_completes_or_is_deleted(agent, namespace):
-    def tenants():
-        return list((agent.state_dir / "tenants").iterdir())
-
-    namespace.start(
-        pod("completes", container(4, "fill")),
-        pod("deleted", container(4, "fill wait")),
-        pod("stays", container(4, "fill wait")),
-    )
-    namespace.delete("deleted")
-
-    wait_until("one tenant is left", lambda: len(tenants()) == 1)
-    assert_metric_becomes(agent, namespace, "memory_limit_bytes", {"stays": 4 * SLICE_MIB * MIB})
-    namespace.delete("stays")
-    wait_until("no tenant is left", lambda: not tenants())

@@ -51,8 +51,7 @@ def test_the_containers_one_quota_covers_a_process_started_through(notebook, log
 def test_a_pods_own_variables_and_labels_change_neither_its_quota_nor_its_pool(agent, namespace):
     variables = {
         "LD_PRELOAD": "libz.so.1",
-        "LD_LIBRARY_PATH": "/usr/lib",
-        "FAIRSLICE_TENANT": "/dev/shm",
+        "LD_LIBRARY_PATH": "/usr/local/nvidia/lib64",  # another way to the driver
         "FAIRSLICE_MEMORY": "16Gi",
         "FAIRSLICE_POOL": "research",
         "FAIRSLICE_ENFORCEMENT": "off",

@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 
 def test_fifty_pods_created_at_once_each_get_their_own_quota_settings_and_card(agent_on, namespace):
     agent = agent_on("8x16Gi")
-    namespace.kubectl.apply(pod("crashing", container(4, "fill no-such-step"), restartPolicy="Always"))
+    namespace.kubectl.apply(pod("crashing", container(4, "fill crash"), restartPolicy="Always"))
     # Pods of one size differ in their limits, and a full card's limits add up to less than 1.
     names = [f"pod-{number}" for number in range(50)]
     sizes = dict(zip(names, cycle([4, 4, 6, 8, 10])))

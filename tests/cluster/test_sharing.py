@@ -6,9 +6,18 @@ import pytest
 
 from hack.cluster.agent import SLICES
 from hack.cluster.waiting import wait_until
-from tests.cluster.conftest import USUAL_CARDS
 from tests.cluster.observe import Ledger, assert_metric_becomes, metric, samples
-from tests.cluster.pods import CONTEXT_MIB, MIB, PROGRAM, SLICE_MIB, container, filled, fresh_namespace, pod
+from tests.cluster.pods import (
+    CONTEXT_MIB,
+    MIB,
+    PROGRAM,
+    SLICE_MIB,
+    container,
+    filled,
+    fresh_namespace,
+    pod,
+    statuses,
+)
 
 pytestmark = pytest.mark.cluster
 
@@ -45,6 +54,10 @@ def ledger(agent, trio):
     assert before.keys() == SHARES.keys()
     yield Ledger(agent, trio)
     assert trio.container_ids() == before
+
+
+def agent_status(agent):
+    return statuses(agent.pod())["agent"]
 
 
 def assert_a_new_pod_gets_its_quota(namespace):
@@ -109,6 +122,17 @@ def test_after_a_kubelet_restart_the_slices_are_back_and_the_pods_still_run(
     ledger.assert_time_settles_at(SPLIT)
 
 
+def test_a_killed_agent_is_replaced_by_one_that_carries_on(cluster, agent, ledger, namespace):
+    restarts = agent_status(agent)["restartCount"]
+
+    cluster.node.signal_container(agent_status(agent)["containerID"], "SIGKILL")
+
+    wait_until("the kubelet restarts it", lambda: agent_status(agent)["restartCount"] > restarts)
+    agent.wait_until_serving()
+    ledger.assert_time_settles_at(SPLIT)
+    assert_a_new_pod_gets_its_quota(namespace)
+
+
 def test_pods_keep_their_quotas_without_an_agent_and_get_their_shares_from_the_next(
     agent, trio, ledger, namespace
 ):
@@ -117,7 +141,7 @@ def test_pods_keep_their_quotas_without_an_agent_and_get_their_shares_from_the_n
         assert trio.execute("medium", *PROGRAM, "fill") == filled(SIZES["medium"], others_mib=USED_MIB)
         ledger.assert_time_settles_at(dict.fromkeys(SHARES, 1 / 3), within=0.15)
     finally:
-        agent.install(USUAL_CARDS)
+        agent.install(agent.cards)
 
     ledger.assert_time_settles_at(SPLIT)
     assert_metric_becomes(agent, trio, "memory_used_bytes", dict.fromkeys(SHARES, USED_MIB * MIB))
@@ -125,14 +149,15 @@ def test_pods_keep_their_quotas_without_an_agent_and_get_their_shares_from_the_n
 
 
 def test_the_agent_stops_cleanly_on_sigterm(cluster, agent, ledger):
-    def status():
-        return agent.pod()["status"]["containerStatuses"][0]
+    container_id = agent_status(agent)["containerID"]
 
-    before = status()
-    cluster.node.signal_container(before["containerID"], "SIGTERM")
-    wait_until("the kubelet restarts the agent", lambda: status()["restartCount"] > before["restartCount"])
+    def its_end():
+        status = agent_status(agent)
+        ends = (status[when].get("terminated", {}) for when in ("state", "lastState"))
+        return next((end for end in ends if end.get("containerID") == container_id), None)
 
-    assert status()["lastState"]["terminated"]["exitCode"] == 0
-    assert "Traceback" not in agent.log()
+    cluster.node.signal_container(container_id, "SIGTERM")
+
+    assert wait_until("the agent has ended", its_end)["exitCode"] == 0
     agent.wait_until_serving()
     ledger.assert_time_settles_at(SPLIT)
