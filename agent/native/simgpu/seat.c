@@ -6,12 +6,6 @@
 
 #include "cgroup.h"
 
-/* Linux 3.15 has them, but the headers of glibc 2.17 do not. */
-#ifndef F_OFD_GETLK
-#define F_OFD_GETLK 36
-#define F_OFD_SETLK 37
-#endif
-
 /* `head` is a count of commits above the number of a draft. */
 #define DRAFT_BITS 12
 #define NO_HEAD UINT64_MAX

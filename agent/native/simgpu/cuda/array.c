@@ -1,14 +1,25 @@
 /* Arrays and mipmapped arrays. Their rows are padded, so they cost more than their descriptors suggest. */
+#include <string.h>
+
 #include "capture.h"
 #include "heap.h"
+#include "virtual.h"
 
 #define MAX_EXTENT (UINT64_C(1) << 17)
 #define ROW_ALIGNMENT_BYTES 64
 
 struct array {
-    struct object object;
+    struct object object; /* owns the tiles */
     CUDA_ARRAY3D_DESCRIPTOR descriptor;
     struct backing backing;
+};
+
+/* Physical memory that is mapped into a region of an array. Regions are the same or apart, never overlapping.
+ */
+struct tiles {
+    struct object object;
+    struct physical *physical;
+    __typeof__(((CUarrayMapInfo *)0)->subresource) region;
 };
 
 /* 0 for the block-compressed, planar and normalised formats, which are not modelled. */
@@ -115,3 +126,53 @@ CUresult cuArray3DGetDescriptor_v2(CUDA_ARRAY3D_DESCRIPTOR *shape, CUarray handl
     *shape = array->descriptor;
     return CUDA_SUCCESS;
 }
+
+static void finalize_tiles(void *object) {
+    struct physical *physical = ((struct tiles *)object)->physical;
+    physical->mappings--;
+    physical_end_if_unused(physical);
+}
+
+static void unmap_region(struct array *array, const CUarrayMapInfo *change, const struct tiles *kept) {
+    bool whole = array->descriptor.Flags & CUDA_ARRAY3D_DEFERRED_MAPPING;
+    for (struct object *each = LIST_FIRST(&array->object.children), *next; each; each = next) {
+        const struct tiles *tiles = (struct tiles *)each;
+        next = LIST_NEXT(each, siblings);
+        if (tiles != kept &&
+            (whole || memcmp(&tiles->region, &change->subresource, sizeof tiles->region) == 0))
+            object_destroy(each);
+    }
+}
+
+static CUresult change_mapping(const CUarrayMapInfo *change) {
+    bool mipmapped = change->resourceType == CU_RESOURCE_TYPE_MIPMAPPED_ARRAY;
+    FIND(array, mipmapped ? KIND_MIPMAPPED_ARRAY : KIND_ARRAY, change->resource.array);
+    REQUIRE(array->descriptor.Flags & (CUDA_ARRAY3D_SPARSE | CUDA_ARRAY3D_DEFERRED_MAPPING));
+    if (change->memOperationType == CU_MEM_OPERATION_TYPE_UNMAP) {
+        unmap_region(array, change, NULL);
+        return CUDA_SUCCESS;
+    }
+    FIND_PHYSICAL(change->memHandle.memHandle);
+    REQUIRE(change->memOperationType == CU_MEM_OPERATION_TYPE_MAP);
+    REQUIRE(physical->properties.allocFlags.usage & CU_MEM_CREATE_USAGE_TILE_POOL);
+    CREATE(tiles, KIND_TILES, &array->object);
+    tiles->object.finalize = finalize_tiles;
+    tiles->physical = physical;
+    memcpy(&tiles->region, &change->subresource, sizeof tiles->region);
+    physical->mappings++;
+    unmap_region(array, change, tiles);
+    return CUDA_SUCCESS;
+}
+
+static CUresult change_mappings(const CUarrayMapInfo *changes, unsigned count, CUstream handle) {
+    ENTER();
+    REQUIRE(changes);
+    USE_STREAM(handle);
+    TRY(capture_forbid_on(stream));
+    for (unsigned i = 0; i < count; i++)
+        TRY(change_mapping(&changes[i]));
+    return CUDA_SUCCESS;
+}
+
+WITH_TWIN(cuMemMapArrayAsync, _ptsz, (CUarrayMapInfo * changes, unsigned count, CUstream stream),
+          change_mappings(changes, count, STREAM(stream)))

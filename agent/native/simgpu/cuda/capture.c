@@ -73,11 +73,11 @@ struct graph *capture_graph(const struct stream *stream) {
     return stream->capture->graph;
 }
 
-void capture_add(struct stream *stream, struct work work) {
+CUresult capture_add(struct stream *stream, struct work work) {
     struct capture *capture = stream->capture;
     unsigned index = stream->capture_index;
     stream->capture_point.operations[index] = ++capture->end.operations[index];
-    graph_add(capture->graph, work);
+    return graph_add_work(capture->graph, work, NULL);
 }
 
 CUresult capture_wait(struct stream *stream, uint64_t id, const struct capture_point *point) {

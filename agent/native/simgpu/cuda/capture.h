@@ -7,7 +7,7 @@
 uint64_t capture_id(const struct stream *stream);
 /* The graph that a capturing stream is building. */
 struct graph *capture_graph(const struct stream *stream);
-void capture_add(struct stream *stream, struct work work);
+CUresult capture_add(struct stream *stream, struct work work);
 /* The stream waits for an event that was recorded in capture `id`, or with 0 outside any. */
 CUresult capture_wait(struct stream *stream, uint64_t id, const struct capture_point *point);
 void capture_invalidate(uint64_t id);

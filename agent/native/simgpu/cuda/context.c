@@ -20,10 +20,15 @@ static CUcontext top(void) {
     return stack.depth ? stack.handles[stack.depth - 1] : NULL;
 }
 
+static struct context *resolve(CUcontext handle) {
+    struct context *context = object_find(KIND_CONTEXT, handle);
+    return context && context->green ? context->device->primary : context;
+}
+
 CUresult context_current(struct context **context) {
     CUcontext handle = top();
     REQUIRE_OR(handle, CUDA_ERROR_INVALID_CONTEXT);
-    *context = object_find(KIND_CONTEXT, handle);
+    *context = resolve(handle);
     REQUIRE_OR(*context && (*context)->active, CUDA_ERROR_CONTEXT_IS_DESTROYED);
     return device_check((*context)->device);
 }
@@ -32,7 +37,7 @@ CUresult context_current(struct context **context) {
 static CUresult given_or_current(CUcontext handle, struct context **context) {
     if (!handle)
         return context_current(context);
-    *context = object_find(KIND_CONTEXT, handle);
+    *context = resolve(handle);
     REQUIRE_OR(*context, CUDA_ERROR_INVALID_CONTEXT);
     return (*context)->active ? CUDA_SUCCESS : CUDA_ERROR_CONTEXT_IS_DESTROYED;
 }
@@ -178,7 +183,7 @@ CUresult cuCtxDestroy_v2(CUcontext handle) {
     ENTER();
     REQUIRE(handle);
     FIND_OR(context, KIND_CONTEXT, handle, CUDA_ERROR_INVALID_CONTEXT);
-    REQUIRE_OR(context != context->device->primary, CUDA_ERROR_INVALID_CONTEXT);
+    REQUIRE_OR(context != context->device->primary && !context->green, CUDA_ERROR_INVALID_CONTEXT);
     TRY(drain(context));
     REQUIRE_OR(object_find(KIND_CONTEXT, handle), CUDA_ERROR_INVALID_CONTEXT);
     deactivate(context);
@@ -188,10 +193,27 @@ CUresult cuCtxDestroy_v2(CUcontext handle) {
     return CUDA_SUCCESS;
 }
 
-/* Without cuCtxAttach a context has one user, so detaching destroys it. */
+CUresult cuCtxAttach(CUcontext *handle, unsigned flags) {
+    ENTER();
+    REQUIRE(handle && flags == 0);
+    CURRENT_CONTEXT();
+    context->references++;
+    *handle = top();
+    return CUDA_SUCCESS;
+}
+
+static bool drop_attachment(void) {
+    CUresult entered __attribute__((cleanup(driver_leave))) = driver_enter();
+    struct context *context = entered == CUDA_SUCCESS ? resolve(top()) : NULL;
+    if (!context || context->references <= (context == context->device->primary))
+        return false;
+    context->references--;
+    return true;
+}
+
 CUresult cuCtxDetach(CUcontext handle) {
     REQUIRE_OR(handle == top(), CUDA_ERROR_INVALID_CONTEXT);
-    return cuCtxDestroy_v2(handle);
+    return drop_attachment() ? CUDA_SUCCESS : cuCtxDestroy_v2(handle);
 }
 
 CUresult cuCtxPushCurrent_v2(CUcontext handle) {

@@ -8,8 +8,9 @@ struct context {
     struct object object;
     struct device *device;
     unsigned flags;
-    unsigned references; /* retains of a primary context */
+    unsigned references; /* retains of a primary context; attachments to another */
     bool active;         /* a primary context keeps its handle while it is not */
+    bool green;          /* only a name for its device's primary context */
     uint64_t id;
     size_t limits[CU_LIMIT_MAX];
     struct heap *heap;

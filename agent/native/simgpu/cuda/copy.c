@@ -86,11 +86,57 @@ static CUresult copy_3d(const CUDA_MEMCPY3D *copy, enum manner manner, CUstream 
     return strided(copy->dstMemoryType, copy->srcMemoryType, bytes, manner, stream);
 }
 
+static CUresult copy_3d_peer(const CUDA_MEMCPY3D_PEER *copy, enum manner manner, CUstream stream) {
+    REQUIRE(copy);
+    uint64_t bytes = multiply(multiply(copy->WidthInBytes, copy->Height), copy->Depth);
+    if (copy->srcContext != copy->dstContext)
+        return transfer(NULL, NULL, bytes, OVER_BUS, ASYNC, stream);
+    return strided(copy->dstMemoryType, copy->srcMemoryType, bytes, manner, stream);
+}
+
+/* A copy on the card with an array at one end or both. As with strides, its bounds are not checked. */
+static CUresult with_array(CUarray array, size_t offset, bool has_other_end, size_t bytes, CUstream stream) {
+    CUDA_ARRAY3D_DESCRIPTOR shape;
+    TRY(cuArray3DGetDescriptor_v2(&shape, array));
+    REQUIRE(has_other_end && offset < MAX_ALLOCATION_BYTES);
+    return strided(CU_MEMORYTYPE_ARRAY, CU_MEMORYTYPE_ARRAY, bytes, ASYNC, stream);
+}
+
+static CUresult batch(const CUdeviceptr *to, const CUdeviceptr *from, const size_t *sizes, size_t count,
+                      bool has_options, size_t *failed, CUstream stream) {
+    REQUIRE(to && from && sizes && count > 0 && has_options && stream != CU_STREAM_LEGACY);
+    for (size_t i = 0; i < count; i++) {
+        if (failed)
+            *failed = i;
+        TRY(unified(to[i], from[i], sizes[i], ASYNC, stream));
+    }
+    return CUDA_SUCCESS;
+}
+
+static CUmemorytype operand_type(const CUmemcpy3DOperand *operand) {
+    if (operand->type == CU_MEMCPY_OPERAND_TYPE_ARRAY)
+        return CU_MEMORYTYPE_ARRAY;
+    return is_on_device(operand->op.ptr.ptr) ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST;
+}
+
+static CUresult batch_3d(const CUDA_MEMCPY3D_BATCH_OP *copies, size_t count, size_t *failed,
+                         unsigned long long flags, CUstream stream) {
+    REQUIRE(copies && count > 0 && flags == 0 && stream != CU_STREAM_LEGACY);
+    for (size_t i = 0; i < count; i++) {
+        const CUextent3D *extent = &copies[i].extent;
+        if (failed)
+            *failed = i;
+        TRY(strided(operand_type(&copies[i].dst), operand_type(&copies[i].src),
+                    multiply(multiply(extent->width, extent->height), extent->depth), ASYNC, stream));
+    }
+    return CUDA_SUCCESS;
+}
+
 static CUresult to_peer(CUdeviceptr to, CUcontext to_context, CUdeviceptr from, CUcontext from_context,
                         size_t bytes, enum manner manner, CUstream stream) {
     (void)manner;
     REQUIRE_OR(to_context && from_context, CUDA_ERROR_INVALID_CONTEXT);
-    return transfer(&to, &from, bytes, OVER_BUS, ASYNC, stream);
+    return transfer(&to, &from, bytes, to_context == from_context ? ON_CARD : OVER_BUS, ASYNC, stream);
 }
 
 static CUresult set(CUdeviceptr to, size_t element_bytes, size_t count, enum manner manner, CUstream stream) {
@@ -126,6 +172,36 @@ BOTH_MANNERS(cuMemcpyPeer, cuMemcpyPeerAsync,
 BOTH_MANNERS(cuMemcpy2D_v2, cuMemcpy2DAsync_v2, (const CUDA_MEMCPY2D *copy), copy_2d, copy)
 BOTH_MANNERS(cuMemcpy3D_v2, cuMemcpy3DAsync_v2, (const CUDA_MEMCPY3D *copy), copy_3d, copy)
 WITH_TWIN(cuMemcpy2DUnaligned_v2, _ptds, (const CUDA_MEMCPY2D *copy), copy_2d(copy, BLOCKING, default_stream))
+BOTH_MANNERS(cuMemcpy3DPeer, cuMemcpy3DPeerAsync, (const CUDA_MEMCPY3D_PEER *copy), copy_3d_peer, copy)
+WITH_TWIN(cuMemcpyDtoA_v2, _ptds, (CUarray to, size_t offset, CUdeviceptr from, size_t bytes),
+          with_array(to, offset, from, bytes, default_stream))
+WITH_TWIN(cuMemcpyAtoD_v2, _ptds, (CUdeviceptr to, CUarray from, size_t offset, size_t bytes),
+          with_array(from, offset, to, bytes, default_stream))
+WITH_TWIN(cuMemcpyAtoA_v2, _ptds,
+          (CUarray to, size_t to_offset, CUarray from, size_t from_offset, size_t bytes),
+          with_array(to, max_u64(to_offset, from_offset), from, bytes, default_stream))
+
+#define BATCH                                                                                                \
+    CUdeviceptr *to, CUdeviceptr *from, size_t *sizes, size_t count, CUmemcpyAttributes *options,            \
+        size_t *option_starts, size_t option_count
+#define HAS_OPTIONS (options && option_starts && option_count > 0)
+WITH_TWIN(cuMemcpyBatchAsync, _ptsz, (BATCH, size_t *failed, CUstream stream),
+          batch(to, from, sizes, count, HAS_OPTIONS, failed, STREAM(stream)))
+WITH_TWIN(cuMemcpyBatchAsync_v2, _ptsz, (BATCH, CUstream stream),
+          batch(to, from, sizes, count, HAS_OPTIONS, NULL, STREAM(stream)))
+WITH_TWIN(cuMemcpyWithAttributesAsync, _ptsz,
+          (CUdeviceptr to, CUdeviceptr from, size_t bytes, CUmemcpyAttributes *options, CUstream stream),
+          batch(&to, &from, &bytes, 1, options, NULL, STREAM(stream)))
+WITH_TWIN(cuMemcpy3DBatchAsync, _ptsz,
+          (size_t count, CUDA_MEMCPY3D_BATCH_OP *copies, size_t *failed, unsigned long long flags,
+           CUstream stream),
+          batch_3d(copies, count, failed, flags, STREAM(stream)))
+WITH_TWIN(cuMemcpy3DBatchAsync_v2, _ptsz,
+          (size_t count, CUDA_MEMCPY3D_BATCH_OP *copies, unsigned long long flags, CUstream stream),
+          batch_3d(copies, count, NULL, flags, STREAM(stream)))
+WITH_TWIN(cuMemcpy3DWithAttributesAsync, _ptsz,
+          (CUDA_MEMCPY3D_BATCH_OP * copy, unsigned long long flags, CUstream stream),
+          batch_3d(copy, 1, NULL, flags, STREAM(stream)))
 
 #define SETS(bits, type)                                                                                     \
     BOTH_MANNERS(cuMemsetD##bits##_v2, cuMemsetD##bits##Async, (CUdeviceptr to, type value, size_t count),   \

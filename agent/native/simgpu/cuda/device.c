@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "queue.h"
+#include "virtual.h"
 
 static struct device devices[MAX_CARDS];
 static int device_count;
@@ -126,6 +127,7 @@ CUresult device_begin_allocation(struct device *device, uint64_t bytes) {
     if (!device)
         return CUDA_SUCCESS;
     TRY(device_check(device));
+    sharing_collect();
     for (uint32_t left = device->card->failing_allocations; left > 0;)
         if (atomic_compare_exchange_weak(&device->card->failing_allocations, &left, left - 1))
             return CUDA_ERROR_OUT_OF_MEMORY;

@@ -16,7 +16,6 @@ struct device {
     struct seat *seat; /* taken at first use */
     struct queue *queue;
     struct context *primary;
-    struct pool *default_pool, *current_pool;
 };
 
 /* Applies CUDA_VISIBLE_DEVICES to the cards in view. */

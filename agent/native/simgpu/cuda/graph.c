@@ -17,14 +17,10 @@ struct graph *graph_create(void) {
     return create(KIND_GRAPH);
 }
 
-void graph_add(struct graph *graph, struct work work) {
-    graph->work.duration_ns += min_u64(work.duration_ns, UINT64_MAX - graph->work.duration_ns);
-    graph->work.kernels += work.kernels;
-}
-
 static CUresult destroy(enum kind kind, const void *handle) {
     ENTER();
     FIND_OR(graph, kind, handle, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(!graph->object.owner); /* a child graph is its parent's to destroy */
     object_destroy(&graph->object);
     return CUDA_SUCCESS;
 }

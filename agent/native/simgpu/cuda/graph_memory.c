@@ -6,7 +6,7 @@ struct graph_memory {
     struct object object; /* owns the allocations */
     struct device *device;
     unsigned references; /* graphs, executables and live allocations */
-    uint64_t outliving_bytes, peak_bytes;
+    uint64_t bytes;      /* of all its addresses, which are backed together */
 };
 
 struct node {
@@ -17,8 +17,13 @@ struct node {
 static struct cache {
     uint64_t reserved_bytes, reserved_high_bytes;
     uint64_t live_bytes;
-    uint64_t ticket;
+    uint64_t running_bytes, ticket; /* the most that the graphs up to this ticket use */
 } caches[MAX_CARDS];
+
+#define EACH_NODE(node, memory)                                                                              \
+    struct node *node = (struct node *)LIST_FIRST(&(memory)->object.children);                               \
+    node;                                                                                                    \
+    node = (struct node *)LIST_NEXT(&node->range.object, siblings)
 
 static uint64_t node_bytes(const struct node *node) {
     return round_up(node->range.bytes, BLOCK_BYTES);
@@ -43,11 +48,17 @@ CUresult graph_memory_add(struct graph_memory **memory, struct device *device, u
         graph_memory->device = device;
         *memory = graph_memory_retain(graph_memory);
     }
+    for (EACH_NODE(node, *memory)) {
+        if (node->freed_by_graph && node->range.bytes >= bytes) {
+            node->freed_by_graph = false;
+            *address = node->range.address;
+            return CUDA_SUCCESS;
+        }
+    }
     struct node *node = range_create(RANGE_GRAPH, sizeof *node, &(*memory)->object, bytes);
     REQUIRE_OR(node, CUDA_ERROR_OUT_OF_MEMORY);
     node->range.device = device;
-    (*memory)->outliving_bytes += node_bytes(node);
-    (*memory)->peak_bytes = max_u64((*memory)->peak_bytes, (*memory)->outliving_bytes);
+    (*memory)->bytes += node_bytes(node);
     *address = node->range.address;
     return CUDA_SUCCESS;
 }
@@ -57,14 +68,8 @@ CUresult graph_memory_add_free(struct graph_memory *memory, struct range *range)
     REQUIRE(range->use == RANGE_GRAPH && !node->freed_by_graph);
     REQUIRE_OR(memory && range->object.owner == &memory->object, CUDA_ERROR_NOT_SUPPORTED);
     node->freed_by_graph = true;
-    memory->outliving_bytes -= node_bytes(node);
     return CUDA_SUCCESS;
 }
-
-#define EACH_NODE(node, memory)                                                                              \
-    struct node *node = (struct node *)LIST_FIRST(&(memory)->object.children);                               \
-    node;                                                                                                    \
-    node = (struct node *)LIST_NEXT(&node->range.object, siblings)
 
 static uint64_t live_bytes(const struct graph_memory *memory) {
     uint64_t bytes = 0;
@@ -73,11 +78,21 @@ static uint64_t live_bytes(const struct graph_memory *memory) {
     return bytes;
 }
 
+static uint64_t bytes_to_run(const struct graph_memory *memory) {
+    return caches[memory->device->ordinal].live_bytes - live_bytes(memory) + memory->bytes;
+}
+
+static uint64_t used_bytes(const struct device *device) {
+    const struct cache *cache = &caches[device->ordinal];
+    bool running = cache->ticket && !queue_is_done(device->queue, cache->ticket);
+    return max_u64(running ? cache->running_bytes : 0, cache->live_bytes);
+}
+
 CUresult graph_memory_back(const struct graph_memory *memory) {
     if (!memory)
         return CUDA_SUCCESS;
     struct cache *cache = &caches[memory->device->ordinal];
-    uint64_t needed_bytes = cache->live_bytes - live_bytes(memory) + memory->peak_bytes;
+    uint64_t needed_bytes = bytes_to_run(memory);
     if (needed_bytes > cache->reserved_bytes) {
         TRY(device_take(memory->device, needed_bytes - cache->reserved_bytes));
         cache->reserved_bytes = needed_bytes;
@@ -91,6 +106,7 @@ CUresult graph_memory_launch(struct graph_memory *memory, bool frees_first) {
         return CUDA_SUCCESS;
     REQUIRE(frees_first || live_bytes(memory) == 0);
     TRY(graph_memory_back(memory));
+    caches[memory->device->ordinal].running_bytes = max_u64(used_bytes(memory->device), bytes_to_run(memory));
     for (EACH_NODE(node, memory)) {
         if (node->freed_by_graph || node->live)
             continue;
@@ -112,12 +128,6 @@ CUresult graph_memory_free(struct range *range) {
     caches[range->device->ordinal].live_bytes -= node_bytes(node);
     graph_memory_release((struct graph_memory *)range->object.owner);
     return CUDA_SUCCESS;
-}
-
-static uint64_t used_bytes(const struct device *device) {
-    const struct cache *cache = &caches[device->ordinal];
-    bool running = cache->ticket && !queue_is_done(device->queue, cache->ticket);
-    return running ? cache->reserved_bytes : cache->live_bytes;
 }
 
 CUresult cuDeviceGraphMemTrim(CUdevice ordinal) {

@@ -1,4 +1,4 @@
-/* Allocations made during capture. They get addresses at once, and the card's memory only when their graph
+/* A graph's allocations. They get addresses at once, and the card's memory only when their graph
  * is uploaded or launched. That memory is shared by all of a process's graphs, and is kept until trimmed. */
 #pragma once
 
@@ -10,7 +10,8 @@ struct graph_memory;
 struct graph_memory *graph_memory_retain(struct graph_memory *memory);
 void graph_memory_release(struct graph_memory *memory);
 
-/* Capture's side. The first allocation creates `*memory`. */
+/* The first allocation creates `*memory`. One that follows a free takes over its addresses, if they suffice.
+ */
 CUresult graph_memory_add(struct graph_memory **memory, struct device *device, uint64_t bytes,
                           CUdeviceptr *address);
 CUresult graph_memory_add_free(struct graph_memory *memory, struct range *range);

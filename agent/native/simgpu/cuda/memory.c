@@ -6,6 +6,7 @@
 #include "graph.h"
 #include "heap.h"
 #include "pool.h"
+#include "virtual.h"
 
 struct allocation {
     struct range range;
@@ -126,7 +127,7 @@ static CUresult free_async(CUdeviceptr address, CUstream handle) {
         return CUDA_SUCCESS;
     struct range *range = range_at(address);
     if (range && stream->capture)
-        return graph_memory_add_free(capture_graph(stream)->memory, range);
+        return graph_add_free(capture_graph(stream), address, NULL);
     return release(range, stream);
 }
 
@@ -136,6 +137,7 @@ CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
     ENTER();
     CURRENT_CONTEXT();
     struct device *device = context->device;
+    sharing_collect();
     seat_sweep(device->seat);
     struct room room = cgroup_room(device->card, &device->seat->view, device->seat->cgroup);
     if (free_bytes)

@@ -7,6 +7,8 @@
 struct function {
     struct object object;
     bool spins, meets;
+    unsigned block[3]; /* these two serve the launch calls of CUDA 2 */
+    uint64_t parameters[32];
     char name[];
 };
 

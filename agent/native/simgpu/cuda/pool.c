@@ -11,7 +11,8 @@ struct pool {
     LIST_ENTRY(pool) link;
     struct device *device; /* NULL on the host */
     CUmemPoolProps properties;
-    bool destroyed; /* it lingers until its last allocation is freed */
+    bool is_default, is_current; /* for its location and type */
+    bool destroyed;              /* it lingers until its last allocation is freed */
     int reuse_policies[CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES + 1];
     uint64_t release_threshold_bytes;
     uint64_t reserved_bytes, reserved_high_bytes;
@@ -20,6 +21,7 @@ struct pool {
     /* Frees that the card may not have reached. Later work may reuse them, but they cannot be given back. */
     uint64_t freeing_bytes, freeing_ticket;
     struct queue *freeing_queue;
+    CUstream freeing_stream;
 };
 
 struct pooled {
@@ -29,9 +31,21 @@ struct pooled {
 
 static LIST_HEAD(, pool) pools;
 
+static bool is_managed(const CUmemPoolProps *properties) {
+    return properties->allocType == CU_MEM_ALLOCATION_TYPE_MANAGED;
+}
+
+static CUresult locate(const CUmemPoolProps *properties, struct device **device) {
+    REQUIRE(is_managed(properties) || properties->allocType == CU_MEM_ALLOCATION_TYPE_PINNED);
+    *device = NULL;
+    if (is_managed(properties) && properties->location.type == CU_MEM_LOCATION_TYPE_NONE)
+        return CUDA_SUCCESS;
+    return device_at(&properties->location, device);
+}
+
 static CUresult create(const CUmemPoolProps *properties, struct pool **created) {
     struct device *device;
-    TRY(device_at(&properties->location, &device));
+    TRY(locate(properties, &device));
     CREATE(pool, KIND_POOL, NULL);
     pool->device = device;
     pool->properties = *properties;
@@ -42,15 +56,27 @@ static CUresult create(const CUmemPoolProps *properties, struct pool **created) 
     return CUDA_SUCCESS;
 }
 
-static CUresult ensure_default(struct device *device) {
-    CUmemPoolProps properties = {.allocType = CU_MEM_ALLOCATION_TYPE_PINNED,
-                                 .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device->ordinal}};
-    if (!device->default_pool)
-        TRY(create(&properties, &device->default_pool));
-    if (!device->current_pool)
-        device->current_pool = device->default_pool;
+static bool belongs_at(const struct pool *pool, const CUmemPoolProps *place) {
+    const CUmemLocation *a = &pool->properties.location, *b = &place->location;
+    bool has_id = b->type != CU_MEM_LOCATION_TYPE_NONE && b->type != CU_MEM_LOCATION_TYPE_HOST;
+    return pool->properties.allocType == place->allocType && a->type == b->type &&
+           (!has_id || a->id == b->id);
+}
+
+/* Each location has a default pool of each type, which is also its current one until another is set. */
+static CUresult pool_at(const CUmemPoolProps *place, bool current, struct pool **found) {
+    *found = NULL;
+    for (struct pool *pool = LIST_FIRST(&pools); pool; pool = LIST_NEXT(pool, link))
+        if (belongs_at(pool, place) && ((current && pool->is_current) || (pool->is_default && !*found)))
+            *found = pool;
+    if (!*found) {
+        TRY(create(place, found));
+        (*found)->is_default = true;
+    }
     return CUDA_SUCCESS;
 }
+
+#define ON_DEVICE(ordinal) (&(CUmemLocation){.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = (ordinal)})
 
 #define FIND_POOL(handle)                                                                                    \
     struct pool *pool = object_find(KIND_POOL, handle);                                                      \
@@ -92,24 +118,36 @@ static CUresult grow(struct pool *pool, uint64_t needed_bytes) {
     return CUDA_SUCCESS;
 }
 
+/* A free that is still queued on another stream serves only if the driver may make this one wait for it. */
+static bool may_reuse_frees(const struct pool *pool, const struct stream *stream) {
+    return pool->reuse_policies[CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES] || !pool->freeing_bytes ||
+           pool->freeing_stream == stream->object.handle ||
+           queue_is_done(pool->freeing_queue, pool->freeing_ticket);
+}
+
 static CUresult allocate(CUdeviceptr *address, size_t bytes, struct pool *pool, const struct stream *stream) {
     REQUIRE(address);
     *address = 0;
     if (bytes == 0)
         return CUDA_SUCCESS;
+    /* Managed memory is resident, as if touched, on the first card that it serves. */
+    if (is_managed(&pool->properties) && !pool->device && pool->reserved_bytes == 0)
+        pool->device = stream->context->device;
     TRY(device_begin_allocation(pool->device, bytes));
     if (stream->capture)
-        return graph_memory_add(&capture_graph(stream)->memory, pool->device, bytes, address);
+        return graph_add_allocation(capture_graph(stream), &pool->properties, bytes, address, NULL);
 
     uint64_t rounded_bytes = round_up(bytes, ALIGNMENT_BYTES);
-    TRY(grow(pool, pool->used_bytes + rounded_bytes));
+    bool reuses = may_reuse_frees(pool, stream);
+    TRY(grow(pool, pool->used_bytes + (reuses ? 0 : pool->freeing_bytes) + rounded_bytes));
     struct pooled *pooled = range_create(RANGE_POOL, sizeof *pooled, NULL, bytes);
     REQUIRE_OR(pooled, CUDA_ERROR_OUT_OF_MEMORY);
     pooled->range.device = pool->device;
     pooled->pool = pool;
     pool->used_bytes += rounded_bytes;
     pool->used_high_bytes = max_u64(pool->used_high_bytes, pool->used_bytes);
-    pool->freeing_bytes -= min_u64(pool->freeing_bytes, rounded_bytes);
+    if (reuses)
+        pool->freeing_bytes -= min_u64(pool->freeing_bytes, rounded_bytes);
     *address = pooled->range.address;
     return CUDA_SUCCESS;
 }
@@ -123,6 +161,7 @@ void pool_free(struct range *range, const struct stream *stream) {
         if (pool->freeing_queue != stream_queue(stream))
             pool->freeing_ticket = 0;
         pool->freeing_queue = stream_queue(stream);
+        pool->freeing_stream = stream->object.handle;
         pool->freeing_ticket = max_u64(pool->freeing_ticket, stream->ticket);
         pool->freeing_bytes += rounded_bytes;
     }
@@ -132,8 +171,11 @@ void pool_free(struct range *range, const struct stream *stream) {
 static CUresult allocate_from_current(CUdeviceptr *address, size_t bytes, CUstream handle) {
     ENTER_TO_ALLOCATE();
     USE_STREAM(handle);
-    TRY(ensure_default(stream->context->device));
-    return allocate(address, bytes, stream->context->device->current_pool, stream);
+    CUmemPoolProps place = {.allocType = CU_MEM_ALLOCATION_TYPE_PINNED,
+                            .location = *ON_DEVICE(stream->context->device->ordinal)};
+    struct pool *pool;
+    TRY(pool_at(&place, true, &pool));
+    return allocate(address, bytes, pool, stream);
 }
 
 static CUresult allocate_from(CUdeviceptr *address, size_t bytes, CUmemoryPool pool_handle, CUstream handle) {
@@ -151,8 +193,7 @@ WITH_TWIN(cuMemAllocFromPoolAsync, _ptsz,
 
 CUresult cuMemPoolCreate(CUmemoryPool *handle, const CUmemPoolProps *properties) {
     ENTER();
-    REQUIRE(handle && properties && properties->allocType != CU_MEM_ALLOCATION_TYPE_INVALID);
-    REQUIRE_OR(properties->allocType == CU_MEM_ALLOCATION_TYPE_PINNED, CUDA_ERROR_NOT_SUPPORTED);
+    REQUIRE(handle && properties);
     struct pool *pool;
     TRY(create(properties, &pool));
     *handle = pool->object.handle;
@@ -162,10 +203,8 @@ CUresult cuMemPoolCreate(CUmemoryPool *handle, const CUmemPoolProps *properties)
 CUresult cuMemPoolDestroy(CUmemoryPool handle) {
     ENTER();
     FIND_POOL(handle);
-    struct device *device = pool->device;
-    REQUIRE(!device || pool != device->default_pool);
-    if (device && pool == device->current_pool)
-        device->current_pool = NULL;
+    REQUIRE(!pool->is_default);
+    pool->is_current = false;
     pool->destroyed = true;
     end_if_finished(pool);
     return CUDA_SUCCESS;
@@ -179,30 +218,47 @@ CUresult cuMemPoolTrimTo(CUmemoryPool handle, size_t keep_bytes) {
     return CUDA_SUCCESS;
 }
 
-static CUresult get_device_pool(CUmemoryPool *handle, CUdevice ordinal, bool current) {
+static CUresult get_pool(CUmemoryPool *handle, const CUmemLocation *location, CUmemAllocationType type,
+                         bool current) {
     ENTER();
-    REQUIRE(handle);
-    FIND_DEVICE(ordinal);
-    TRY(ensure_default(device));
-    *handle = (current ? device->current_pool : device->default_pool)->object.handle;
+    REQUIRE(handle && location);
+    struct pool *pool;
+    TRY(pool_at(&(CUmemPoolProps){.allocType = type, .location = *location}, current, &pool));
+    *handle = pool->object.handle;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemGetDefaultMemPool(CUmemoryPool *handle, CUmemLocation *location, CUmemAllocationType type) {
+    return get_pool(handle, location, type, false);
+}
+
+CUresult cuMemGetMemPool(CUmemoryPool *handle, CUmemLocation *location, CUmemAllocationType type) {
+    return get_pool(handle, location, type, true);
+}
+
+CUresult cuMemSetMemPool(CUmemLocation *location, CUmemAllocationType type, CUmemoryPool handle) {
+    ENTER();
+    REQUIRE(location);
+    FIND_POOL(handle);
+    CUmemPoolProps place = {.allocType = type, .location = *location};
+    struct pool *former;
+    TRY(pool_at(&place, true, &former));
+    REQUIRE(belongs_at(pool, &place));
+    former->is_current = false;
+    pool->is_current = true;
     return CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGetDefaultMemPool(CUmemoryPool *handle, CUdevice ordinal) {
-    return get_device_pool(handle, ordinal, false);
+    return get_pool(handle, ON_DEVICE(ordinal), CU_MEM_ALLOCATION_TYPE_PINNED, false);
 }
 
 CUresult cuDeviceGetMemPool(CUmemoryPool *handle, CUdevice ordinal) {
-    return get_device_pool(handle, ordinal, true);
+    return get_pool(handle, ON_DEVICE(ordinal), CU_MEM_ALLOCATION_TYPE_PINNED, true);
 }
 
 CUresult cuDeviceSetMemPool(CUdevice ordinal, CUmemoryPool handle) {
-    ENTER();
-    FIND_DEVICE(ordinal);
-    FIND_POOL(handle);
-    REQUIRE(pool->device == device);
-    device->current_pool = pool;
-    return CUDA_SUCCESS;
+    return cuMemSetMemPool(ON_DEVICE(ordinal), CU_MEM_ALLOCATION_TYPE_PINNED, handle);
 }
 
 CUresult cuMemPoolSetAttribute(CUmemoryPool handle, CUmemPool_attribute attribute, void *value) {

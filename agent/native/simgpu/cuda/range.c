@@ -119,3 +119,22 @@ CUresult cuMemGetAddressRange_v2(CUdeviceptr *base, size_t *bytes, CUdeviceptr a
         *bytes = range->bytes;
     return CUDA_SUCCESS;
 }
+
+/* An address that the driver does not know is no error: its attributes read as nothing. */
+CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes, void **values,
+                                CUdeviceptr address) {
+    ENTER();
+    REQUIRE(attributes && values);
+    const struct range *range = range_find(address, 1);
+    const struct device *device = range ? range->device : NULL;
+    for (unsigned i = 0; i < count; i++) {
+        REQUIRE(values[i]);
+        if (attributes[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
+            *(unsigned *)values[i] = device ? CU_MEMORYTYPE_DEVICE : range ? CU_MEMORYTYPE_HOST : 0;
+        else if (attributes[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
+            *(int *)values[i] = device ? device->ordinal : CU_DEVICE_INVALID;
+        else
+            return CUDA_ERROR_NOT_SUPPORTED;
+    }
+    return CUDA_SUCCESS;
+}

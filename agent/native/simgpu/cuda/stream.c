@@ -67,11 +67,8 @@ void stream_follow(struct stream *stream, uint64_t ticket) {
 CUresult stream_submit(CUstream handle, struct work work) {
     for (;;) {
         USE_STREAM(handle);
-        if (stream->capture) {
-            REQUIRE_OR(!work.meeting.party_count, CUDA_ERROR_NOT_SUPPORTED);
-            capture_add(stream, work);
-            return CUDA_SUCCESS;
-        }
+        if (stream->capture)
+            return capture_add(stream, work);
         struct queue *queue = stream_queue(stream);
         if (queue_is_done(queue, queue_ticket_for_room(queue))) {
             stream_follow(stream, queue_submit(queue, work));

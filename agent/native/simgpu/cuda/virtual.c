@@ -1,14 +1,5 @@
-/* Virtual memory management. Physical memory lives until its last reference and its last mapping are gone,
- * and needs no context. */
-#include "range.h"
-
-struct physical {
-    struct object object;
-    struct device *device; /* NULL on the host */
-    CUmemAllocationProp properties;
-    uint64_t bytes;
-    unsigned references, mappings;
-};
+/* Virtual memory management. */
+#include "virtual.h"
 
 struct reservation {
     struct range range; /* widened to its alignment */
@@ -20,17 +11,17 @@ struct mapping {
     struct physical *physical;
 };
 
-#define FIND_PHYSICAL(handle)                                                                                \
-    struct physical *physical = object_find(KIND_PHYSICAL, (void *)(handle));                                \
-    REQUIRE(physical && physical->references > 0)
-
 static bool is_whole_blocks(uint64_t bytes) {
     return bytes > 0 && bytes % BLOCK_BYTES == 0;
 }
 
-static void end_if_unused(struct physical *physical) {
+void physical_end_if_unused(struct physical *physical) {
     if (physical->references > 0 || physical->mappings > 0)
         return;
+    if (physical->exported || physical->imported) {
+        sharing_let_go(physical);
+        return;
+    }
     device_give_back(physical->device, physical->bytes);
     object_destroy(&physical->object);
 }
@@ -75,7 +66,7 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
     ENTER();
     FIND_PHYSICAL(handle);
     physical->references--;
-    end_if_unused(physical);
+    physical_end_if_unused(physical);
     return CUDA_SUCCESS;
 }
 
@@ -150,7 +141,7 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t bytes) {
         struct mapping *mapping = mapping_at(address + offset);
         offset += mapping->range.bytes;
         mapping->physical->mappings--;
-        end_if_unused(mapping->physical);
+        physical_end_if_unused(mapping->physical);
         object_destroy(&mapping->range.object);
     }
     return CUDA_SUCCESS;
