@@ -10,6 +10,9 @@ from tests.simgpu.client import error, ok, synchronize
 Location = cu.CUmemLocationType
 DEVICE = Location.CU_MEM_LOCATION_TYPE_DEVICE
 PINNED = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+MANAGED = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_MANAGED
+NOWHERE = Location.CU_MEM_LOCATION_TYPE_NONE
+DESCRIPTOR = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 ROW_BYTES = 32768
 
 
@@ -26,8 +29,9 @@ def hoarding(pool):
     return pool
 
 
-def create_physical(size_bytes, location=DEVICE, device=0):
+def create_physical(size_bytes, location=DEVICE, device=0, usage=0):
     properties = cu.CUmemAllocationProp()
+    properties.requestedHandleTypes, properties.allocFlags.usage = DESCRIPTOR, usage
     properties.type, properties.location.type, properties.location.id = PINNED, location, device
     return cu.cuMemCreate(size_bytes, properties, 0)
 
@@ -49,9 +53,50 @@ def _taken(reply, free):
     return error(reply), lambda: ok(free(reply[1]))
 
 
-@functools.cache
-def _custom_pool():
-    return hoarding(ok(cu.cuMemPoolCreate(pool_properties())))
+def add_allocation(graph, size_bytes, after=()):
+    """The new node and its address."""
+    parameters = cu.CUDA_MEM_ALLOC_NODE_PARAMS()
+    parameters.poolProps, parameters.bytesize = pool_properties(), size_bytes
+    return ok(cu.cuGraphAddMemAllocNode(graph, list(after), len(after), parameters)), parameters.dptr
+
+
+def captured(record, mode=cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL):
+    """The graph of what `record(stream)` does, and what that returned."""
+    stream = ok(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+    ok(cu.cuStreamBeginCapture(stream, mode))
+    result = record(stream)
+    return ok(cu.cuStreamEndCapture(stream)), result
+
+
+def _launched(graph, pointer):
+    return *cu.cuGraphLaunch(ok(cu.cuGraphInstantiate(graph, 0)), 0), pointer
+
+
+def _from_node(size_bytes):
+    graph = ok(cu.cuGraphCreate(0))
+    return _taken(_launched(graph, add_allocation(graph, size_bytes)[1]), free_in_stream)
+
+
+def _from_capture(size_bytes):
+    return _taken(
+        _launched(*captured(lambda stream: ok(cu.cuMemAllocAsync(size_bytes, stream)))), free_in_stream
+    )
+
+
+def _from_pool(find_pool):
+    pool = functools.cache(lambda: hoarding(ok(find_pool())))
+    return lambda size_bytes: _taken(cu.cuMemAllocFromPoolAsync(size_bytes, pool(), 0), free_in_stream)
+
+
+def _place(location):
+    place = cu.CUmemLocation()
+    place.type = location
+    return place
+
+
+def _from_current_pool(size_bytes):
+    ok(cu.cuMemSetMemPool(_place(DEVICE), PINNED, ok(cu.cuMemPoolCreate(pool_properties()))))
+    return _taken(cu.cuMemAllocAsync(size_bytes, 0), free_in_stream)
 
 
 ALLOCATORS = {
@@ -59,7 +104,15 @@ ALLOCATORS = {
     "pitched": lambda size: _taken(cu.cuMemAllocPitch(ROW_BYTES - 100, size // ROW_BYTES, 4), cu.cuMemFree),
     "managed": lambda size: _taken(cu.cuMemAllocManaged(size, 1), cu.cuMemFree),
     "stream-ordered": lambda size: _taken(cu.cuMemAllocAsync(size, 0), free_in_stream),
-    "custom-pool": lambda size: _taken(cu.cuMemAllocFromPoolAsync(size, _custom_pool(), 0), free_in_stream),
+    "custom-pool": _from_pool(lambda: cu.cuMemPoolCreate(pool_properties())),
+    "current-pool": _from_current_pool,
+    "default-pool": _from_pool(lambda: cu.cuDeviceGetDefaultMemPool(0)),
+    "managed-pool": _from_pool(lambda: cu.cuMemPoolCreate(pool_properties(MANAGED))),
+    "homeless-managed-pool": _from_pool(lambda: cu.cuMemPoolCreate(pool_properties(MANAGED, NOWHERE))),
+    "default-managed-pool": _from_pool(lambda: cu.cuMemGetDefaultMemPool(_place(NOWHERE), MANAGED)),
+    "current-managed-pool": _from_pool(lambda: cu.cuMemGetMemPool(_place(DEVICE), MANAGED)),
+    "graph-node": _from_node,
+    "captured": _from_capture,
     "virtual": lambda size: _taken(create_physical(size), cu.cuMemRelease),
     "array": lambda size: _taken(
         cu.cuArrayCreate(array_shape(size, cu.CUDA_ARRAY_DESCRIPTOR)), cu.cuArrayDestroy

@@ -56,7 +56,7 @@ def build(tmp_path_factory):
     @functools.cache
     def build(name, *flags):
         output = tmp_path_factory.mktemp("built") / name
-        command = [*hatch_build.compiler(), "-D_GNU_SOURCE", "-O1", *hatch_build.nvidia_includes()]
+        command = [*hatch_build.compiler(), "-fvisibility=default", *hatch_build.nvidia_includes()]
         subprocess.run([*command, PROGRAMS / f"{name}.c", *flags, "-ldl", "-o", output], check=True)
         return str(output)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from cuda.bindings import driver as cu
 
-from fairslice.core.units import GIB
+from fairslice.core.units import GIB, MIB
 from fairslice.sim.machine import Machine
 from tests.simgpu.children import Child
 from tests.simgpu.client import CONTEXT_BYTES, ok
@@ -72,6 +72,17 @@ def charged_bytes():
     """What the tenant is told that it has of the current context's card."""
     free_bytes, total_bytes = ok(cu.cuMemGetInfo())
     return total_bytes - free_bytes
+
+
+def accounted_mib(machine):
+    """What this process has beyond one context, once the card and the quota are seen to agree on it."""
+    charged = charged_bytes()
+    assert charged == held_bytes(machine)
+    return (charged - CONTEXT_BYTES) / MIB
+
+
+def peak_bytes(machine):
+    return machine.snapshot().process(os.getpid()).peak_memory_bytes
 
 
 def forked(function, *arguments):

@@ -33,7 +33,7 @@ def test_without_the_interposer_the_same_program_fills_the_card(host, filler):
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("order", ["{ours}:{other}", "{other}:{ours}"], ids=["ours-first", "ours-second"])
 def test_the_quota_holds_beside_another_interposer(tenant, build, filler, order, route):
-    preload = order.format(ours=tenant.environment["LD_PRELOAD"], other=build("profiler", "-shared", "-fPIC"))
+    preload = order.format(ours=tenant.environment["LD_PRELOAD"], other=build("profiler", "-shared"))
     assert (
         int(output([filler, route], tenant.environment | {"LD_PRELOAD": preload}).stdout) * MIB == ROOM_BYTES
     )

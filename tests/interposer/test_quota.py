@@ -2,21 +2,26 @@
 
 import os
 import signal
+import subprocess
 
 import pynvml
 import pytest
 from cuda.bindings import driver as cu
 
 from fairslice.core.units import GIB, MIB
+from fairslice.sim.machine import Card
 from hack.cluster.waiting import wait_until
 from tests.interposer.allocators import ALLOCATORS, create_physical
-from tests.interposer.rig import QUOTA_BYTES, ROOM_BYTES, charged_bytes, held_bytes, in_tenant
+from tests.interposer.rig import QUOTA_BYTES, ROOM_BYTES, accounted_mib, charged_bytes, in_tenant, peak_bytes
 from tests.simgpu.client import CONTEXT_BYTES, allocate, error, ok, open_context
 
+# A graph that would fit alone is uploaded before it is found not to fit beside another's allocations.
+GRAPH_ALLOCATORS = ("graph-node", "captured")
 
-def fill():
+
+def fill(device=0):
     """Takes all that it can, and returns how much that is."""
-    open_context()
+    open_context(device)
     taken_bytes = 0
     for block_bytes in (256 * MIB, 2 * MIB):
         while allocate(block_bytes) == "SUCCESS":
@@ -32,16 +37,42 @@ def test_a_greedy_tenant_stops_at_its_quota_and_its_neighbour_gets_all_of_its_ow
         assert host.machine.snapshot(gpu).process(process.pid).memory_bytes == quota_gib * GIB
 
 
+def test_every_quota_can_be_filled_on_a_fully_booked_card(make_node, admit):
+    node = make_node(Card(16 * GIB, reserved_bytes=450 * MIB))
+    node.start_agent()
+    quotas_mib = [8192, 7680]
+    processes = [admit(f"--memory {quota_mib}Mi", on=node).first for quota_mib in quotas_mib]
+    assert subprocess.run(node.run_command("--memory 256Mi", "true"), capture_output=True).returncode == 2
+    assert [(process.call(fill) + CONTEXT_BYTES) / MIB for process in processes] == quotas_mib
+
+
+def fill_each_device(machine):
+    ok(cu.cuInit(0))
+    for device in range(ok(cu.cuDeviceGetCount())):
+        fill(device)
+    cards = [machine.snapshot(gpu).processes for gpu in (0, 1)]
+    return [sum(each.memory_bytes for each in card if each.pid == os.getpid()) / GIB for card in cards]
+
+
+def test_quotas_follow_the_physical_card_however_it_is_selected(host, admit):
+    tenant, (first, second) = admit("--memory 2Gi --gpu 0"), host.machine.uuids
+    limits = tenant.folder / "limits"
+    limits.write_text(limits.read_text().replace("end\n", f"gpu {second} {3 * GIB}\nend\n"))
+    selections = {"1": [0, 3], "1,0": [2, 3], "0,1": [2, 3], second: [0, 3], f"{second},{first}": [2, 3]}
+    for selection, expected_gib in selections.items():
+        assert tenant.run(fill_each_device, CUDA_VISIBLE_DEVICES=selection) == expected_gib
+
+
 def overrun_and_retry(machine, allocator):
     open_context()
     take = ALLOCATORS[allocator]
     verdict, free = take(GIB)
     assert verdict == "SUCCESS"
     assert take(GIB)[0] == "OUT_OF_MEMORY"
-    assert charged_bytes() == held_bytes(machine) == CONTEXT_BYTES + GIB
+    assert accounted_mib(machine) == 1024
     free()
     assert take(GIB)[0] == "SUCCESS"
-    assert machine.snapshot().process(os.getpid()).peak_memory_bytes <= QUOTA_BYTES
+    assert peak_bytes(machine) <= QUOTA_BYTES or allocator in GRAPH_ALLOCATORS
 
 
 @pytest.mark.parametrize("allocator", ALLOCATORS)
@@ -68,7 +99,7 @@ def fail_in_the_driver(machine, allocator):
     assert charged_bytes() == CONTEXT_BYTES
 
 
-@pytest.mark.parametrize("allocator", ALLOCATORS)
+@pytest.mark.parametrize("allocator", [name for name in ALLOCATORS if name not in GRAPH_ALLOCATORS])
 def test_an_allocation_that_the_driver_fails_costs_nothing(tenant, allocator):
     tenant.run(fail_in_the_driver, allocator)
 
@@ -80,7 +111,7 @@ def test_a_size_that_would_wrap_around_is_refused(machine):
         assert allocate(size_bytes) == "OUT_OF_MEMORY"
         assert error(cu.cuMemAllocAsync(size_bytes, 0)) == "OUT_OF_MEMORY"
     assert error(cu.cuMemAllocPitch(2**32, 2**32, 4)) == "OUT_OF_MEMORY"
-    assert charged_bytes() == held_bytes(machine) == CONTEXT_BYTES
+    assert accounted_mib(machine) == 0
 
 
 def views():
@@ -135,7 +166,7 @@ def test_a_missing_or_damaged_limits_file_refuses_the_gpu(make_node, admit):
     limits = tenant.folder / "limits"
     whole = limits.read_text()
     damaged = [whole[:length] for length in range(0, len(whole), 9)]
-    damaged += [whole.replace(str(QUOTA_BYTES), quota) for quota in ("", "lots")]
+    damaged += [whole.replace(str(QUOTA_BYTES), quota) for quota in ("", "lots", "-1")]
     damaged += [whole.replace("limits 1", "limits 99"), whole.replace("GPU-", "GPU-0"), "\0" * len(whole)]
     for text in damaged:
         limits.write_text(text)

@@ -1,17 +1,21 @@
 /* Plain, pitched and managed memory, and the table of everything that dies with its context. */
 #include "memory.h"
 
-#include <pthread.h>
-
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct table blocks; /* owner: the context */
+
+static void refund(const struct entry *block) {
+    quota_refund(block->gpu, block->bytes);
+    if (block->bytes == 0) /* an array that is backed by what is mapped into it */
+        virtual_array_ended(block->key);
+}
 
 static void remember(struct entry block) {
     struct entry stale;
     pthread_mutex_lock(&lock);
     /* The driver reuses only what was freed, so a twin was freed by a call that we did not see. */
     if (table_take(&blocks, block.key, &stale))
-        quota_refund(stale.gpu, stale.bytes);
+        refund(&stale);
     /* If the host is too short of memory to note the block, it stays charged: the safe error. */
     table_put(&blocks, block);
     pthread_mutex_unlock(&lock);
@@ -38,7 +42,7 @@ struct entry block_freeing(uint64_t key) {
 
 CUresult block_freed(CUresult result, struct entry block) {
     if (block.key && result == CUDA_SUCCESS)
-        quota_refund(block.gpu, block.bytes);
+        refund(&block);
     else if (block.key)
         remember(block);
     return result;
@@ -54,7 +58,7 @@ static bool refund_if_ended(const struct entry *block, void *argument) {
     const struct sweep *sweep = argument;
     if (block->gpu != sweep->gpu || !sweep->ended((CUcontext)block->owner, sweep->argument))
         return false;
-    quota_refund(block->gpu, block->bytes);
+    refund(block);
     return true;
 }
 

@@ -2,8 +2,6 @@
 #include "gate.h"
 #include "memory.h"
 
-#include <pthread.h>
-
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* held across the driver's call */
 static struct table created;                             /* owner: the usage count */
 static struct primary {

@@ -45,6 +45,21 @@ bool driver_find(void) {
     return true;
 }
 
+CUresult stream_device(CUstream stream, CUdevice *device) {
+    CUcontext context, current = NULL;
+    CUresult result = driver.cuStreamGetCtx(stream, &context);
+    if (result != CUDA_SUCCESS)
+        return result;
+    driver.cuCtxGetCurrent(&current);
+    if (context == current)
+        return driver.cuCtxGetDevice(device);
+    if ((result = driver.cuCtxPushCurrent_v2(context)) == CUDA_SUCCESS) {
+        result = driver.cuCtxGetDevice(device);
+        driver.cuCtxPopCurrent_v2(&context);
+    }
+    return result;
+}
+
 bool stream_is_capturing(CUstream stream) {
     CUstreamCaptureStatus status;
     return driver.cuStreamIsCapturing(stream, &status) != CUDA_SUCCESS ||

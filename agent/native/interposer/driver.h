@@ -57,6 +57,9 @@ static inline CUstream own_stream(CUstream stream) {
     return stream ? stream : CU_STREAM_PER_THREAD;
 }
 
+/* The device that the stream's work runs on. */
+CUresult stream_device(CUstream stream, CUdevice *device);
+
 /* True also when the driver will not say: the caller must then do nothing that could spoil a capture. */
 bool stream_is_capturing(CUstream stream);
 

@@ -196,7 +196,7 @@ static int64_t keep(int64_t now) {
 }
 
 static void do_chores(void) {
-    pools_refresh_unless_busy();
+    memory_refresh_unless_busy();
     uint64_t refusals = 0;
     for (int gpu = 0; gpu < process_limits.gpu_count; gpu++)
         refusals += process_status->gpus[gpu].refusals.total;

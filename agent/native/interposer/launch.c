@@ -1,31 +1,20 @@
-/* The calls that start kernels. Each is split in two so that the common case stays a test and a jump. */
-#include "gate.h"
-
-/* `parameters` and `arguments` are in parentheses. The kernel's parameters are passed on unread. */
-#define GATED(function, parameters, arguments, kernel, stream)                                               \
-    static __attribute__((noinline)) CUresult gated_##function parameters {                                  \
-        REQUIRE(function);                                                                                   \
-        struct pass pass = gate_enter(kernel, stream);                                                       \
-        return gate_leave(pass, driver.function arguments);                                                  \
-    }                                                                                                        \
-    CUresult function parameters {                                                                           \
-        if (gate_waves_through(kernel) && driver.function)                                                   \
-            return driver.function arguments;                                                                \
-        return gated_##function arguments;                                                                   \
-    }
-
-#define WITH_TWIN(function, parameters, arguments, kernel, stream)                                           \
-    GATED(function, parameters, arguments, kernel, stream)                                                   \
-    GATED(function##_ptsz, parameters, arguments, kernel, own_stream(stream))
+/* The calls that start kernels. The kernels' parameters are passed on unread. */
+#include "launch.h"
+#include "memory.h"
 
 #define SHAPE                                                                                                \
     CUfunction f, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,              \
         unsigned shared, CUstream stream
 #define SHAPE_ARGUMENTS f, gx, gy, gz, bx, by, bz, shared, stream
 #define SHAPE_KEY kernel_key(f, (uint64_t)gx * gy * gz)
+#define GRID_KEY kernel_key(f, (uint64_t)gx *(uint64_t)gy)
 
 static inline uint64_t config_key(const CUlaunchConfig *config, CUfunction f) {
     return kernel_key(f, config ? (uint64_t)config->gridDimX * config->gridDimY * config->gridDimZ : 0);
+}
+
+static inline CUresult launch_graph(PFN_cuGraphLaunch_v10000 launch, CUgraphExec graph, CUstream stream) {
+    return PEEK(graphs_allocate) ? graph_launch_within_quota(launch, graph, stream) : launch(graph, stream);
 }
 
 // clang-format off
@@ -35,6 +24,28 @@ WITH_TWIN(cuLaunchCooperativeKernel, (SHAPE, void **values), (SHAPE_ARGUMENTS, v
           SHAPE_KEY, stream)
 WITH_TWIN(cuLaunchKernelEx, (const CUlaunchConfig *config, CUfunction f, void **values, void **extra),
           (config, f, values, extra), config_key(config, f), (config ? config->hStream : NULL))
-WITH_TWIN(cuGraphLaunch, (CUgraphExec graph, CUstream stream), (graph, stream),
-          kernel_key(graph, 0), stream)
+
+GATED(cuLaunch, (CUfunction f), (f), kernel_key(f, 1), CU_STREAM_LEGACY)
+GATED(cuLaunchGrid, (CUfunction f, int gx, int gy), (f, gx, gy), GRID_KEY, CU_STREAM_LEGACY)
+GATED(cuLaunchGridAsync, (CUfunction f, int gx, int gy, CUstream stream), (f, gx, gy, stream), GRID_KEY, stream)
+
+GATED_CALL(cuGraphLaunch, (CUgraphExec graph, CUstream stream), (graph, stream), kernel_key(graph, 0),
+           stream, launch_graph(driver.cuGraphLaunch, graph, stream))
+GATED_CALL(cuGraphLaunch_ptsz, (CUgraphExec graph, CUstream stream), (graph, stream), kernel_key(graph, 0),
+           own_stream(stream), launch_graph(driver.cuGraphLaunch_ptsz, graph, own_stream(stream)))
 // clang-format on
+
+/* One turn covers all the tenant's cards, and the launches are alike and run together, so the first stands
+ * for all. The caller need have no context, but the gate needs that launch's. */
+CUresult cuLaunchCooperativeKernelMultiDevice(CUDA_LAUNCH_PARAMS *launches, unsigned count, unsigned flags) {
+    REQUIRE(cuLaunchCooperativeKernelMultiDevice);
+    CUcontext context;
+    if (!launches || count == 0 || driver.cuStreamGetCtx(launches->hStream, &context) != CUDA_SUCCESS ||
+        driver.cuCtxPushCurrent_v2(context) != CUDA_SUCCESS)
+        return driver.cuLaunchCooperativeKernelMultiDevice(launches, count, flags);
+    uint64_t blocks = (uint64_t)launches->gridDimX * launches->gridDimY * launches->gridDimZ;
+    struct pass pass = gate_enter(kernel_key(launches->function, blocks), launches->hStream);
+    CUresult result = gate_leave(pass, driver.cuLaunchCooperativeKernelMultiDevice(launches, count, flags));
+    driver.cuCtxPopCurrent_v2(&context);
+    return result;
+}

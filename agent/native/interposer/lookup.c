@@ -27,7 +27,7 @@ static const struct hook hooks[] = {
     NVML_HOOKS(NVML_HOOK)};
 
 static const struct hook *hook_for(const char *symbol) {
-    if (symbol[0] != 'c' && symbol[0] != 'n')
+    if (strncmp(symbol, "cu", 2) != 0 && strncmp(symbol, "nvml", 4) != 0)
         return NULL;
     for (const struct hook *hook = hooks; hook < hooks + COUNT(hooks); hook++)
         if (strcmp(hook->symbol, symbol) == 0)

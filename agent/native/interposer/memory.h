@@ -2,11 +2,15 @@
  *
  * Every hook follows one order: reserve, call the driver, and refund if it fails. To free: forget the
  * block, call the driver, and refund if it succeeds. The block is forgotten first because another
- * thread can be given its address as soon as the driver has it back. */
+ * thread can be given its address as soon as the driver has it back.
+ *
+ * Locks are taken in this order: contexts, pools, graphs, blocks, virtual memory. */
 #pragma once
 
 #include "driver.h"
 #include "table.h"
+
+#include <pthread.h>
 
 /* quota.c. A `gpu` is an index into the limits file. */
 
@@ -16,6 +20,7 @@
 
 int gpu_by_uuid(const char *uuid);
 int gpu_of_device(CUdevice device);
+CUdevice device_of_location(const CUmemLocation *location); /* CU_DEVICE_INVALID for the host */
 int gpu_of_location(const CUmemLocation *location);
 int current_gpu(void);
 
@@ -23,15 +28,38 @@ int current_gpu(void);
 CUresult quota_reserve(int gpu, uint64_t bytes);
 /* One quick try, which counts no refusal. */
 bool quota_try(int gpu, uint64_t bytes);
+/* Takes back what dead processes held, and what this one holds but does not use. */
+void quota_reclaim(void);
+/* Counts a refusal, and gives the error for it. */
 CUresult quota_refuse(int gpu, uint64_t bytes);
 void quota_charge(int gpu, uint64_t bytes);
 void quota_refund(int gpu, uint64_t bytes);
+
+/* Memory that the driver holds for the process in amounts of its own choosing: a pool, or the store behind
+ * a device's graphs. It is charged by what the driver says that it holds. The caller locks. */
+struct cache {
+    int gpu;
+    uint64_t charged_bytes;
+};
+
+/* Charges for growth to come, if it fits. */
+bool cache_try(struct cache *cache, uint64_t bytes);
+/* Makes the charge what the cache holds. False if that took the tenant over its quota. */
+bool cache_settle(struct cache *cache, uint64_t held_bytes);
+
+static inline bool lock_if(pthread_mutex_t *lock, bool patient) {
+    return (patient ? pthread_mutex_lock(lock) : pthread_mutex_trylock(lock)) == 0;
+}
 
 /* The driver backs large blocks with 2 MiB pages of their own, and packs small ones. */
 static inline uint64_t footprint(uint64_t bytes) {
     return round_up(bytes, bytes > MIB ? 2 * MIB : 512);
 }
 
+/* Some memory goes back with no call that we see: pools shrink at any synchronisation, and descriptors are
+ * closed. These bring the charges up to date; the second never waits for a lock. */
+void memory_refresh(void);
+void memory_refresh_unless_busy(void);
 void memory_forget_after_fork(void);
 
 /* blocks.c: memory that belongs to a context. Pointers and array handles share one table. */
@@ -50,11 +78,28 @@ void blocks_forget(void);
 /* Brackets a call that frees a pointer which may be a pool's. */
 struct entry pool_block_freeing(uint64_t key);
 CUresult pool_block_freed(CUresult result, struct entry block);
-/* Pools give memory back by themselves, at any synchronisation. This reads their sizes again. */
-void pools_refresh(void);
-void pools_refresh_unless_busy(void);
+void pools_refresh(bool patient);
 void pools_trim(void);
 void pools_forget(void);
 
-void contexts_forget(void);
+/* graphs.c */
+
+extern atomic_bool graphs_allocate; /* false until the process instantiates a graph with memory nodes */
+/* Launches the graph if the memory of its nodes fits. */
+CUresult graph_launch_within_quota(PFN_cuGraphLaunch_v10000 launch, CUgraphExec graph, CUstream stream);
+void graphs_refresh(void);
+void graphs_trim(void);
+void graphs_forget(void);
+
+/* graph_size.c: adds to each device's entry the least that the graph's memory nodes need there. False if the
+ * host is out of memory. */
+bool graph_measure(CUgraph graph, uint64_t bytes[MAX_DEVICES]);
+
+/* virtual.c */
+
+/* Lets go of the memory that was mapped into an array which has ended. */
+void virtual_array_ended(uint64_t array);
+void virtual_refresh(bool patient);
 void virtual_forget(void);
+
+void contexts_forget(void);

@@ -2,7 +2,6 @@
  * process pays for what its pools hold and not for the blocks that are in use. */
 #include "memory.h"
 
-#include <pthread.h>
 #include <stdlib.h>
 
 /* A pool grows in steps of about this much. */
@@ -11,9 +10,9 @@
 struct pool {
     struct pool *next;
     CUmemoryPool handle; /* NULL once destroyed; its memory then goes with its last block */
-    int gpu;
-    uint64_t charged_bytes;
-    size_t block_count;
+    struct cache cache;
+    uint64_t live_bytes; /* in blocks that the program has not freed */
+    bool roams;          /* managed memory with no home: it is charged to the first card that it serves */
 };
 
 /* Recursive: an allocation that does not fit trims the pools. */
@@ -28,86 +27,77 @@ static struct pool *find(CUmemoryPool handle) {
     return pool;
 }
 
-static struct pool *add(CUmemoryPool handle, int gpu) {
+static struct pool *add(CUmemoryPool handle, int gpu, CUmemAllocationType type) {
     struct pool *pool = malloc(sizeof *pool);
     if (pool) {
-        *pool = (struct pool){.next = pools, .handle = handle, .gpu = gpu};
+        *pool = (struct pool){.next = pools,
+                              .handle = handle,
+                              .cache.gpu = gpu,
+                              .roams = gpu == NO_GPU && type == CU_MEM_ALLOCATION_TYPE_MANAGED};
         pools = pool;
     }
     return pool;
 }
 
 static void drop_if_gone(struct pool *pool) {
-    if (pool->handle || pool->block_count)
+    if (pool->handle || pool->live_bytes)
         return;
     struct pool **link = &pools;
     while (*link != pool)
         link = &(*link)->next;
     *link = pool->next;
-    quota_refund(pool->gpu, pool->charged_bytes);
+    cache_settle(&pool->cache, 0);
     free(pool);
 }
 
-/* A pool that we did not see made is a device's default one, or else holds no device memory of ours. */
-static struct pool *find_or_adopt(CUmemoryPool handle) {
-    struct pool *pool = find(handle);
+/* The device whose default pool this is, or CU_DEVICE_INVALID. */
+static CUdevice device_with_default(CUmemoryPool handle) {
     int device_count = 0;
-    if (pool || driver.cuDeviceGetCount(&device_count) != CUDA_SUCCESS)
-        return pool;
+    driver.cuDeviceGetCount(&device_count);
     for (CUdevice device = 0; device < device_count; device++) {
         CUmemoryPool devices;
         if (driver.cuDeviceGetDefaultMemPool(&devices, device) == CUDA_SUCCESS && devices == handle)
-            return add(handle, gpu_of_device(device));
+            return device;
     }
-    return NULL;
+    return CU_DEVICE_INVALID;
 }
 
-static uint64_t attribute(const struct pool *pool, CUmemPool_attribute which, uint64_t if_unknown) {
-    cuuint64_t value;
-    return driver.cuMemPoolGetAttribute(pool->handle, which, &value) == CUDA_SUCCESS ? value : if_unknown;
+/* False if the pool holds more than the quota has room for. */
+static bool settle(struct pool *pool) {
+    cuuint64_t held_bytes;
+    CUstreamCaptureMode mode = capture_relax();
+    CUresult result =
+        driver.cuMemPoolGetAttribute(pool->handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &held_bytes);
+    capture_restore(mode);
+    return result != CUDA_SUCCESS || cache_settle(&pool->cache, held_bytes);
 }
 
-static uint64_t held_bytes(const struct pool *pool) {
-    return attribute(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, pool->charged_bytes);
+static void trim(struct pool *pool) {
+    CUstreamCaptureMode mode = capture_relax();
+    driver.cuMemPoolTrimTo(pool->handle, 0);
+    capture_restore(mode);
+    settle(pool);
 }
 
-static void settle(struct pool *pool) {
-    uint64_t bytes = held_bytes(pool);
-    if (bytes > pool->charged_bytes)
-        quota_charge(pool->gpu, bytes - pool->charged_bytes);
-    else if (bytes < pool->charged_bytes)
-        quota_refund(pool->gpu, pool->charged_bytes - bytes);
-    pool->charged_bytes = bytes;
+static bool holds_device_memory(const struct pool *pool) {
+    return pool->handle && pool->cache.gpu >= 0;
 }
 
-static void settle_all(bool trim) {
-    pthread_mutex_lock(&lock);
-    if (pools) {
-        CUstreamCaptureMode mode = capture_relax();
-        for (struct pool *pool = pools; pool; pool = pool->next) {
-            if (pool->handle && trim)
-                driver.cuMemPoolTrimTo(pool->handle, 0);
-            if (pool->handle)
-                settle(pool);
-        }
-        capture_restore(mode);
-    }
+void pools_refresh(bool patient) {
+    if (!lock_if(&lock, patient))
+        return;
+    for (struct pool *pool = pools; pool; pool = pool->next)
+        if (holds_device_memory(pool))
+            settle(pool);
     pthread_mutex_unlock(&lock);
 }
 
-void pools_refresh(void) {
-    settle_all(false);
-}
-
-void pools_refresh_unless_busy(void) {
-    if (pthread_mutex_trylock(&lock) == 0) {
-        settle_all(false);
-        pthread_mutex_unlock(&lock);
-    }
-}
-
 void pools_trim(void) {
-    settle_all(true);
+    pthread_mutex_lock(&lock);
+    for (struct pool *pool = pools; pool; pool = pool->next)
+        if (holds_device_memory(pool))
+            trim(pool);
+    pthread_mutex_unlock(&lock);
 }
 
 void pools_forget(void) {
@@ -116,98 +106,106 @@ void pools_forget(void) {
     blocks = (struct table){0};
 }
 
-/* Reserves for the worst case, a pool that reuses nothing. Where that does not fit, a pool with spare
- * room may still serve the request, perhaps from frees that are queued and so cannot be trimmed. */
-static CUresult reserve_growth(struct pool *pool, uint64_t size) {
-    uint64_t bytes = round_up(size, STEP_BYTES);
-    if (!quota_try(pool->gpu, bytes)) {
-        settle(pool);
-        uint64_t used = attribute(pool, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, pool->charged_bytes);
-        if (pool->gpu >= 0 && less(pool->charged_bytes, used) >= size)
-            return CUDA_SUCCESS;
-        CUresult result = quota_reserve(pool->gpu, bytes);
-        if (result != CUDA_SUCCESS)
-            return result;
-    }
-    pool->charged_bytes += bytes;
-    return CUDA_SUCCESS;
-}
-
 struct request {
     CUdeviceptr *pointer;
     size_t size;
-    CUmemoryPool pool;
     CUstream stream;
+    CUmemoryPool pool;
+    bool names_pool;
 };
 
-static CUresult allocate_locked(struct pool *pool, struct request request) {
-    CUresult result = reserve_growth(pool, request.size);
-    if (result != CUDA_SUCCESS)
+static CUresult forward(const struct request *request) {
+    return request->names_pool ? driver.cuMemAllocFromPoolAsync(request->pointer, request->size,
+                                                                request->pool, request->stream)
+                               : driver.cuMemAllocAsync(request->pointer, request->size, request->stream);
+}
+
+/* Calls the driver. False, with the call undone, if the pool grew by more than was foreseen and than fits. */
+static bool attempt(struct pool *pool, const struct request *request, CUresult *result) {
+    *result = forward(request);
+    bool fits = settle(pool);
+    if (*result != CUDA_SUCCESS)
+        return true;
+    if (!fits) {
+        CUstreamCaptureMode mode = capture_relax();
+        driver.cuMemFree_v2(*request->pointer); /* not in stream order, so that the trim can take it */
+        capture_restore(mode);
+        trim(pool);
+        return false;
+    }
+    struct entry block = {.key = *request->pointer, .bytes = request->size, .owner = (uintptr_t)pool};
+    if (!table_find(&blocks, block.key) && table_put(&blocks, block))
+        pool->live_bytes += block.bytes;
+    return true;
+}
+
+/* How much the pool must grow if all its spare room can be used. That includes frees which are still
+ * queued, and which no trim could give back. */
+static uint64_t least_growth_bytes(const struct pool *pool, uint64_t size) {
+    return round_up(less(size, less(pool->cache.charged_bytes, pool->live_bytes)), STEP_BYTES);
+}
+
+static CUresult allocate_within_quota(struct pool *pool, const struct request *request) {
+    CUresult result;
+    bool tried = cache_try(&pool->cache, least_growth_bytes(pool, request->size));
+    if (tried && attempt(pool, request, &result))
         return result;
-    result = driver.cuMemAllocFromPoolAsync(request.pointer, request.size, request.pool, request.stream);
-    uint64_t unforeseen = less(held_bytes(pool), pool->charged_bytes);
-    if (result == CUDA_SUCCESS && unforeseen) {
-        if (quota_try(pool->gpu, unforeseen)) {
-            pool->charged_bytes += unforeseen;
-        } else {
-            /* Its spare room was in pieces. cuMemFree returns the block at once, so the trim can work. */
-            driver.cuMemFree_v2(*request.pointer);
-            driver.cuMemPoolTrimTo(pool->handle, 0);
-            result = quota_refuse(pool->gpu, request.size);
-        }
+    quota_reclaim();
+    /* If the driver would not use the spare room once, it is in pieces or tied to another stream. */
+    uint64_t growth_bytes =
+        tried ? round_up(request->size, STEP_BYTES) : least_growth_bytes(pool, request->size);
+    if (cache_try(&pool->cache, growth_bytes) && attempt(pool, request, &result))
+        return result;
+    return quota_refuse(pool->cache.gpu, request->size);
+}
+
+static CUresult allocate_locked(const struct request *request) {
+    CUdevice device;
+    struct pool *pool = find(request->pool);
+    /* A pool that we have not met is a device's default one, or else one that cannot allocate. */
+    if (!pool && (device = device_with_default(request->pool)) != CU_DEVICE_INVALID &&
+        !(pool = add(request->pool, gpu_of_device(device), CU_MEM_ALLOCATION_TYPE_PINNED)))
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    if (pool && pool->roams && stream_device(request->stream, &device) == CUDA_SUCCESS) {
+        pool->cache.gpu = gpu_of_device(device);
+        pool->roams = false;
     }
-    settle(pool);
-    if (result == CUDA_SUCCESS) {
-        struct entry block = {.key = *request.pointer, .owner = (uintptr_t)pool};
-        if (!table_find(&blocks, block.key) && table_put(&blocks, block))
-            pool->block_count++;
-    }
-    return result;
+    return pool && pool->cache.gpu != NO_GPU ? allocate_within_quota(pool, request) : forward(request);
 }
 
 static CUresult allocate(struct request request) {
+    /* A captured allocation is a node of the graph, and is charged when that is launched. */
+    if (stream_is_capturing(request.stream))
+        return forward(&request);
+    CUdevice device;
+    CUresult result;
+    if (!request.names_pool && ((result = stream_device(request.stream, &device)) != CUDA_SUCCESS ||
+                                (result = driver.cuDeviceGetMemPool(&request.pool, device)) != CUDA_SUCCESS))
+        return result;
     pthread_mutex_lock(&lock);
-    struct pool *pool = find_or_adopt(request.pool);
-    CUresult result =
-        pool ? allocate_locked(pool, request)
-             : driver.cuMemAllocFromPoolAsync(request.pointer, request.size, request.pool, request.stream);
+    result = allocate_locked(&request);
     pthread_mutex_unlock(&lock);
     return result;
 }
 
-/* The pool that cuMemAllocAsync uses: the current one of the stream's device. */
-static CUresult allocate_for_stream(CUdeviceptr *pointer, size_t size, CUstream stream) {
-    struct request request = {.pointer = pointer, .size = size, .stream = stream};
-    CUcontext context;
-    CUdevice device;
-    CUresult result = driver.cuStreamGetCtx(stream, &context);
-    if (result != CUDA_SUCCESS || (result = driver.cuCtxPushCurrent_v2(context)) != CUDA_SUCCESS)
-        return result;
-    result = driver.cuCtxGetDevice(&device);
-    driver.cuCtxPopCurrent_v2(&context);
-    if (result == CUDA_SUCCESS)
-        result = driver.cuDeviceGetMemPool(&request.pool, device);
-    return result == CUDA_SUCCESS ? allocate(request) : result;
-}
-
 CUresult cuMemAllocAsync(CUdeviceptr *pointer, size_t size, CUstream stream) {
     REQUIRE(cuMemAllocAsync);
-    return allocate_for_stream(pointer, size, stream);
+    return allocate((struct request){pointer, size, stream, NULL, false});
 }
 
 CUresult cuMemAllocAsync_ptsz(CUdeviceptr *pointer, size_t size, CUstream stream) {
     REQUIRE(cuMemAllocAsync_ptsz);
-    return allocate_for_stream(pointer, size, own_stream(stream));
+    return allocate((struct request){pointer, size, own_stream(stream), NULL, false});
 }
 
 CUresult cuMemAllocFromPoolAsync(CUdeviceptr *pointer, size_t size, CUmemoryPool pool, CUstream stream) {
     REQUIRE(cuMemAllocFromPoolAsync);
-    return allocate((struct request){pointer, size, pool, stream});
+    return allocate((struct request){pointer, size, stream, pool, true});
 }
 
 CUresult cuMemAllocFromPoolAsync_ptsz(CUdeviceptr *pointer, size_t size, CUmemoryPool pool, CUstream stream) {
     REQUIRE(cuMemAllocFromPoolAsync_ptsz);
-    return allocate((struct request){pointer, size, pool, own_stream(stream)});
+    return allocate((struct request){pointer, size, own_stream(stream), pool, true});
 }
 
 struct entry pool_block_freeing(uint64_t key) {
@@ -224,7 +222,7 @@ CUresult pool_block_freed(CUresult result, struct entry block) {
     struct pool *pool = (struct pool *)block.owner;
     pthread_mutex_lock(&lock);
     if (result == CUDA_SUCCESS) {
-        pool->block_count--;
+        pool->live_bytes -= block.bytes;
         drop_if_gone(pool);
     } else {
         table_put(&blocks, block);
@@ -237,7 +235,8 @@ CUresult cuMemPoolCreate(CUmemoryPool *handle, const CUmemPoolProps *properties)
     REQUIRE(cuMemPoolCreate);
     pthread_mutex_lock(&lock);
     CUresult result = driver.cuMemPoolCreate(handle, properties);
-    if (result == CUDA_SUCCESS && !add(*handle, gpu_of_location(&properties->location))) {
+    if (result == CUDA_SUCCESS &&
+        !add(*handle, gpu_of_location(&properties->location), properties->allocType)) {
         driver.cuMemPoolDestroy(*handle);
         result = CUDA_ERROR_OUT_OF_MEMORY;
     }
@@ -245,10 +244,32 @@ CUresult cuMemPoolCreate(CUmemoryPool *handle, const CUmemPoolProps *properties)
     return result;
 }
 
+/* Every location has default pools of its own, which no call creates. */
+static CUresult look_up(PFN_cuMemGetMemPool_v13000 call, CUmemoryPool *handle, CUmemLocation *location,
+                        CUmemAllocationType type) {
+    pthread_mutex_lock(&lock);
+    CUresult result = call(handle, location, type);
+    if (result == CUDA_SUCCESS && !find(*handle) &&
+        !add(*handle, location ? gpu_of_location(location) : NO_GPU, type))
+        result = CUDA_ERROR_OUT_OF_MEMORY;
+    pthread_mutex_unlock(&lock);
+    return result;
+}
+
+CUresult cuMemGetDefaultMemPool(CUmemoryPool *handle, CUmemLocation *location, CUmemAllocationType type) {
+    REQUIRE(cuMemGetDefaultMemPool);
+    return look_up(driver.cuMemGetDefaultMemPool, handle, location, type);
+}
+
+CUresult cuMemGetMemPool(CUmemoryPool *handle, CUmemLocation *location, CUmemAllocationType type) {
+    REQUIRE(cuMemGetMemPool);
+    return look_up(driver.cuMemGetMemPool, handle, location, type);
+}
+
 CUresult cuMemPoolTrimTo(CUmemoryPool handle, size_t keep_bytes) {
     REQUIRE(cuMemPoolTrimTo);
     CUresult result = driver.cuMemPoolTrimTo(handle, keep_bytes);
-    pools_refresh();
+    pools_refresh(true);
     return result;
 }
 

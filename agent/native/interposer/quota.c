@@ -39,15 +39,19 @@ int gpu_of_device(CUdevice device) {
     return gpu;
 }
 
-int gpu_of_location(const CUmemLocation *location) {
+CUdevice device_of_location(const CUmemLocation *location) {
     switch (location->type) {
     case CU_MEM_LOCATION_TYPE_DEVICE:
-        return gpu_of_device(location->id);
+        return location->id;
     case CU_MEM_LOCATION_TYPE_DEVICE_LOCALITY_DOMAIN:
-        return gpu_of_device(location->localized.deviceId);
+        return location->localized.deviceId;
     default:
-        return NO_GPU;
+        return CU_DEVICE_INVALID;
     }
+}
+
+int gpu_of_location(const CUmemLocation *location) {
+    return gpu_of_device(device_of_location(location));
 }
 
 int current_gpu(void) {
@@ -68,37 +72,76 @@ bool quota_try(int gpu, uint64_t bytes) {
 CUresult quota_reserve(int gpu, uint64_t bytes) {
     if (quota_try(gpu, bytes))
         return CUDA_SUCCESS;
-    if (gpu == FOREIGN_GPU || !process_start())
-        return CUDA_ERROR_NOT_PERMITTED;
-    ledger_reap();
-    pools_trim();
+    quota_reclaim();
     return quota_try(gpu, bytes) ? CUDA_SUCCESS : quota_refuse(gpu, bytes);
 }
 
+void quota_reclaim(void) {
+    if (!process_join())
+        return;
+    ledger_reap();
+    virtual_refresh(true);
+    pools_trim();
+    graphs_trim();
+}
+
 CUresult quota_refuse(int gpu, uint64_t bytes) {
+    if (gpu < 0 || !process_start())
+        return CUDA_ERROR_NOT_PERMITTED;
     process_status->gpus[gpu].refused_bytes = bytes;
     process_status->gpus[gpu].refusals.total++;
     return CUDA_ERROR_OUT_OF_MEMORY;
 }
 
 void quota_charge(int gpu, uint64_t bytes) {
-    if (gpu >= 0) {
+    if (gpu >= 0 && bytes) {
         ledger_charge(gpu, bytes);
         unseen_note(gpu, process_status->gpus[gpu].used_bytes += bytes);
     }
 }
 
 void quota_refund(int gpu, uint64_t bytes) {
-    if (gpu >= 0) {
+    if (gpu >= 0 && bytes) {
         ledger_refund(gpu, bytes);
         unseen_note(gpu, process_status->gpus[gpu].used_bytes -= bytes);
     }
+}
+
+bool cache_try(struct cache *cache, uint64_t bytes) {
+    if (bytes && !quota_try(cache->gpu, bytes))
+        return false;
+    cache->charged_bytes += bytes;
+    return true;
+}
+
+bool cache_settle(struct cache *cache, uint64_t held_bytes) {
+    bool fits = cache_try(cache, less(held_bytes, cache->charged_bytes));
+    if (fits)
+        quota_refund(cache->gpu, cache->charged_bytes - held_bytes);
+    else if (process_start())
+        quota_charge(cache->gpu, held_bytes - cache->charged_bytes);
+    else
+        return false;
+    cache->charged_bytes = held_bytes;
+    return fits;
+}
+
+void memory_refresh(void) {
+    pools_refresh(true);
+    graphs_refresh();
+    virtual_refresh(true);
+}
+
+void memory_refresh_unless_busy(void) {
+    pools_refresh(false);
+    virtual_refresh(false);
 }
 
 /* Tables are dropped, not freed: another thread may have been changing them at the fork. */
 void memory_forget_after_fork(void) {
     blocks_forget();
     pools_forget();
+    graphs_forget();
     contexts_forget();
     virtual_forget();
 }

@@ -12,7 +12,7 @@ struct sizes {
 static struct sizes tenants_view(int gpu, struct sizes card) {
     if (gpu < 0)
         return (struct sizes){0};
-    pools_refresh();
+    memory_refresh();
     ledger_reap();
     uint64_t quota_bytes = process_limits.gpus[gpu].quota_bytes;
     uint64_t total_bytes = quota_bytes < card.total_bytes ? quota_bytes : card.total_bytes;
