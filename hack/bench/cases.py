@@ -1,0 +1,136 @@
+"""What is measured. Shares are read from the simulated GPU's ledger."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from fairslice.core.shares import Share, divide
+from fairslice.core.units import MS, SECOND
+from hack.bench.systems import Bench, Claim, Fairslice, System
+from hack.standalone import Program
+
+WARM_UP_S = 1.5
+STARTS = 400
+LAUNCH_BOUND = "kernel_us=100 gap_us=250"
+
+Figures = dict[str, float]
+Load = tuple[Claim, str, int]  # with the program's shape and the number of processes
+
+
+def _received(bench: Bench, system: System, loads: Sequence[Load]) -> tuple[list[float], Figures]:
+    groups = [[program.pid for program in bench.start(system, *load)] for load in loads]
+    time.sleep(WARM_UP_S)
+    before_ns = _arbiter_cpu_ns(bench)
+    received = bench.node.measure(bench.seconds, groups)
+    cpu = (_arbiter_cpu_ns(bench) - before_ns) / SECOND / bench.seconds
+    return received, {"busy_%": 100 * sum(received)} | (
+        {"arbiter_cpu_%": 100 * cpu} if _is_ours(system) else {}
+    )
+
+
+def shares(loads: Sequence[Load], bench: Bench, system: System) -> Figures:
+    """The error is the worst tenant's distance from its due part of the busy time achieved."""
+    received, figures = _received(bench, system, loads)
+    claims = {place: Share.of_time(claim.share, claim.limit) for place, (claim, _, _) in enumerate(loads)}
+    due = divide(claims, capacity=sum(received))
+    return {"error_points": 100 * max(abs(received[place] - due[place]) for place in due)} | figures
+
+
+def throughput(loads: Sequence[Load], bench: Bench, system: System) -> Figures:
+    return _received(bench, system, loads)[1]
+
+
+def latency(trainers: int, bench: Bench, system: System) -> Figures:
+    """5 ms requests at 15% load. Each run has the same arrivals."""
+    for _ in range(trainers):
+        bench.start(system, Claim(0.3), "kernel_us=1000")
+    shape = f"seed=1 kernel_us=500 depth=10 per_second=30 seconds={3 * bench.seconds}"
+    (server,) = bench.start(system, Claim(0.3, latency_sensitive=True), shape)
+    time.sleep(WARM_UP_S)
+    server.tell()
+    percentiles = statistics.quantiles(server.hear(), n=100)
+    return {"p95_ms": percentiles[94] / MS, "p99_ms": percentiles[98] / MS}
+
+
+def call_costs(bench: Bench, system: System) -> Figures:
+    environment = system.environment(Claim(0.3)) | {
+        "LD_LIBRARY_PATH": str(bench.null_driver.parent),
+        "CUDA_VISIBLE_DEVICES": bench.node.machine.uuids[0],
+    }
+    with Program([str(bench.calls)], environment) as program:
+        return {f"{name}_ns": value for name, value in program.hear().items()}
+
+
+def start_up(bench: Bench, system: System) -> Figures:
+    environment, times_ns = system.environment(Claim(0.3)), []
+    for _ in range(STARTS):
+        began_ns = time.monotonic_ns()
+        os.waitpid(os.posix_spawnp("true", ["true"], environment), 0)
+        times_ns.append(time.monotonic_ns() - began_ns)
+    return {"median_ms": statistics.median(times_ns) / MS}
+
+
+def idle_arbiter(bench: Bench, system: System) -> Figures:
+    """Two tenants with contexts and no work, and no scrapes."""
+    if not _is_ours(system):
+        return {}
+    for _ in range(2):
+        bench.start(system, Claim(0.3), "per_second=1")
+    time.sleep(5)  # while the agent settles their memory with NVML
+    before = _arbiter_stat(bench)[2]
+    time.sleep(bench.seconds)
+    return {"wake_ups": _arbiter_stat(bench)[2] - before}
+
+
+def _is_ours(system: System) -> bool:
+    return isinstance(system, Fairslice)
+
+
+def _arbiter_stat(bench: Bench) -> list[int]:
+    """Nanoseconds run, nanoseconds queued, and times scheduled."""
+    return list(map(int, Path(f"/proc/{bench.node.arbiter_pid()}/schedstat").read_text().split()))
+
+
+def _arbiter_cpu_ns(bench: Bench) -> int:
+    return _arbiter_stat(bench)[0]
+
+
+def _one_two_four(*shapes: str) -> Callable[[Bench, System], Figures]:
+    return partial(
+        shares, [(Claim(share), shape, 1) for share, shape in zip((0.1, 0.2, 0.4), shapes, strict=True)]
+    )
+
+
+CASES: dict[str, Callable[[Bench, System], Figures]] = {
+    "1:2:4, kernels of 50 ms, 1 ms, 100 us": _one_two_four(
+        "kernel_us=50000", "kernel_us=1000", "kernel_us=100"
+    ),
+    "1:2:4, kernels of 100 us, 1 ms, 50 ms": _one_two_four(
+        "kernel_us=100", "kernel_us=1000", "kernel_us=50000"
+    ),
+    "1:2:4, kernels of 1 ms, 300 us, 100 us": _one_two_four(
+        "kernel_us=1000", "kernel_us=300", "kernel_us=100"
+    ),
+    "1:2:4, graphs of 50, 20, 5 kernels": _one_two_four(*(f"kernel_us=100 graph={n}" for n in (50, 20, 5))),
+    "1:2:4, a sync after each kernel of 50, 5, 1 ms": _one_two_four(
+        *(f"kernel_us={us} depth=1" for us in (50000, 5000, 1000))
+    ),
+    "1:2:4, one kernel that varies from 0.1 to 9.9 ms": _one_two_four(*["kernel_us=5000 spread=0.98"] * 3),
+    "1:1, one process against eight": partial(
+        shares, [(Claim(0.3), "kernel_us=1000", 1), (Claim(0.3), "kernel_us=1000", 8)]
+    ),
+    "alone": partial(throughput, [(Claim(0.1), "kernel_us=100", 1)]),
+    "alone, with a limit of 0.3": partial(throughput, [(Claim(0.1, limit=0.3), "kernel_us=1000", 1)]),
+    "two launch-bound": partial(throughput, [(Claim(0.5), LAUNCH_BOUND, 1)] * 2),
+    "launch-bound beside saturating": partial(
+        throughput, [(Claim(0.5), LAUNCH_BOUND, 1), (Claim(0.5), "kernel_us=1000", 1)]
+    ),
+    "requests, alone": partial(latency, 0),
+    "requests, beside two trainers": partial(latency, 2),
+    "calls, over a driver that does nothing": call_costs,
+    "start of a program that never uses CUDA": start_up,
+    "idle arbiter": idle_arbiter,
+}

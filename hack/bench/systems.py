@@ -1,0 +1,95 @@
+"""The ways of running a tenant that are compared."""
+
+import itertools
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import hatch_build
+from hack.standalone import Node, Program
+
+QUOTA_MIB = 3072
+
+
+@dataclass(frozen=True)
+class Claim:
+    share: float
+    limit: float = 1
+    latency_sensitive: bool = False
+
+
+class System(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def environment(self, claim: Claim) -> dict[str, str]:
+        """Admits a tenant. Every process with this environment belongs to it."""
+
+
+@dataclass
+class Bare:
+    name: str = "bare"
+
+    def environment(self, claim: Claim) -> dict[str, str]:
+        return {}
+
+
+@dataclass
+class Fairslice:
+    node: Node
+    name: str = "fairslice"
+
+    def environment(self, claim: Claim) -> dict[str, str]:
+        flags = f"--memory {QUOTA_MIB}Mi --time-share {claim.share} --time-limit {claim.limit}"
+        flags += " --latency-sensitive" * claim.latency_sensitive
+        holder = self.node.tenant(flags, "sh", "-c", 'echo "\\"$LD_PRELOAD\\""; exec cat')
+        return {"LD_PRELOAD": holder.hear()}
+
+
+class Peer:
+    """Any other interposer. Its settings may use {share_percent}, {limit_percent}, {memory_mib}, {tenant}."""
+
+    def __init__(self, library: Path, settings: Mapping[str, str]) -> None:
+        self.name = library.name
+        self._library, self._settings = library.resolve(), settings
+        self._serials = itertools.count()
+
+    def environment(self, claim: Claim) -> dict[str, str]:
+        facts = {
+            "share_percent": round(claim.share * 100),
+            "limit_percent": round(claim.limit * 100),
+            "memory_mib": QUOTA_MIB,
+            "tenant": next(self._serials),
+        }
+        settings = {name: value.format(**facts) for name, value in self._settings.items()}
+        return settings | {"LD_PRELOAD": str(self._library)}
+
+
+class Bench:
+    """A node, and the benchmark's own programs built for it."""
+
+    def __init__(self, node: Node, folder: Path, seconds: float) -> None:
+        self.node, self.seconds = node, seconds
+        self.load, self.calls, self.null_driver = folder / "load", folder / "calls", folder / "libcuda.so.1"
+        driver = str(node.machine.library_dir / "libcuda.so.1")
+        _build("load.c", self.load, driver, "-lm")
+        _build("calls.c", self.calls, driver)
+        _build("null_driver.c", self.null_driver, "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1")
+        self._seeds = itertools.count()
+
+    def start(self, system: System, claim: Claim, shape: str, processes: int = 1) -> list[Program]:
+        environment = system.environment(claim)
+        command = [str(self.load), *shape.split()]
+        programs = [
+            self.node.bare(*command, f"seed={next(self._seeds)}", **environment) for _ in range(processes)
+        ]
+        for program in programs:
+            program.hear()
+        return programs
+
+
+def _build(source: str, output: Path, *flags: str) -> None:
+    command = [*hatch_build.compiler(), "-O2", "-D_GNU_SOURCE", *hatch_build.nvidia_includes()]
+    subprocess.run([*command, Path(__file__).with_name(source), *flags, "-o", output], check=True)
