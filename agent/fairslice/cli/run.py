@@ -62,13 +62,31 @@ def command(
         gpu_indexes=_parse_indexes(gpu),
         pid=os.getpid(),
     )
-    _become(words, _admit(state_dir, request))
+    _become(words, _admit_from_child(state_dir, request))
 
 
 def _parse_indexes(text: str | None) -> list[int]:
     if text is not None and not re.fullmatch(r" *[0-9]{1,4} *(, *[0-9]{1,4} *)*", text):
         raise InputError(f"--gpu is {quoted(text)}: write an index as nvidia-smi shows it, like 0 or 0,1")
     return list(map(int, text.split(","))) if text else []
+
+
+def _admit_from_child(state_dir: Path, request: pb.AdmitRequest) -> pb.AdmitResponse:
+    """gRPC's threads outlive its channels, and one that starts during an exec prints an error."""
+    reader_fd, writer_fd = os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            answer, status = _admit(state_dir, request).SerializeToString(), 0
+        except BaseException as error:
+            answer, status = str(error).encode(errors="replace"), 2
+        os.write(writer_fd, answer)
+        os._exit(status)
+    os.close(writer_fd)
+    with os.fdopen(reader_fd, "rb") as reader:
+        answer = reader.read()
+    if os.waitpid(child, 0)[1] != 0:
+        raise InputError(answer.decode())
+    return pb.AdmitResponse.FromString(answer)
 
 
 def _admit(state_dir: Path, request: pb.AdmitRequest) -> pb.AdmitResponse:
