@@ -25,15 +25,16 @@ from fairslice.core.units import MS
 CREDIT_NS = 5 * MS
 # The same for a latency-sensitive tenant, whose work comes in bursts.
 LATENCY_CREDIT_NS = 250 * MS
-# GPU time under its limit that a tenant may make up after waiting behind others. Without it, a
-# neighbour's long kernels would hold a capped tenant well below its cap.
+# GPU time that a tenant may make up after waiting behind others. Without it, a neighbour's long kernels
+# would hold a capped tenant well below its cap, and one that often pauses well below its guarantee.
 WAITING_CREDIT_NS = 250 * MS
+PAUSE_NS = 20 * MS
 # Among the due, one that can host guests goes first, as that costs the others little. The bound keeps
 # it from starving them.
 HOST_HEAD_START_NS = 100 * MS
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Claim:
     share: Share
     gpus: frozenset[str]
@@ -92,9 +93,17 @@ class FairQueue:
                 self.spare_clocks_ns[gpu] = max(self.spare_clocks_ns[gpu], claim.spare_ns)
         claim.allowed_ns = max(claim.allowed_ns, now_ns - WAITING_CREDIT_NS / claim.share.limit)
 
-    def return_from_idle(self, claim: Claim, now_ns: int) -> None:
+    def return_from_idle(self, claim: Claim, idle_ns: int, now_ns: int) -> None:
+        """Idle time earns nothing. A short pause costs nothing either: what it was owed before, it keeps."""
+        share, kept_due_ns, kept_allowed_ns = claim.share, claim.due_ns + idle_ns, claim.allowed_ns + idle_ns
         self.bound_credit(claim, now_ns)
-        claim.allowed_ns = max(claim.allowed_ns, now_ns - CREDIT_NS / claim.share.limit)
+        claim.allowed_ns = max(claim.allowed_ns, now_ns - CREDIT_NS / share.limit)
+        if idle_ns < PAUSE_NS:
+            claim.allowed_ns = min(claim.allowed_ns, kept_allowed_ns)
+            if share.guarantee > 0:
+                claim.due_ns = min(
+                    claim.due_ns, max(kept_due_ns, now_ns - WAITING_CREDIT_NS / share.guarantee)
+                )
 
     def bound_credit(self, claim: Claim, now_ns: int) -> None:
         share = claim.share

@@ -5,8 +5,10 @@ from fairslice.core.members import Drain, Member, Process, Role
 from fairslice.core.units import MS, SECOND, US
 
 DEFAULT_WINDOW_NS = 2 * MS
-# The window of each of many processes, and of everyone beside a latency-sensitive tenant.
+# Processes split their tenant's window, down to this.
 NARROW_WINDOW_NS = 500 * US
+# Beside a latency-sensitive tenant, whose requests wait for whatever is queued.
+HURRIED_WINDOW_NS = 250 * US
 # Even a tenant that is alone is paced: what it has queued is what a newcomer must wait for.
 FREE_WINDOW_NS = 20 * MS
 IDLE_NS = 1 * MS
@@ -46,7 +48,7 @@ class Gates:
         for process in active:
             if changed or process.gate is not Gate.TURN:
                 window_ns = (
-                    NARROW_WINDOW_NS if hurried else max(NARROW_WINDOW_NS, self._window_ns // len(active))
+                    HURRIED_WINDOW_NS if hurried else max(NARROW_WINDOW_NS, self._window_ns // len(active))
                 )
                 self._order(process, Gate.TURN, window_ns, _idle_ns(member), shared)
 

@@ -36,14 +36,14 @@ class Drain:
     stuck: list[Process] = field(default_factory=list)  # ranks that seem to wait for a peer
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Member(Claim):
     processes: dict[Peer, Process] = field(default_factory=dict)
     wants: bool = False
     busy: bool = False
     role: Role = Role.OUT
     drain: Drain | None = None  # while LEAVING
-    drained_ns: int | None = None
+    idle_since_ns: int = -(2**62)
     straggling_since_ns: int = 0
 
     density: Density = field(default_factory=Density)

@@ -21,11 +21,10 @@ from fairslice.core.units import MS, SECOND
 QUANTUM_NS = 10 * MS
 # A tenant that arrives due waits no longer than this into the holder's quantum.
 SHORT_QUANTUM_NS = 2 * MS
+FRESH_NS = 5 * MS
 # A tenant whose work is still on the GPU this long after its drain fell overdue gets the next turn:
 # its kernel may be waiting for one that is stuck behind its own gates.
 STRAGGLER_NS = 100 * MS
-# A tenant that comes back this soon after being drained was never idle: it syncs between launches.
-RETURN_NS = 5 * MS
 # Processes stop waiting for an arbiter that is silent for this long, so such a gap is nobody's turn.
 ABSENCE_NS = 1 * SECOND
 
@@ -126,7 +125,7 @@ class Turns:
         active = [member for member in self._contenders if member.active]
         if self.wake_ns is not None and min(elapsed_ns, now_ns - self.wake_ns) > ABSENCE_NS:
             for member in active:
-                self._queue.return_from_idle(member, now_ns)
+                self._queue.return_from_idle(member, elapsed_ns, now_ns)
             return
         payers = [member for member in active if member.busy and not member.pays_for_work]
         for member in active:
@@ -174,17 +173,16 @@ class Turns:
         member.busy = any(process.busy for process in member.processes.values())
         if member.busy and not was_busy:
             member.straggling_since_ns = now_ns
-        if was_busy and not member.busy and member.role is Role.LEAVING:
-            member.drained_ns = now_ns
+        if was_active and not member.active:
+            member.idle_since_ns = now_ns
         if member.active and not was_active:
             self._arrive(member)
 
     def _arrive(self, member: Member) -> None:
         now_ns = self._now_ns
-        if member.drained_ns is None or now_ns - member.drained_ns >= RETURN_NS:
-            self._queue.return_from_idle(member, now_ns)
-            if member.is_due(now_ns):
-                self._review_ns = min(self._review_ns, self._reviewed_ns + SHORT_QUANTUM_NS)
+        self._queue.return_from_idle(member, now_ns - member.idle_since_ns, now_ns)
+        if member.is_due(now_ns):
+            self._review_ns = min(self._review_ns, self._reviewed_ns + SHORT_QUANTUM_NS)
         if all(party[0].gpus.isdisjoint(member.gpus) for party in self._parties):
             self._review_ns = now_ns
 
@@ -215,7 +213,7 @@ class Turns:
             if member.drain:
                 if self._gates.is_drained(member, member.drain):
                     member.role, member.drain, member.straggling_since_ns = Role.OUT, None, now_ns
-                    self._review_ns = now_ns  # the choice made when it began to drain may be stale
+                    self._begin_quantum_after_drain()
                 self._update(member)
         seated = [member for party in self._parties for member in party]
         if now_ns >= self._review_ns or not seated or not all(member.active for member in seated):
@@ -226,6 +224,13 @@ class Turns:
             if member.share.latency_sensitive:
                 self._gates.set_permits(member, member.is_due(now_ns) and not member.is_capped(now_ns))
         self.wake_ns = self._next_wake_ns()
+
+    def _begin_quantum_after_drain(self) -> None:
+        """The GPU is idle until the next gate opens, so a choice that is still fresh is not made again."""
+        if self._now_ns - self._reviewed_ns > FRESH_NS:
+            self._review_ns = self._now_ns
+        elif self._review_ns == self._reviewed_ns + QUANTUM_NS:  # no arrival has cut it short
+            self._reviewed_ns, self._review_ns = self._now_ns, self._now_ns + QUANTUM_NS
 
     def _review(self) -> None:
         self._settle()

@@ -11,7 +11,7 @@ from fairslice.sim.gpu.hardware import Meeting
 
 # Short kernels that follow one another without a pause are modelled as one of this length. It is below
 # the narrowest window, so the queue cannot tell, and the model runs much faster.
-BATCH_NS = 250 * US
+BATCH_NS = 200 * US
 
 
 @dataclass(frozen=True, slots=True)
