@@ -51,6 +51,7 @@ class LazyGroup(click.Group):
     summaries={
         "agent": "Run the node agent.",
         "demo": "Watch GPU sharing on a simulated GPU.",
+        "doctor": "Check that fairslice works on this machine's GPU.",
         "run": "Run a command as a tenant of a standalone agent.",
         "simulate": "Try a policy on a model before it is live.",
     },

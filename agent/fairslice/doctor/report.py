@@ -1,0 +1,91 @@
+"""What the doctor found, and the forms in which it is told."""
+
+import dataclasses
+import enum
+import json
+import textwrap
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+SIMULATED_WARNING = "THE GPU IS SIMULATED. Nothing below says anything about real hardware."
+
+
+class Verdict(enum.StrEnum):
+    PASS = "pass"
+    FAIL = "fail"
+    NOTE = "note"  # a fact that is neither right nor wrong
+    SKIP = "skip"
+
+    @classmethod
+    def of(cls, holds: bool) -> Self:
+        return cls("pass" if holds else "fail")
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    verdict: Verdict
+    summary: str
+    figures: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Report:
+    simulated: bool
+    model: str
+    driver_version: str
+    system: str
+    fairslice_version: str
+    started: str
+    measurement_s: float
+    other_processes: int
+    finished: bool = False
+    findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def failed(self) -> bool:
+        return any(finding.verdict is Verdict.FAIL for finding in self.findings)
+
+
+def heading(report: Report) -> str:
+    lines = [SIMULATED_WARNING] if report.simulated else []
+    lines.append(
+        f"{report.model}, driver {report.driver_version}, {report.system}, "
+        f"fairslice {report.fairslice_version}, {report.started}"
+    )
+    if report.other_processes:
+        lines.append(f"The card is not idle ({report.other_processes} on it already): timings may be wrong.")
+    return "\n\n".join(lines)
+
+
+def line(finding: Finding) -> str:
+    label = f"{finding.verdict.upper():<6}{finding.name:<22}"
+    return textwrap.fill(finding.summary, 110, initial_indent=label, subsequent_indent=" " * len(label))
+
+
+def conclusion(report: Report) -> str:
+    verdicts = [finding.verdict for finding in report.findings]
+    passed, failed, skipped = map(verdicts.count, (Verdict.PASS, Verdict.FAIL, Verdict.SKIP))
+    where = "the simulated GPU" if report.simulated else report.model
+    rest = "" if report.finished else " The examination did not finish."
+    return f"On {where}: {passed} passed, {failed} failed, {skipped} skipped.{rest}"
+
+
+def as_json(report: Report) -> str:
+    return json.dumps({"version": 1} | dataclasses.asdict(report), indent=2)
+
+
+def as_markdown(report: Report) -> str:
+    parts = ["# fairslice doctor --gpu", heading(report), conclusion(report)]
+    for finding in report.findings:
+        parts += [f"## {finding.name}: {finding.verdict}", finding.summary]
+        if finding.figures:
+            rows = [f"| {name} | {_cell(value)} |" for name, value in finding.figures.items()]
+            parts.append("\n".join(["| Figure | Value |", "|---|---|", *rows]))
+    return "\n\n".join(parts) + "\n"
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{name} {_cell(each)}" for name, each in value.items())
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
