@@ -1,5 +1,7 @@
 """Contexts cost memory, and take their blocks with them."""
 
+import random
+
 import pytest
 from cuda.bindings import driver as cu
 
@@ -31,6 +33,19 @@ def test_a_context_takes_its_own_blocks_with_it_but_not_pools_or_virtual_memory(
     spin(MS)
     ok(cu.cuCtxDestroy(context))
     assert accounted_mib(machine) == 2 + 2 * 64
+
+
+@in_tenant
+def test_blocks_old_and_new_are_each_refunded_by_their_free_or_by_their_context(machine):
+    open_context()
+    context = ok(cu.cuCtxCreate(None, 0, 0))
+    blocks = [ok(cu.cuMemAlloc(2 * MIB)) for _ in range(700)]
+    random.Random(0).shuffle(blocks)
+    for block in blocks[:400]:
+        ok(cu.cuMemFree(block))
+    assert accounted_mib(machine) == 300 + 600
+    ok(cu.cuCtxDestroy(context))
+    assert accounted_mib(machine) == 0
 
 
 @in_tenant

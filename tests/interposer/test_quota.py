@@ -37,6 +37,7 @@ def test_a_greedy_tenant_stops_at_its_quota_and_its_neighbour_gets_all_of_its_ow
         assert host.machine.snapshot(gpu).process(process.pid).memory_bytes == quota_gib * GIB
 
 
+@pytest.mark.slow
 def test_every_quota_can_be_filled_on_a_fully_booked_card(make_node, admit):
     node = make_node(Card(16 * GIB, reserved_bytes=450 * MIB))
     node.start_agent()
@@ -158,6 +159,7 @@ def test_a_card_that_the_tenant_was_not_given_is_refused(tenant):
     assert tenant.run(try_every_way_in, CUDA_VISIBLE_DEVICES="1") == ({"NOT_PERMITTED"}, 0)
 
 
+@pytest.mark.slow
 def test_a_missing_or_damaged_limits_file_refuses_the_gpu(make_node, admit):
     node = make_node()
     node.start_agent()
@@ -179,6 +181,7 @@ def fill_afresh(machine):
     return fill()
 
 
+@pytest.mark.slow
 def test_quotas_hold_with_the_agent_frozen_and_with_it_gone(make_node, admit):
     node = make_node()
     node.start_agent()

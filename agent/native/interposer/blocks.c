@@ -1,8 +1,12 @@
-/* Plain, pitched and managed memory, and the table of everything that dies with its context. */
+/* Plain, pitched and managed memory, and the table of all blocks. */
 #include "memory.h"
 
+/* Most blocks are freed soon. They never leave a table that is small enough to stay in the processor's
+ * cache, so their cost does not grow with the number that live long. */
+#define MAX_YOUNG_BLOCKS 256
+
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct table blocks; /* owner: the context */
+static struct table young, old; /* owner: the context, with which the block ends; or its pool */
 
 static void refund(const struct entry *block) {
     quota_refund(block->gpu, block->bytes);
@@ -10,14 +14,26 @@ static void refund(const struct entry *block) {
         virtual_array_ended(block->key);
 }
 
-static void remember(struct entry block) {
+static void put(struct table *table, const struct entry *block) {
     struct entry stale;
-    pthread_mutex_lock(&lock);
     /* The driver reuses only what was freed, so a twin was freed by a call that we did not see. */
-    if (table_take(&blocks, block.key, &stale))
+    if (table_take(table, block->key, &stale))
         refund(&stale);
     /* If the host is too short of memory to note the block, it stays charged: the safe error. */
-    table_put(&blocks, block);
+    table_put(table, *block);
+}
+
+static bool promote(const struct entry *block, void *unused) {
+    (void)unused;
+    put(&old, block);
+    return true;
+}
+
+void block_remember(struct entry block) {
+    pthread_mutex_lock(&lock);
+    if (young.count == MAX_YOUNG_BLOCKS)
+        table_sweep(&young, promote, NULL);
+    put(&young, &block);
     pthread_mutex_unlock(&lock);
 }
 
@@ -27,7 +43,7 @@ CUresult block_made(CUresult result, uint64_t key, int gpu, uint64_t bytes) {
         quota_refund(gpu, bytes);
     } else {
         driver.cuCtxGetCurrent(&context);
-        remember((struct entry){.key = key, .bytes = bytes, .owner = (uintptr_t)context, .gpu = gpu});
+        block_remember((struct entry){.key = key, .bytes = bytes, .owner = (uintptr_t)context, .gpu = gpu});
     }
     return result;
 }
@@ -35,16 +51,21 @@ CUresult block_made(CUresult result, uint64_t key, int gpu, uint64_t bytes) {
 struct entry block_freeing(uint64_t key) {
     struct entry block = {0};
     pthread_mutex_lock(&lock);
-    table_take(&blocks, key, &block);
+    if (!table_take(&young, key, &block))
+        table_take(&old, key, &block);
     pthread_mutex_unlock(&lock);
     return block;
 }
 
 CUresult block_freed(CUresult result, struct entry block) {
-    if (block.key && result == CUDA_SUCCESS)
+    if (!block.key)
+        return result;
+    if (result != CUDA_SUCCESS)
+        block_remember(block);
+    else if (block.gpu == IN_POOL)
+        pool_block_freed(&block);
+    else
         refund(&block);
-    else if (block.key)
-        remember(block);
     return result;
 }
 
@@ -64,13 +85,14 @@ static bool refund_if_ended(const struct entry *block, void *argument) {
 
 void blocks_sweep(int gpu, bool (*ended)(CUcontext, void *), void *argument) {
     pthread_mutex_lock(&lock);
-    table_sweep(&blocks, refund_if_ended, &(struct sweep){gpu, ended, argument});
+    table_sweep(&young, promote, NULL);
+    table_sweep(&old, refund_if_ended, &(struct sweep){gpu, ended, argument});
     pthread_mutex_unlock(&lock);
 }
 
 void blocks_forget(void) {
     lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
-    blocks = (struct table){0};
+    young = old = (struct table){0};
 }
 
 CUresult cuMemAlloc_v2(CUdeviceptr *pointer, size_t size) {
@@ -116,25 +138,20 @@ CUresult cuMemAllocPitch_v2(CUdeviceptr *pointer, size_t *pitch, size_t width, s
     return block_made(result, *pointer, gpu, bytes);
 }
 
-/* Both ways to free accept both kinds of pointer. */
-#define FREE(pointer, call)                                                                                  \
-    struct entry block = block_freeing(pointer);                                                             \
-    if (block.key)                                                                                           \
-        return block_freed(call, block);                                                                     \
-    block = pool_block_freeing(pointer);                                                                     \
-    return pool_block_freed(call, block)
-
 CUresult cuMemFree_v2(CUdeviceptr pointer) {
     REQUIRE(cuMemFree_v2);
-    FREE(pointer, driver.cuMemFree_v2(pointer));
+    struct entry block = block_freeing(pointer);
+    return block_freed(driver.cuMemFree_v2(pointer), block);
 }
 
 CUresult cuMemFreeAsync(CUdeviceptr pointer, CUstream stream) {
     REQUIRE(cuMemFreeAsync);
-    FREE(pointer, driver.cuMemFreeAsync(pointer, stream));
+    struct entry block = block_freeing(pointer);
+    return block_freed(driver.cuMemFreeAsync(pointer, stream), block);
 }
 
 CUresult cuMemFreeAsync_ptsz(CUdeviceptr pointer, CUstream stream) {
     REQUIRE(cuMemFreeAsync_ptsz);
-    FREE(pointer, driver.cuMemFreeAsync_ptsz(pointer, stream));
+    struct entry block = block_freeing(pointer);
+    return block_freed(driver.cuMemFreeAsync_ptsz(pointer, stream), block);
 }

@@ -83,6 +83,9 @@ static void reap_locked(void) {
             ledger->bytes[gpu][slot] = 0;
         ledger->taken[slot] = false;
     }
+    /* Every allocation sums the slots, and should not go on paying for a crowd that has left. */
+    while (slot_count() > 0 && !ledger->taken[slot_count() - 1])
+        ledger->slot_count = slot_count() - 1;
 }
 
 static struct ledger *attach(int id, uint64_t inode, bool fresh) {

@@ -16,6 +16,7 @@
 
 #define FOREIGN_GPU (-1) /* a card that the tenant was not given: its quota there is zero */
 #define NO_GPU (-2)      /* host memory, or arguments that the driver will refuse by itself */
+#define IN_POOL (-3)     /* a block that costs nothing by itself, since its pool is charged */
 #define MAX_DEVICES 64
 
 int gpu_by_uuid(const char *uuid);
@@ -62,8 +63,9 @@ void memory_refresh(void);
 void memory_refresh_unless_busy(void);
 void memory_forget_after_fork(void);
 
-/* blocks.c: memory that belongs to a context. Pointers and array handles share one table. */
+/* blocks.c. Pointers of every kind and array handles share one table: any free accepts any pointer. */
 
+void block_remember(struct entry block);
 /* Completes an allocation for which `bytes` were reserved. */
 CUresult block_made(CUresult result, uint64_t key, int gpu, uint64_t bytes);
 /* Brackets a call that frees. The key is 0 if the block is not one of ours. */
@@ -75,9 +77,7 @@ void blocks_forget(void);
 
 /* pools.c */
 
-/* Brackets a call that frees a pointer which may be a pool's. */
-struct entry pool_block_freeing(uint64_t key);
-CUresult pool_block_freed(CUresult result, struct entry block);
+void pool_block_freed(const struct entry *block);
 void pools_refresh(bool patient);
 void pools_trim(void);
 void pools_forget(void);

@@ -18,7 +18,6 @@ struct pool {
 /* Recursive: an allocation that does not fit trims the pools. */
 static pthread_mutex_t lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static struct pool *pools;
-static struct table blocks; /* owner: the struct pool */
 
 static struct pool *find(CUmemoryPool handle) {
     struct pool *pool = pools;
@@ -103,7 +102,6 @@ void pools_trim(void) {
 void pools_forget(void) {
     lock = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
     pools = NULL;
-    blocks = (struct table){0};
 }
 
 struct request {
@@ -133,9 +131,10 @@ static bool attempt(struct pool *pool, const struct request *request, CUresult *
         trim(pool);
         return false;
     }
-    struct entry block = {.key = *request->pointer, .bytes = request->size, .owner = (uintptr_t)pool};
-    if (!table_find(&blocks, block.key) && table_put(&blocks, block))
-        pool->live_bytes += block.bytes;
+    if (request->size) {
+        pool->live_bytes += request->size;
+        block_remember((struct entry){*request->pointer, request->size, (uintptr_t)pool, IN_POOL});
+    }
     return true;
 }
 
@@ -208,27 +207,12 @@ CUresult cuMemAllocFromPoolAsync_ptsz(CUdeviceptr *pointer, size_t size, CUmemor
     return allocate((struct request){pointer, size, own_stream(stream), pool, true});
 }
 
-struct entry pool_block_freeing(uint64_t key) {
-    struct entry block = {0};
+void pool_block_freed(const struct entry *block) {
+    struct pool *pool = (struct pool *)block->owner;
     pthread_mutex_lock(&lock);
-    table_take(&blocks, key, &block);
+    pool->live_bytes -= block->bytes;
+    drop_if_gone(pool);
     pthread_mutex_unlock(&lock);
-    return block;
-}
-
-CUresult pool_block_freed(CUresult result, struct entry block) {
-    if (!block.key)
-        return result;
-    struct pool *pool = (struct pool *)block.owner;
-    pthread_mutex_lock(&lock);
-    if (result == CUDA_SUCCESS) {
-        pool->live_bytes -= block.bytes;
-        drop_if_gone(pool);
-    } else {
-        table_put(&blocks, block);
-    }
-    pthread_mutex_unlock(&lock);
-    return result;
 }
 
 CUresult cuMemPoolCreate(CUmemoryPool *handle, const CUmemPoolProps *properties) {
