@@ -1,6 +1,7 @@
 """Every way to take memory, judged by the ledger."""
 
 import ctypes
+import os
 import time
 
 from cuda.bindings import driver as cu
@@ -13,6 +14,7 @@ from tests.simgpu.client import (
     allocate,
     error,
     held_mib,
+    kernel,
     ok,
     open_context,
     record,
@@ -251,3 +253,49 @@ def test_a_larger_stack_is_paid_for_every_thread_that_the_card_can_hold(machine)
         assert held_mib(machine) == expected_mib
     ok(cu.cuDevicePrimaryCtxReset(0))
     assert machine.snapshot().used_bytes == 0
+
+
+@in_child
+def test_shared_memory_lives_until_its_last_descriptor_and_import_are_gone(machine):
+    open_context()
+    kind = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+    private = ok(create_shareable(0))
+    assert error(cu.cuMemExportToShareableHandle(private, kind, 0)) == "INVALID_VALUE"
+    ok(cu.cuMemRelease(private))
+    descriptor = ok(cu.cuMemExportToShareableHandle(handle := ok(create_shareable(kind)), kind, 0))
+    ok(cu.cuMemRelease(handle))
+    imported = ok(cu.cuMemImportFromShareableHandle(descriptor, kind))
+    os.close(descriptor)
+    ok(cu.cuMemGetInfo())
+    assert held_mib(machine) == 64
+    ok(cu.cuMemRelease(imported))
+    assert held_mib(machine) == 0
+
+
+def create_shareable(kind):
+    properties = cu.CUmemAllocationProp()
+    properties.type, properties.location.type = PINNED, Location.CU_MEM_LOCATION_TYPE_DEVICE
+    properties.requestedHandleTypes = cu.CUmemAllocationHandleType(kind)
+    return cu.cuMemCreate(64 * MIB, properties, 0)
+
+
+@in_child
+def test_a_graph_built_node_by_node_runs_its_kernels_and_reuses_the_addresses_that_it_frees(machine):
+    open_context()
+    graph, last, addresses = ok(cu.cuGraphCreate(0)), [], set()
+    allocation, launch = cu.CUDA_MEM_ALLOC_NODE_PARAMS(), cu.CUDA_KERNEL_NODE_PARAMS()
+    allocation.poolProps.allocType, allocation.bytesize = PINNED, 64 * MIB
+    allocation.poolProps.location.type = Location.CU_MEM_LOCATION_TYPE_DEVICE
+    launch.func, launch.kernelParams = kernel(b"spin"), ((MS,), (ctypes.c_uint64,))
+    for _ in range(3):
+        last = [ok(cu.cuGraphAddMemAllocNode(graph, last, len(last), allocation))]
+        last = [ok(cu.cuGraphAddKernelNode(graph, last, 1, launch))]
+        last = [ok(cu.cuGraphAddMemFreeNode(graph, last, 1, allocation.dptr))]
+        addresses.add(int(allocation.dptr))
+    assert (ok(cu.cuGraphGetNodes(graph))[1], len(addresses), held_mib(machine)) == (9, 1, 0)
+    assert error(cu.cuGraphAddMemFreeNode(graph, last, 1, allocation.dptr)) == "INVALID_VALUE"
+
+    ok(cu.cuGraphLaunch(ok(cu.cuGraphInstantiate(graph, 0)), 0))
+    synchronize()
+    process = machine.snapshot().processes[0]
+    assert (process.kernels_done, process.busy_ns // MS, held_mib(machine)) == (3, 3, 64)
