@@ -13,6 +13,7 @@ from tests.simgpu.client import MS, kernel, ok, spin
 
 SIZE_BYTES = 2**30
 ROWS = 2**15  # of as many bytes each
+ONE_THREAD = {f"{part}Dim{axis}": 1 for part in ("grid", "block") for axis in "XYZ"}
 
 
 def address(structure):
@@ -23,6 +24,12 @@ def filled(structure, **fields):
     for name, value in fields.items():
         setattr(structure, name, value)
     return structure
+
+
+def device_launch(stream, values):
+    """One card's part of a launch on several."""
+    fields = {"function": kernel(b"spin"), "hStream": stream, "kernelParams": ctypes.addressof(values)}
+    return filled(cu.CUDA_LAUNCH_PARAMS(), **fields, **ONE_THREAD)
 
 
 class Launchers:
@@ -49,19 +56,12 @@ class Launchers:
         assert self._driver.cuFuncSetBlockShape(function, 1, 1, 1) == 0
         assert self._driver.cuParamSetv(function, 0, ctypes.byref(duration_ns), 8) == 0
         assert self._driver.cuParamSetSize(function, 8) == 0
-        shape = {f"{part}Dim{axis}": 1 for part in ("grid", "block") for axis in "XYZ"}
-        on_each = self._pointer(
-            cu.CUDA_LAUNCH_PARAMS(),
-            function=kernel(b"spin"),
-            hStream=self._stream,
-            kernelParams=ctypes.addressof(values),
-            **shape,
-        )
+        on_each = self._pointer(device_launch(self._stream, values))
         graph = ok(cu.cuGraphInstantiate(captured(lambda stream: spin(MS // 4, 4, stream))[0], 0))
         return {
             "cuLaunchKernel": (function, 1, 1, 1, 1, 1, 1, 0, None, values, None),
             "cuLaunchCooperativeKernel": (function, 1, 1, 1, 1, 1, 1, 0, None, values),
-            "cuLaunchKernelEx": (self._pointer(cu.CUlaunchConfig(), **shape), function, values, None),
+            "cuLaunchKernelEx": (self._pointer(cu.CUlaunchConfig(), **ONE_THREAD), function, values, None),
             "cuGraphLaunch": (c_void_p(int(graph)), None),
             "cuLaunch": (function,),
             "cuLaunchGrid": (function, 1, 1),

@@ -13,7 +13,7 @@ from cuda.bindings import driver as cu
 from fairslice.core.units import GIB, MIB
 from tests.interposer.allocators import captured
 from tests.interposer.hook_table import HOOKS
-from tests.interposer.launchers import Launchers
+from tests.interposer.launchers import Launchers, device_launch
 from tests.interposer.rig import Tenant, accounted_mib, forked
 from tests.simgpu.client import (
     MS,
@@ -107,6 +107,40 @@ def launch_from_many_threads(machine):
 
 def test_more_threads_and_streams_buy_no_time(limited, stream_mode):
     assert limited.run(launch_from_many_threads, **stream_mode) < HELD
+
+
+def launch_into_another_context(machine):
+    open_context()
+    stream = ok(cu.cuStreamCreate(0))
+    ok(cu.cuCtxCreate(None, 0, 0))
+    spin(MS, 30)
+    synchronize()
+
+    def work():
+        spin(MS, 100, stream)
+        ok(cu.cuStreamSynchronize(stream))
+
+    return busy_part(machine, work)
+
+
+def test_a_stream_of_another_context_than_the_current_one_is_held_too(limited):
+    assert limited.run(launch_into_another_context) < HELD
+
+
+def launch_on_two_cards_at_once(machine):
+    duration_ns, launches = ctypes.c_uint64(MS), []
+    values = (ctypes.c_void_p * 1)(ctypes.addressof(duration_ns))
+    for device in (0, 1):
+        open_context(device)
+        launches.append(device_launch(ok(cu.cuStreamCreate(0)), values))
+    return busy_part(
+        machine, lambda: [ok(cu.cuLaunchCooperativeKernelMultiDevice(launches, 2, 0)) for _ in range(100)]
+    )
+
+
+def test_a_launch_on_two_cards_at_once_is_held(admit):
+    tenant = admit(f"--memory 1Gi --gpu 0,1 --time-share {LIMIT} --time-limit {LIMIT}")
+    assert tenant.run(launch_on_two_cards_at_once) < HELD
 
 
 def use_a_dead_driver():

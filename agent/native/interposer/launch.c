@@ -2,6 +2,19 @@
 #include "launch.h"
 #include "memory.h"
 
+/* The gate follows work with events, which it makes in the current context and which must be the stream's. */
+struct pass launch_enter(uint64_t kernel, CUstream stream) {
+    CUcontext context, current;
+    bool pushed = (uintptr_t)stream > (uintptr_t)CU_STREAM_PER_THREAD && !stream_is_capturing(stream) &&
+                  driver.cuStreamGetCtx(stream, &context) == CUDA_SUCCESS &&
+                  driver.cuCtxGetCurrent(&current) == CUDA_SUCCESS && context != current &&
+                  driver.cuCtxPushCurrent_v2(context) == CUDA_SUCCESS;
+    struct pass pass = gate_enter(kernel, stream);
+    if (pushed)
+        driver.cuCtxPopCurrent_v2(&context);
+    return pass;
+}
+
 #define SHAPE                                                                                                \
     CUfunction f, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,              \
         unsigned shared, CUstream stream
@@ -36,16 +49,13 @@ GATED_CALL(cuGraphLaunch_ptsz, (CUgraphExec graph, CUstream stream), (graph, str
 // clang-format on
 
 /* One turn covers all the tenant's cards, and the launches are alike and run together, so the first stands
- * for all. The caller need have no context, but the gate needs that launch's. */
+ * for all. */
 CUresult cuLaunchCooperativeKernelMultiDevice(CUDA_LAUNCH_PARAMS *launches, unsigned count, unsigned flags) {
     REQUIRE(cuLaunchCooperativeKernelMultiDevice);
-    CUcontext context;
-    if (!launches || count == 0 || driver.cuStreamGetCtx(launches->hStream, &context) != CUDA_SUCCESS ||
-        driver.cuCtxPushCurrent_v2(context) != CUDA_SUCCESS)
-        return driver.cuLaunchCooperativeKernelMultiDevice(launches, count, flags);
-    uint64_t blocks = (uint64_t)launches->gridDimX * launches->gridDimY * launches->gridDimZ;
-    struct pass pass = gate_enter(kernel_key(launches->function, blocks), launches->hStream);
-    CUresult result = gate_leave(pass, driver.cuLaunchCooperativeKernelMultiDevice(launches, count, flags));
-    driver.cuCtxPopCurrent_v2(&context);
-    return result;
+    struct pass pass = {0};
+    if (launches && count > 0) {
+        uint64_t blocks = (uint64_t)launches->gridDimX * launches->gridDimY * launches->gridDimZ;
+        pass = launch_enter(kernel_key(launches->function, blocks), launches->hStream);
+    }
+    return gate_leave(pass, driver.cuLaunchCooperativeKernelMultiDevice(launches, count, flags));
 }
