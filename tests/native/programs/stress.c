@@ -17,7 +17,7 @@
 
 #include <cuda.h>
 
-enum { PROCESSES = 3, THREADS = 4, BLOCKS = 8, LEAST_STEPS = 200 };
+enum { PROCESSES = 3, THREADS = 4, BLOCKS = 8, LEAST_STEPS = 200, SETTLING_S = 15 };
 #define MIB ((size_t)1 << 20)
 
 #define MUST(call) granted(#call, (call), false)
@@ -83,6 +83,8 @@ static void replace_block(struct worker *worker) {
              : kind == 2 ? cuMemAllocManaged(block, bytes, CU_MEM_ATTACH_GLOBAL)
                          : cuMemAllocAsync(block, bytes, worker->stream)))
         *block = 0;
+    else
+        MUST(cuMemsetD8Async(*block, 0, 1, worker->stream));
 }
 
 static void use_own_pool(struct worker *worker) {
@@ -122,12 +124,17 @@ static void use_array(struct worker *worker) {
 static void use_graph(struct worker *worker) {
     CUgraph graph;
     CUgraphExec executable;
+    CUdeviceptr scratch;
     MUST(cuStreamBeginCapture(worker->stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
+    bool allocates = below(worker, 2);
+    if (allocates)
+        MUST(cuMemAllocAsync(&scratch, some_bytes(worker), worker->stream));
     launch(worker, worker->stream);
-    launch(worker, worker->stream);
+    if (allocates)
+        MUST(cuMemFreeAsync(scratch, worker->stream));
     MUST(cuStreamEndCapture(worker->stream, &graph));
     MUST(cuGraphInstantiate(&executable, graph, 0));
-    MUST(cuGraphLaunch(executable, worker->stream));
+    MAY(cuGraphLaunch(executable, worker->stream));
     MUST(cuGraphExecDestroy(executable));
     MUST(cuGraphDestroy(graph));
 }
@@ -196,6 +203,7 @@ static void *work(void *argument) {
 static size_t free_bytes_at_rest(void) {
     size_t free_bytes, total_bytes;
     MUST(cuCtxSynchronize());
+    MUST(cuDeviceGraphMemTrim(0));
     MUST(cuMemGetInfo(&free_bytes, &total_bytes)); /* which also brings this process's account up to date */
     pthread_barrier_wait(&shared->barrier);
     MUST(cuMemGetInfo(&free_bytes, &total_bytes));
@@ -220,7 +228,13 @@ static int run_process(unsigned seed) {
     for (int i = 0; i < THREADS; i++)
         pthread_join(workers[i].thread, NULL);
 
-    size_t after_bytes = free_bytes_at_rest();
+    /* What NVML last saw beyond the hooks' count stays charged until the agent's next readings. */
+    size_t after_bytes = free_bytes_at_rest(), total_bytes;
+    for (time_t give_up_s = time(NULL) + SETTLING_S; after_bytes < before_bytes && time(NULL) < give_up_s;) {
+        usleep(50000);
+        MUST(cuMemGetInfo(&after_bytes, &total_bytes));
+    }
+    pthread_barrier_wait(&shared->barrier); /* a process that left would free its context */
     if (after_bytes < before_bytes)
         fprintf(stderr, "stress: %zu bytes were free before, and %zu after\n", before_bytes, after_bytes);
     return after_bytes < before_bytes;
