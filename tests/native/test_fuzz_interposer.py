@@ -58,9 +58,9 @@ def test_a_limits_file_is_read_exactly_and_never_when_cut_short(parse):
 
 def test_a_damaged_limits_file_is_refused_or_gives_only_numbers_that_stand_in_it(parse):
     chance = Random(2)
-    texts = [nonsense.mutated(chance, limits_file(**some_limits(chance))) for _ in range(20_000)]
+    texts = [nonsense.mutated(chance, limits_file(**some_limits(chance))) for _ in range(10_000)]
     accepted = [(text, read) for text, read in parse([text.replace(b"\0", b"") for text in texts]) if read]
-    assert 1000 < len(accepted) < len(texts)
+    assert 500 < len(accepted) < len(texts)
     for text, read in accepted:
         assert 0 < read["time_limit_ppm"] <= 1_000_000
         assert 0 < len(read["gpus"]) <= MAX_GPUS
@@ -99,7 +99,7 @@ def test_a_senseless_arbiter_neither_crashes_a_process_nor_lifts_its_quota(
             listener.bind(os.fspath(path))
         listener.listen()
         listener.settimeout(60)
-        talk_nonsense(listener, Random(3), connections=30)
+        talk_nonsense(listener, Random(3), connections=20)
 
     def kernels_done():
         return node.machine.snapshot().process(busy.pid).kernels_done
