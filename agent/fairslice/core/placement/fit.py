@@ -1,6 +1,7 @@
 """Where a request fits, and why not elsewhere. Only reservations decide; measured use plays no part."""
 
 import enum
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -99,10 +100,14 @@ def find_refusals(cluster: Cluster, request: Request, columns: Ints) -> list[Ref
     nth = np.argsort(-merit, axis=0)[np.clip(request.gpus - 1, 0, len(merit) - 1)], np.arange(len(columns))
     exists = accepted.sum(axis=0) >= max(request.gpus, 1)
     pieces = ((free[nth].clip(0) * exists).tolist() for free in (slices, time_ppm))
-    return [
-        Refusal(lack, piece_slices, piece_ppm) if (lack := lacks[index]) else None
-        for index, piece_slices, piece_ppm in zip(first.tolist(), *pieces, strict=True)
-    ]
+
+    # Most nodes share a few refusals. An object for each would set off full garbage collections.
+    @functools.cache
+    def refusal(index: int, piece_slices: int, piece_ppm: int) -> Refusal | None:
+        lack = lacks[index]
+        return Refusal(lack, piece_slices, piece_ppm) if lack else None
+
+    return list(map(refusal, first.tolist(), *pieces))
 
 
 def _time_ppm(cluster: Cluster, request: Request) -> Ints:
