@@ -13,22 +13,27 @@ which divides the rest by weight. A tag left far behind would be saved-up credit
 forward when its tenant returns from idle. Debt is never forgiven: a long kernel is repaid in full.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
 from fairslice.core.shares import Share
-from fairslice.core.units import MS
+from fairslice.core.units import MS, SECOND
 
 # GPU time that a returning tenant may claim at once.
 CREDIT_NS = 5 * MS
 # The same for a latency-sensitive tenant, whose work comes in bursts.
 LATENCY_CREDIT_NS = 250 * MS
-# GPU time that a tenant may make up after waiting behind others. Without it, a neighbour's long kernels
-# would hold a capped tenant well below its cap, and one that often pauses well below its guarantee.
-WAITING_CREDIT_NS = 250 * MS
+# A tenant that pauses for less than this keeps the credit that it earned by waiting, up to so much GPU
+# time. Otherwise one that often pauses would lose its guarantee to a neighbour's long kernels.
 PAUSE_NS = 20 * MS
+WAITING_CREDIT_NS = 250 * MS
+# After waiting behind others, a tenant may run above its limit to make up this much GPU time, and
+# whatever the longest recent drain cost it. Else long kernels would hold it well below its limit.
+LIMIT_CREDIT_NS = 20 * MS
+DRAIN_MEMORY_NS = 5 * SECOND
 # Among the due, one that can host guests goes first, as that costs the others little. The bound keeps
 # it from starving them.
 HOST_HEAD_START_NS = 100 * MS
@@ -38,9 +43,9 @@ HOST_HEAD_START_NS = 100 * MS
 class Claim:
     share: Share
     gpus: frozenset[str]
-    due_ns: float = 0
+    due_ns: float = -math.inf
     spare_ns: float = 0
-    allowed_ns: float = 0
+    allowed_ns: float = -math.inf
     on_guarantee: bool = False  # why it was last chosen, and so which tag pays
     overbooking: float = 1  # the sum of the guarantees in demand, where that exceeds 1: all shrink alike
 
@@ -64,6 +69,7 @@ C = TypeVar("C", bound=Claim)
 class FairQueue:
     def __init__(self) -> None:
         self.spare_clocks_ns: dict[str, float] = defaultdict(float)  # by GPU, the highest `spare_ns` chosen
+        self._longest_drain_ns = self._drain_forgotten_ns = 0
 
     def rank(self, claims: Iterable[C], can_host: Callable[[C], bool], now_ns: int) -> list[C]:
         """The claims that may have their GPUs now, best first. Pass those that want them."""
@@ -91,7 +97,12 @@ class FairQueue:
         if in_order and not claim.on_guarantee:
             for gpu in claim.gpus:
                 self.spare_clocks_ns[gpu] = max(self.spare_clocks_ns[gpu], claim.spare_ns)
-        claim.allowed_ns = max(claim.allowed_ns, now_ns - WAITING_CREDIT_NS / claim.share.limit)
+        drain_ns = self._longest_drain_ns if now_ns < self._drain_forgotten_ns else 0
+        claim.allowed_ns = max(claim.allowed_ns, now_ns - drain_ns - LIMIT_CREDIT_NS / claim.share.limit)
+
+    def note_drain(self, took_ns: int, now_ns: int) -> None:
+        if took_ns >= self._longest_drain_ns or now_ns >= self._drain_forgotten_ns:
+            self._longest_drain_ns, self._drain_forgotten_ns = took_ns, now_ns + DRAIN_MEMORY_NS
 
     def return_from_idle(self, claim: Claim, idle_ns: int, now_ns: int) -> None:
         """Idle time earns nothing. A short pause costs nothing either: what it was owed before, it keeps."""

@@ -9,8 +9,8 @@ from fairslice.core.units import MS
 FULL = 0.95
 # One sparse member of a party is probed this often. A dense guest, which only may have become sparse,
 # waits several rounds; a newcomer, much less than one.
-PROBE_INTERVAL_NS = 250 * MS
-DENSE_PROBE_ROUNDS = 8
+PROBE_INTERVAL_NS = 500 * MS
+DENSE_PROBE_ROUNDS = 4
 FIRST_PROBES_NS = 50 * MS
 
 

@@ -22,8 +22,8 @@ QUANTUM_NS = 10 * MS
 # A tenant that arrives due waits no longer than this into the holder's quantum.
 SHORT_QUANTUM_NS = 2 * MS
 FRESH_NS = 5 * MS
-# A tenant whose work is still on the GPU this long after its drain fell overdue gets the next turn:
-# its kernel may be waiting for one that is stuck behind its own gates.
+# A tenant whose work is still on the GPU this long after its drain, and past its own estimate, gets the
+# next turn: its kernel may be waiting for one that is stuck behind its own gates.
 STRAGGLER_NS = 100 * MS
 # Processes stop waiting for an arbiter that is silent for this long, so such a gap is nobody's turn.
 ABSENCE_NS = 1 * SECOND
@@ -211,6 +211,7 @@ class Turns:
         now_ns = self._now_ns
         for member in self._contenders:
             if member.drain:
+                self._queue.note_drain(now_ns - member.drain.began_ns, now_ns)
                 if self._gates.is_drained(member, member.drain):
                     member.role, member.drain, member.straggling_since_ns = Role.OUT, None, now_ns
                     self._begin_quantum_after_drain()
@@ -237,11 +238,7 @@ class Turns:
         now_ns, guests = self._now_ns, self._policy.guests
         active = (member for member in self._contenders if member.active)
         ranked = self._queue.rank(active, lambda member: guests and member.density.sparse, now_ns)
-        stragglers = [
-            member
-            for member in ranked
-            if member.busy and member.role is Role.OUT and now_ns - member.straggling_since_ns >= STRAGGLER_NS
-        ]
+        stragglers = list(filter(self._is_stuck, ranked))
         parties = line_up(list(dict.fromkeys(stragglers + ranked)), guests, now_ns)
         self._probed = [due_for_probe(party, now_ns) for party in parties]
         self._parties = [
@@ -257,7 +254,15 @@ class Turns:
                     self._gates.close(member)
                 else:
                     member.role = Role.OUT
-        self._reviewed_ns, self._review_ns = now_ns, now_ns + QUANTUM_NS
+        # A turn out of order is short, or a kernel that is merely long could have its successor in it.
+        self._reviewed_ns, self._review_ns = now_ns, now_ns + (SHORT_QUANTUM_NS if stragglers else QUANTUM_NS)
+
+    def _is_stuck(self, member: Member) -> bool:
+        return (
+            member.role is Role.OUT
+            and self._now_ns - member.straggling_since_ns >= STRAGGLER_NS
+            and any(process.busy and not process.remaining_ns for process in member.processes.values())
+        )
 
     def _seat(self, party: list[Member]) -> None:
         others = [m for m in self._contenders if m not in party and not m.gpus.isdisjoint(party[0].gpus)]
@@ -267,7 +272,8 @@ class Turns:
             if member.role is Role.SEATED or not draining:
                 # One who stays on shares the GPU with those who leave, until they have drained.
                 shared = len(party) > 1 or (draining and member.shared)
-                self._gates.open(member, shared, hurried)
+                # A sparse member must queue through the others' slices, and so cannot be hurried.
+                self._gates.open(member, shared, hurried and not (shared and member.density.sparse))
                 # A probe is our wish, so the gaps that it leaves empty are not the tenant's to pay for.
                 member.pays_for_work = member.density.sparse and (shared or member in self._probed)
                 self._update(member)
@@ -282,6 +288,6 @@ class Turns:
             if member.active and member.is_capped(self._now_ns) and not self._parties:
                 times.append(int(member.allowed_ns) + 1)
             if member.share.latency_sensitive and member.share.guarantee and not member.active:
-                permit_ns = int(max(member.due_ns, member.allowed_ns if member.share.limit < 1 else 0)) + 1
+                permit_ns = int(max(0, member.due_ns, member.allowed_ns if member.share.limit < 1 else 0)) + 1
                 times += [permit_ns] if permit_ns > self._now_ns else []
         return min(times, default=None)

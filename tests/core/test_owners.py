@@ -1,0 +1,81 @@
+from dataclasses import replace
+
+from fairslice.core.owners import Listing, configure, identify, listed_owners, seems_over
+from fairslice.core.pods import Container, Pod
+from fairslice.core.shares import Share
+from fairslice.core.tenants import Owner, Tenant
+
+SLICES = ("A::0", "A::1")
+LISTED = Owner("ns", "pod", "main")
+BOUND = replace(LISTED, pod_uid="uid")
+POD = Pod("ns", "pod", "uid", {"main": Container(2), "init": Container(2, "c0ffee")}, started_s=1000)
+
+
+def tenant(serial=1, **more):
+    return Tenant(f"t{serial}", serial, 1000, SLICES, 0.25, Share.of_time(0.25), **more)
+
+
+def annotated(**values):
+    return replace(POD, annotations={f"fairslice.io/{k.replace('_', '-')}": v for k, v in values.items()})
+
+
+def test_reused_slices_belong_to_their_latest_tenant():
+    assert listed_owners([tenant(2), tenant(1)], Listing({frozenset(SLICES): LISTED}, 2)) == {"t2": LISTED}
+
+
+def test_a_listing_older_than_the_tenant_names_nobody():
+    assert listed_owners([tenant(1), tenant(2)], Listing({frozenset(SLICES): LISTED}, 1)) == {}
+
+
+def test_a_new_pod_does_not_get_the_settings_of_its_predecessor_of_the_same_name():
+    (named,) = identify([tenant(1, owner=BOUND), tenant(2)], {"t2": LISTED}, [POD], {})
+    assert named.owner == LISTED
+    (bound,) = identify([tenant(1, owner=BOUND), named], {}, [replace(POD, uid="next")], {})
+    assert bound.owner.pod_uid == "next"
+
+
+def test_an_init_container_is_known_by_its_cgroup_under_any_layout():
+    for cgroup in (
+        "0::/kubepods.slice/cri-containerd-c0ffee.scope",
+        "4:memory:/kubepods/pod1/c0ffee",
+        "0::/../c0ffee",
+    ):
+        (found,) = identify([tenant()], {}, [POD], {"t1": cgroup})
+        assert found.owner == Owner("ns", "pod", "init", "uid")
+    assert not list(identify([tenant()], {}, [POD], {"t1": "0::/user.slice"}))
+
+
+def test_a_bad_annotation_never_means_unlimited():
+    held, complaint = configure(tenant(), annotated(time_limit="half"), "main")
+    assert held.share.limit == 0.25
+    assert "time-limit is 'half'" in complaint.message
+
+    good, _ = configure(tenant(), annotated(time_limit="0.5"), "main")
+    assert configure(good, annotated(time_limit="half"), "main")[0] == good
+
+
+def test_a_pod_cannot_promise_itself_more_time_than_it_has_memory():
+    cut, complaint = configure(tenant(), annotated(time_share="0.9"), "main")
+    assert (cut.share, complaint.reason) == (Share.of_time(0.25), "TimeShareReduced")
+
+
+def test_whole_gpus_are_intercepted_until_their_pod_is_known_to_set_no_limit():
+    whole = replace(tenant(), memory_part=1)
+    assert whole.intercepted
+    assert not configure(whole, POD, "main")[0].intercepted
+    assert configure(whole, annotated(time_limit="0.5"), "main")[0].intercepted
+    assert configure(whole, annotated(time_limit="half"), "main")[0].intercepted
+
+
+def test_a_tenant_is_over_when_its_pod_has_ended_or_gone():
+    owned = tenant(owner=BOUND)
+    assert not seems_over(owned, {"uid": POD}, 9999)
+    assert seems_over(owned, {"uid": replace(POD, ended=True)}, 1001)
+    assert seems_over(owned, {"next": replace(POD, uid="next")}, 1001)
+
+
+def test_an_unidentified_tenant_lasts_only_while_a_pod_that_began_with_it_might_own_it():
+    assert not seems_over(tenant(), {}, 1001)
+    assert not seems_over(tenant(), {"uid": POD}, 9999)
+    assert seems_over(tenant(), {"uid": replace(POD, started_s=1)}, 9999)
+    assert seems_over(tenant(), {}, 9999)

@@ -1,0 +1,156 @@
+"""The arbiter's rules, one at a time, with processes that say only what the test makes them say."""
+
+from fairslice.core.gate import Gate, Progress, Report
+from fairslice.core.shares import Share
+from fairslice.core.turns import Policy, Turns
+from fairslice.core.units import MS, SECOND
+
+
+class Puppet:
+    def __init__(self, stage, name):
+        self.stage, self.name, self.order = stage, name, None
+
+    def progress(self):
+        return Progress()
+
+    @property
+    def gate(self):
+        return self.order.gate if self.order else Gate.CLOSED
+
+    def say(self, wants=False, busy=False, remaining_ns=0, serial=None):
+        serial = (self.order.serial if self.order else 0) if serial is None else serial
+        self.stage.turns.report(self.name, self, Report(serial, wants, busy, remaining_ns), self.stage.now_ns)
+        self.stage.deliver()
+
+
+class Stage:
+    def __init__(self, **policy):
+        self.turns, self.now_ns = Turns(Policy(**policy)), SECOND
+
+    def enter(self, name, share=0.5, gpus="0", **more):
+        self.turns.set_share(name, frozenset(gpus), Share.of_time(share, **more), self.now_ns)
+        self.turns.join(name, puppet := Puppet(self, name), self.now_ns)
+        self.deliver()
+        return puppet
+
+    def pair(self, **second):
+        first, other = self.enter("first"), self.enter("second", **second)
+        first.say()
+        return first, other
+
+    def deliver(self):
+        for puppet, order in self.turns.take_orders():
+            puppet.order = order
+
+    def wait(self, duration_ns):
+        end_ns = self.now_ns + duration_ns
+        while self.turns.wake_ns is not None and self.turns.wake_ns <= end_ns:
+            self.now_ns = self.turns.wake_ns
+            self.turns.tick(self.now_ns)
+            self.deliver()
+        self.now_ns = end_ns
+
+
+def test_a_tenant_is_free_only_while_it_is_alone_and_has_no_limit():
+    stage = Stage()
+    first = stage.enter("first")
+    assert first.gate is Gate.FREE
+    assert stage.enter("elsewhere", gpus="1", limit=0.5).gate is Gate.CLOSED
+    assert first.gate is Gate.FREE
+    second = stage.enter("second")
+    assert Gate.FREE not in (first.gate, second.gate)
+    stage.turns.leave("second", second, stage.now_ns)
+    stage.deliver()
+    assert first.gate is Gate.FREE
+
+
+def test_an_idle_gpu_needs_no_timer():
+    stage = Stage()
+    first, _ = stage.pair()
+    first.say(wants=True)
+    first.say()
+    assert stage.turns.wake_ns is None
+
+
+def test_idle_time_is_lent_at_once():
+    first, second = Stage().pair()
+    first.say(wants=True)
+    second.say(wants=True)
+    assert (first.gate, second.gate) == (Gate.TURN, Gate.CLOSED)
+    first.say()
+    assert second.gate is Gate.TURN
+
+
+def test_the_next_turn_waits_for_the_drain_and_the_holder_pays_for_it():
+    stage = Stage()
+    first, second = stage.pair()
+    first.say(wants=True)
+    second.say(wants=True)
+    stage.wait(2 * MS)
+    first.say(busy=True, remaining_ns=40 * MS)
+    stage.wait(40 * MS)
+    assert first.gate is second.gate is Gate.CLOSED
+    first.say(wants=True)
+    assert second.gate is Gate.TURN
+    assert stage.turns.take_usage("first", stage.now_ns) == (42 * MS, 0)
+    assert stage.turns.take_usage("second", stage.now_ns) == (0, 42 * MS)
+
+
+def test_an_overdue_drain_is_left_behind_and_the_time_is_split():
+    stage = Stage()
+    first, second = stage.pair()
+    first.say(wants=True)
+    second.say(wants=True)
+    stage.wait(2 * MS)
+    first.say(busy=True, remaining_ns=2 * MS)
+    stage.wait(5 * MS)
+    assert second.gate is Gate.TURN
+    stage.wait(20 * MS)
+    assert stage.turns.take_usage("second", stage.now_ns)[0] == 10 * MS
+
+    for _ in range(100):
+        if first.gate is Gate.TURN:
+            break
+        first.say(busy=True)
+        second.say(busy=second.gate is Gate.TURN, wants=second.gate is Gate.CLOSED)
+        stage.wait(MS)
+    assert first.gate is Gate.TURN  # its kernel may be waiting for one behind its gate
+
+
+def test_a_report_that_crossed_an_order_is_ignored():
+    first, second = Stage().pair()
+    stale = first.order.serial
+    first.say(wants=True)
+    second.say(wants=True)
+    first.say(wants=True, serial=stale)
+    assert second.gate is Gate.CLOSED
+
+
+def test_a_stopped_holder_loses_its_turn_and_stops_paying():
+    stage = Stage()
+    first, second = stage.pair(share=0)
+    first.say(wants=True)
+    stage.wait(160 * MS)
+    second.say(wants=True)
+    assert (first.gate, second.gate) == (Gate.CLOSED, Gate.TURN)
+    assert stage.turns.take_usage("first", stage.now_ns)[0] == 150 * MS
+
+
+def test_nobody_pays_for_the_time_that_the_arbiter_was_frozen():
+    stage = Stage()
+    first, _ = stage.pair()
+    first.say(wants=True)
+    assert stage.turns.take_usage("first", stage.now_ns + 60 * SECOND) == (0, 0)
+
+
+def test_a_latency_sensitive_tenant_holds_a_permit_and_using_it_closes_the_other_gates():
+    first, urgent = Stage().pair(latency_sensitive=True)
+    first.say(wants=True)
+    assert (first.gate, urgent.gate) == (Gate.TURN, Gate.PERMIT)
+    urgent.say(busy=True)
+    assert (first.gate, urgent.gate) == (Gate.CLOSED, Gate.TURN)
+
+
+def test_with_enforcement_off_every_gate_stays_open():
+    stage = Stage(enforce=False)
+    assert stage.enter("first", limit=0.5).gate is stage.enter("second").gate is Gate.FREE
