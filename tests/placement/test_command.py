@@ -61,7 +61,7 @@ def test_a_plot_that_cannot_be_written_is_refused_before_the_run(simulate, tmp_p
 
 def test_a_plot_without_matplotlib_names_the_extra(simulate, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    assert "fairslice[plot]" in simulate("--plot", tmp_path / "run.png").stderr
+    assert "its `plot` extra" in simulate("--plot", tmp_path / "run.png").stderr
 
 
 def test_models_match_in_any_case_and_one_that_no_node_has_is_pointed_out(simulate, tmp_path):

@@ -10,6 +10,7 @@ from fairslice.cli import LazyGroup
     cls=LazyGroup,
     prefix="fairslice.cli.simulate_",
     summaries={
+        "gpu": "Run the fair queue in virtual time, on a scenario or a trace.",
         "placement": "Replay a trace of pods through a placement policy.",
     },
 )

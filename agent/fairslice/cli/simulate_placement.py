@@ -1,6 +1,5 @@
 """`fairslice simulate placement`"""
 
-import importlib.util
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -10,7 +9,9 @@ import click
 from rich.console import Console
 from rich.progress import track
 
-from fairslice.core.errors import InputError
+from fairslice.cli import output_option
+from fairslice.sim import figures
+from fairslice.sim.placement import plot
 from fairslice.sim.placement.replay import POLICY_NAMES, Churn, Outcome, replay
 from fairslice.sim.placement.scheduler import Scheduling
 from fairslice.sim.placement.trace import read_nodes, read_pods, unknown_models
@@ -57,7 +58,7 @@ _PATH = click.Path(path_type=Path)
     "pods with no GPU.",
 )
 @click.option("--plot", "plot_path", type=_PATH, help="Draw the run in this .png, .svg or .pdf file.")
-@click.option("-o", "--output", type=click.Choice(["text", "json"]), default="text", show_default=True)
+@output_option
 def command(
     nodes_path: Path,
     pods_path: Path,
@@ -75,11 +76,7 @@ def command(
     Pods arrive in random order until they have asked for 130% of the GPUs. One that fits nowhere is dropped.
     """
     if plot_path:
-        if not importlib.util.find_spec("matplotlib"):
-            raise InputError("--plot needs matplotlib: pip install 'fairslice[plot]'")
-        from fairslice.sim.placement import plot
-
-        plot.check_path(plot_path)
+        figures.check_path(plot_path)
     nodes, pods = read_nodes(nodes_path), read_pods(pods_path)
     if unknown := unknown_models(nodes, pods):
         click.echo(f"Warning: {pods_path} names models that no node has: {', '.join(unknown[:10])}", err=True)
@@ -98,7 +95,7 @@ def command(
     if churn and outcome.arrived[len(outcome.arrived) // 2] < churn.load_percent:
         click.echo("Warning: the cluster was still filling in the second half: raise --arrivals", err=True)
     if plot_path:
-        title = f"{policy} on {pods_path.name}, seed {seed} (model)".replace("$", r"\$")
+        title = f"{policy} on {pods_path.name}, seed {seed} (model)"
         plot.save(outcome, title, churn.load_percent if churn else FILL_PERCENT, plot_path)
 
 
@@ -111,7 +108,7 @@ def _figures(outcome: Outcome, churn: Churn | None) -> dict[str, Any]:
     first_refusal = outcome.first_refusal_percent()
     last_percent = min(round(outcome.arrived[-1]), FILL_PERCENT) if churn else FILL_PERCENT
     allocated = outcome.allocated_percent()
-    figures: dict[str, Any] = {
+    found: dict[str, Any] = {
         "arrivals": len(outcome.arrived),
         "allocated_percent": {
             str(percent): round(allocated[percent], 3) for percent in range(last_percent + 1)
@@ -121,8 +118,8 @@ def _figures(outcome: Outcome, churn: Churn | None) -> dict[str, Any]:
     }
     if churn:
         steady = round(outcome.steady_allocated_percent(), 3)
-        figures["churn"] = {"load_percent": churn.load_percent, "allocated_percent": steady}
-    return figures
+        found["churn"] = {"load_percent": churn.load_percent, "allocated_percent": steady}
+    return found
 
 
 def _text(report: dict[str, Any]) -> str:

@@ -8,7 +8,7 @@ from fairslice.core.request import LOWEST_LIMIT
 from fairslice.core.shares import Share
 from fairslice.documents import Section, Version
 
-MAX_SECONDS = 3600
+SHORTEST_SECONDS, MAX_SECONDS = 0.1, 3600
 MAX_TENANTS = 256
 
 
@@ -39,6 +39,8 @@ class TenantPlan(Section):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
+        if not self.name.isprintable():
+            raise ValueError("a name must be printable text on one line")
         if self.time_share > self.time_limit:
             raise ValueError("timeShare is above timeLimit: lower the share or raise the limit")
         edges = [edge for span in self.active or () for edge in span]
@@ -51,7 +53,7 @@ class TenantPlan(Section):
 
 class Scenario(Section):
     version: Version
-    seconds: float = Field(default=10, ge=0.1, le=MAX_SECONDS)
+    seconds: float = Field(default=10, ge=SHORTEST_SECONDS, le=MAX_SECONDS)
     seed: int = 0
     guests: bool = True
     tenants: tuple[TenantPlan, ...] = Field(min_length=1, max_length=MAX_TENANTS)
