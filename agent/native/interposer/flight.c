@@ -67,14 +67,34 @@ static void free_markers(struct marker *marker) {
     }
 }
 
-static struct marker *new_marker(bool timed) {
+/* Events are made and read with their context current, and in a way that spoils no thread's capture. */
+struct visit {
+    bool pushed;
+    CUstreamCaptureMode mode;
+};
+
+static struct visit visit(CUcontext context) {
+    CUcontext current = NULL;
+    driver.cuCtxGetCurrent(&current);
+    return (struct visit){current != context && driver.cuCtxPushCurrent_v2(context) == CUDA_SUCCESS,
+                          capture_relax()};
+}
+
+static void end_visit(struct visit before) {
+    CUcontext popped;
+    capture_restore(before.mode);
+    if (before.pushed)
+        driver.cuCtxPopCurrent_v2(&popped);
+}
+
+static struct marker *new_marker(CUcontext context, bool timed) {
     struct marker *marker = calloc(1, sizeof *marker);
     if (!marker)
         return NULL;
-    CUstreamCaptureMode mode = capture_relax();
+    struct visit before = visit(context);
     bool made = driver.cuEventCreate(&marker->end, timed ? 0 : CU_EVENT_DISABLE_TIMING) == CUDA_SUCCESS &&
                 (!timed || driver.cuEventCreate(&marker->begin, 0) == CUDA_SUCCESS);
-    capture_restore(mode);
+    end_visit(before);
     if (made)
         return marker;
     free(marker);
@@ -92,7 +112,7 @@ struct marker *flight_prepare(CUcontext context, CUstream stream, struct work wo
     struct marker *marker = site->spares[work.timed];
     if (marker)
         site->spares[work.timed] = marker->next;
-    else if (!(marker = new_marker(work.timed)))
+    else if (!(marker = new_marker(context, work.timed)))
         return NULL;
     *marker = (struct marker){NULL, marker->begin, marker->end, context, stream, work};
     return marker;
@@ -164,10 +184,7 @@ static int64_t retire(struct site *site, struct track *track, int64_t now, bool 
 }
 
 static int64_t retire_site(struct site *site, int64_t now, bool learning) {
-    CUcontext current = NULL;
-    driver.cuCtxGetCurrent(&current);
-    bool pushed = current != site->context && driver.cuCtxPushCurrent_v2(site->context) == CUDA_SUCCESS;
-    CUstreamCaptureMode mode = capture_relax();
+    struct visit before = visit(site->context);
     int64_t finished_ns = 0;
     for (struct track **link = &site->tracks, *track; (track = *link);) {
         finished_ns += retire(site, track, now, learning);
@@ -179,9 +196,7 @@ static int64_t retire_site(struct site *site, int64_t now, bool learning) {
         *link = track->next;
         free(track);
     }
-    capture_restore(mode);
-    if (pushed)
-        driver.cuCtxPopCurrent_v2(&current);
+    end_visit(before);
     return finished_ns;
 }
 

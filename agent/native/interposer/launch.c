@@ -2,19 +2,6 @@
 #include "launch.h"
 #include "memory.h"
 
-/* The gate follows work with events, which it makes in the current context and which must be the stream's. */
-struct pass launch_enter(uint64_t kernel, CUstream stream) {
-    CUcontext context, current;
-    bool pushed = (uintptr_t)stream > (uintptr_t)CU_STREAM_PER_THREAD && !stream_is_capturing(stream) &&
-                  driver.cuStreamGetCtx(stream, &context) == CUDA_SUCCESS &&
-                  driver.cuCtxGetCurrent(&current) == CUDA_SUCCESS && context != current &&
-                  driver.cuCtxPushCurrent_v2(context) == CUDA_SUCCESS;
-    struct pass pass = gate_enter(kernel, stream);
-    if (pushed)
-        driver.cuCtxPopCurrent_v2(&context);
-    return pass;
-}
-
 #define SHAPE                                                                                                \
     CUfunction f, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,              \
         unsigned shared, CUstream stream
@@ -55,7 +42,7 @@ CUresult cuLaunchCooperativeKernelMultiDevice(CUDA_LAUNCH_PARAMS *launches, unsi
     struct pass pass = {0};
     if (launches && count > 0) {
         uint64_t blocks = (uint64_t)launches->gridDimX * launches->gridDimY * launches->gridDimZ;
-        pass = launch_enter(kernel_key(launches->function, blocks), launches->hStream);
+        pass = gate_enter(kernel_key(launches->function, blocks), launches->hStream);
     }
     return gate_leave(pass, driver.cuLaunchCooperativeKernelMultiDevice(launches, count, flags));
 }

@@ -8,13 +8,10 @@
 
 #include "gate.h"
 
-/* As gate_enter, for a stream of any context. */
-struct pass launch_enter(uint64_t kernel, CUstream stream);
-
 #define GATED_CALL(function, parameters, arguments, kernel, stream, call)                                    \
     static __attribute__((noinline)) CUresult gated_##function parameters {                                  \
         REQUIRE(function);                                                                                   \
-        struct pass pass = launch_enter(kernel, stream);                                                     \
+        struct pass pass = gate_enter(kernel, stream);                                                       \
         return gate_leave(pass, call);                                                                       \
     }                                                                                                        \
     CUresult function parameters {                                                                           \
