@@ -50,9 +50,7 @@ class Node:
         self.state_dir, self.log_path = folder / "state", folder / "agent.log"
         self.agent: subprocess.Popen[bytes] | None = None
         self._config_path = folder / "config.yaml"
-        self._config_path.write_text(
-            json.dumps({"version": 1, "driverRoot": str(self.machine.root)} | settings)
-        )
+        self.configure(**settings)
         self._programs: list[Program] = []
         self._port = 0
 
@@ -62,6 +60,12 @@ class Node:
     def __exit__(self, *_: object) -> None:
         self.end_programs()
         self.stop_agent()
+
+    def configure(self, **settings: object) -> None:
+        """For the next start of the agent."""
+        self._config_path.write_text(
+            json.dumps({"version": 1, "driverRoot": str(self.machine.root)} | settings)
+        )
 
     def start_agent(self) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -76,7 +76,14 @@ class Bench:
         driver = str(node.machine.library_dir / "libcuda.so.1")
         _build("load.c", self.load, driver, "-lm")
         _build("calls.c", self.calls, driver)
-        _build("null_driver.c", self.null_driver, "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1")
+        _build(
+            "null_driver.c",
+            self.null_driver,
+            "-shared",
+            "-fPIC",
+            "-fvisibility=default",
+            "-Wl,-soname,libcuda.so.1",
+        )
         self._seeds = itertools.count()
 
     def start(self, system: System, claim: Claim, shape: str, processes: int = 1) -> list[Program]:

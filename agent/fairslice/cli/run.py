@@ -90,8 +90,6 @@ def _admit_from_child(state_dir: Path, request: pb.AdmitRequest) -> pb.AdmitResp
 
 
 def _admit(state_dir: Path, request: pb.AdmitRequest) -> pb.AdmitResponse:
-    # A thread that gRPC starts just as we exec fails, and it would say so in the command's output.
-    os.putenv("GRPC_VERBOSITY", "NONE")  # not in os.environ, so the command does not inherit it
     try:
         with short_path(state_dir / AGENT_SOCKET) as path, grpc.insecure_channel(f"unix:{path}") as channel:
             response: pb.AdmitResponse = AgentStub(channel).Admit(request, timeout=TIMEOUT_S)

@@ -28,6 +28,7 @@ class Backstop:
         self._registry, self._front, self._config = registry, front, config
         self._cards: Mapping[str, Card] = {}
         self._echoes: Counter[str] = Counter()
+        self._unseen_bytes: Counter[str] = Counter()
         self._collect_s = 0.0
         self._enforced: set[int] = set()
         self._sightings: Counter[int] = Counter()  # of PIDs that no tenant's ledger has
@@ -57,8 +58,15 @@ class Backstop:
                 self._report(time.monotonic())
 
     def _pass_on_changes(self, before: Mapping[str, Card]) -> None:
+        """Figures are repeated until both NVML's and what the processes make of them have come to rest."""
+        unseen_before, self._unseen_bytes = self._unseen_bytes, Counter()
+        for tenant in self._registry.tenants.values():
+            self._unseen_bytes.update(
+                {gpu: usage.unseen_bytes for gpu, usage in self._usages(tenant).items()}
+            )
         for uuid, card in self._cards.items():
             changed = uuid not in before or card.processes != before[uuid].processes
+            changed |= self._unseen_bytes[uuid] != unseen_before[uuid]
             self._echoes[uuid] = ECHOES if changed else max(0, self._echoes[uuid] - 1)
             if self._echoes[uuid] and card.processes is not None:
                 self._registry.arbiter.pass_on(uuid, card.processes)

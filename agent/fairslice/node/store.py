@@ -20,6 +20,8 @@ import logging
 import os
 import shutil
 import struct
+import subprocess
+import sys
 from dataclasses import replace
 from importlib import resources
 from pathlib import Path
@@ -56,16 +58,14 @@ class Store:
             self._tenants.chmod(0o711)  # whoever knows a tenant's name can speak for it
             self._lock = (state_dir / "agent.lock").open("w")
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._library = self._install_library()
+            self._library_content = (resources.files("fairslice") / "_native" / LIBRARY).read_bytes()
+            self._library = self._library_path(self._library_content)
+            _replace(self._library, self._library_content, 0o755)
         except BlockingIOError:
             raise InputError(f"another agent is using {state_dir}: stop it, or change --state-dir") from None
         except OSError as error:
             raise InputError(f"cannot use {state_dir}: {error.strerror}; change --state-dir") from None
-        if os.statvfs(state_dir).f_flag & os.ST_NOEXEC:
-            raise InputError(
-                f"{state_dir} is mounted noexec, so the interposer could not be loaded from it and "
-                "nothing would be enforced: change --state-dir"
-            )
+        self._check_library()
 
     def folder(self, name: str) -> Path:
         return self._tenants / name
@@ -89,8 +89,7 @@ class Store:
         folder.chmod(0o755)
         _replace(folder / _RECORD, _Record(version=1, tenant=tenant).model_dump_json().encode(), 0o600)
         _replace(folder / _LIMITS, _limits_text(tenant).encode(), 0o644)
-        if not (folder / LIBRARY).exists():
-            (folder / LIBRARY).hardlink_to(self._library)
+        self._link_library(folder / LIBRARY)
         # These two are held by inode, through locks and a bind mount, so they are written in place.
         _overwrite(folder / LOCKS, b"")
         _overwrite(
@@ -117,11 +116,28 @@ class Store:
                     spans += [span for span in ((start, byte), (byte + 1, end)) if span[0] < span[1]]
         return pids
 
-    def _install_library(self) -> Path:
-        content = (resources.files("fairslice") / "_native" / LIBRARY).read_bytes()
-        path = self._libraries / f"libfairslice-{hashlib.sha256(content).hexdigest()[:16]}.so"
-        _replace(path, content, 0o755)
-        return path
+    def _link_library(self, link: Path) -> None:
+        """A tenant keeps the build that it began with, unless that is damaged."""
+        if link.exists() and self._library_path(link.read_bytes()).exists():
+            return
+        _replace(self._library, self._library_content, 0o755)
+        draft = link.with_name(f".{link.name}")
+        draft.unlink(missing_ok=True)
+        draft.hardlink_to(self._library)
+        draft.replace(link)
+
+    def _library_path(self, content: bytes) -> Path:
+        return self._libraries / f"libfairslice-{hashlib.sha256(content).hexdigest()[:16]}.so"
+
+    def _check_library(self) -> None:
+        """The loader skips a preloaded library that it cannot load, and the program then runs unlimited."""
+        code = "import ctypes, sys; ctypes.CDLL(sys.argv[1]).cuMemAlloc_v2"
+        trial = subprocess.run([sys.executable, "-I", "-S", "-c", code, self._library], capture_output=True)
+        if trial.returncode != 0:
+            raise InputError(
+                f"the interposer does not load from {self.state_dir}, so nothing would be enforced: choose a "
+                "--state-dir that is not mounted noexec or, if it is not, install fairslice again"
+            )
 
 
 def _limits_text(tenant: Tenant) -> str:
