@@ -16,7 +16,7 @@ USUAL_CARDS = "1x16Gi,1x24Gi"
 @pytest.fixture(scope="package", autouse=True)
 def _machine_can_run_the_cluster():
     if obstacle := tools.obstacle():
-        if os.environ.get("FAIRSLICE_REQUIRE_CLUSTER") == "1":
+        if os.environ.get("FAIRSLICE_REQUIRE_TOOLS") == "1":
             pytest.fail(obstacle, pytrace=False)
         pytest.skip(obstacle)
 

@@ -17,7 +17,7 @@ INTERPOSER_SOURCES = hatch_build.SOURCES / "interposer"
 
 
 def unavailable(reason: str) -> NoReturn:
-    if os.environ.get("FAIRSLICE_REQUIRE_CLUSTER") == "1":
+    if os.environ.get("FAIRSLICE_REQUIRE_TOOLS") == "1":
         pytest.fail(reason, pytrace=False)
     pytest.skip(reason)
 
