@@ -17,6 +17,8 @@ from fairslice.node.registry import Registry
 
 # A process needs a figure from after it stopped allocating, so each is repeated for this many samples.
 ECHOES = 3
+# A container that no pod has claimed after this many samples is the node's own affair.
+UNCLAIMED_SAMPLES = 60
 COLLECT_INTERVAL_S = 5.0
 REPEAT_EVENT_S = 60.0
 REPEAT_EVICTION_S = 30.0
@@ -109,7 +111,9 @@ class Backstop:
         }
         owned = [(tenant, tenant.owner) for tenant in self._registry.tenants.values() if tenant.owner]
         going_on: dict[Hashable, tuple[Owner | None, Complaint]] = {
-            (stray.owner, stray.gpu): (stray.owner, stray.complaint()) for stray in self._registry.strays
+            (stray.owner, stray.gpu): (stray.owner, stray.complaint())
+            for stray in self._registry.strays
+            if stray.owner or not self._may_be_claimed(stray.pid)
         }
         for tenant, owner in owned:
             for complaint in findings.lapses(tenant, self._usages(tenant), self._config.long_kernel_seconds):
@@ -125,6 +129,9 @@ class Backstop:
         for tenant, owner in owned:
             self._report_refusals(tenant, owner, now_s)
             self._consider_eviction(tenant, owner, now_s)
+
+    def _may_be_claimed(self, pid: int) -> bool:
+        return self._sightings[pid] < UNCLAIMED_SAMPLES and self._front.may_learn_owner(pid)
 
     def _report_refusals(self, tenant: Tenant, owner: Owner, now_s: float) -> None:
         total = Usage()

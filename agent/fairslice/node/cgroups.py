@@ -2,7 +2,10 @@
 container's own by its ID."""
 
 import os
+import re
 from pathlib import Path
+
+_CONTAINER_ID = re.compile("[0-9a-f]{64}")
 
 
 def of_process(pid: int | None) -> str:
@@ -11,6 +14,10 @@ def of_process(pid: int | None) -> str:
         return Path(f"/proc/{pid}/cgroup").read_text(errors="replace") if pid and pid > 0 else ""
     except OSError:
         return ""
+
+
+def is_in_container(pid: int) -> bool:
+    return bool(_CONTAINER_ID.search(of_process(pid)))
 
 
 def find_folder(root: Path, runtime_id: str) -> Path | None:

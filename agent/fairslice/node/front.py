@@ -18,6 +18,9 @@ class Front(Protocol):
     def owner_of(self, pid: int) -> Owner | None:
         """The container that a process is in."""
 
+    def may_learn_owner(self, pid: int) -> bool:
+        """Whether a process of no known container may turn out to be in one."""
+
     def complain(self, owner: Owner | None, complaint: Complaint) -> None:
         """Tells the owner or, with none, the node's administrator."""
 

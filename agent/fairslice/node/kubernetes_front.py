@@ -70,6 +70,10 @@ class KubernetesFront:
     def owner_of(self, pid: int) -> Owner | None:
         return owners.by_cgroup(cgroups.of_process(pid), self._source.pods.values())
 
+    def may_learn_owner(self, pid: int) -> bool:
+        # A pod's status names a container only once all its containers have started and their hooks have run.
+        return cgroups.is_in_container(pid)
+
     def complain(self, owner: Owner | None, complaint: Complaint) -> None:
         log.warning("%s: %s", owner or "this node", complaint.message)
         self._source.warn(owner, complaint)

@@ -47,6 +47,9 @@ class StandaloneFront(rpc.AgentServicer):
     def owner_of(self, pid: int) -> None:
         """Commands share their cgroups, so one that has shed the interposer cannot be told from any other."""
 
+    def may_learn_owner(self, pid: int) -> bool:
+        return False
+
     def complain(self, owner: Owner | None, complaint: Complaint) -> None:
         log.warning("%s: %s", complaint.reason, complaint.message)
 
