@@ -19,6 +19,7 @@ from fairslice.node.config import GpuChoice
 log = logging.getLogger(__name__)
 
 SAMPLE_INTERVAL_S = 1.0
+NO_LIMIT_BYTES = 2**64 - 1  # NVML's way to clear a cgroup's limit
 
 
 class Inventory:

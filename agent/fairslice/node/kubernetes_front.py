@@ -20,6 +20,7 @@ from fairslice.kubelet.podresources import list_owners
 from fairslice.node import cgroups
 from fairslice.node.config import Config
 from fairslice.node.injection import container_edits
+from fairslice.node.inventory import NO_LIMIT_BYTES
 from fairslice.node.registry import Registry
 
 log = logging.getLogger(__name__)
@@ -166,10 +167,12 @@ class KubernetesFront:
         self._complaints[tenant.name] = complaint
 
         root, runtime_id = self._config.cgroup_root, pod.containers[owner.container].runtime_id
-        enforced = tenant.enforcement == "enforce" and not tenant.exempt
-        if root and enforced and runtime_id and runtime_id != self._limited.get(tenant.name):
+        if root and not tenant.exempt and runtime_id and runtime_id != self._limited.get(tenant.name):
             self._limited[tenant.name] = runtime_id
-            self._registry.inventory.limit_container(root, runtime_id, tenant.quota_bytes)
+            limits_bytes = tenant.quota_bytes
+            if tenant.enforcement != "enforce":  # the driver may still have an earlier agent's limit
+                limits_bytes = dict.fromkeys(limits_bytes, NO_LIMIT_BYTES)
+            self._registry.inventory.limit_container(root, runtime_id, limits_bytes)
 
     async def _release(self, listed: Mapping[str, Owner] | None) -> None:
         now_s, store = time.monotonic(), self._registry.store
