@@ -2,7 +2,6 @@
 time, and measured by `make bench`."""
 
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -14,6 +13,7 @@ from fairslice.core.units import GIB
 from fairslice.sim.machine import Card
 from hack.cluster.waiting import wait_until
 from hack.standalone import WORKLOAD
+from tests.native import tools
 
 pytestmark = pytest.mark.slow
 
@@ -137,9 +137,8 @@ os.access("end", 0)
 """
 
 
-@pytest.mark.skipif(not shutil.which("strace"), reason="strace is not installed")
 def test_a_sole_tenants_launches_make_no_system_call(node, tmp_path):
-    trace = ["strace", "-o", str(tmp_path / "calls"), sys.executable, "-c", LAUNCH_LOOP]
+    trace = [tools.program("strace"), "-o", str(tmp_path / "calls"), sys.executable, "-c", LAUNCH_LOOP]
     subprocess.run(node.run_command("--memory 1Gi --gpu 0", *trace), check=True)
     calls = (tmp_path / "calls").read_text().partition('"begin"')[2].partition('"end"')[0].splitlines()[1:-1]
     # The interposer's own thread takes the same lock four times a second, and could collide with us.
