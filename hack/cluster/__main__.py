@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from hack.cluster import control_plane, images, tools
-from hack.cluster.agent import Agent
+from hack.cluster.agent import Agent, Setup
 from hack.cluster.cluster import running_cluster
 
 
@@ -36,7 +36,7 @@ def up(simulate: str | None, command: tuple[str, ...]) -> None:
     click.echo("Starting the cluster...", err=True)
     with running_cluster(archive) as cluster:
         if simulate:
-            Agent(cluster).install(simulate)
+            Agent(cluster).install(Setup(simulate))
         click.echo(f"Ready. Pods can use the image {images.TENANT}.", err=True)
         environment = {
             "KUBECONFIG": control_plane.KUBECONFIG,

@@ -1,26 +1,43 @@
 """fairslice on the test cluster: the published manifest, with the local image and simulated GPUs."""
 
+import json
 import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import yaml
 
+from fairslice.sim.machine import Card
 from hack.cluster import images, tools
 from hack.cluster.cluster import Cluster
 from hack.cluster.kubectl import Object, is_ready
 from hack.cluster.waiting import wait_until
 
-MANIFEST = tools.CHECKOUT / "daemonset/fairslice.yaml"
+MANIFESTS = tools.CHECKOUT / "daemonset"
 SLICES = "fairslice.io/slices"
+DRIVER_ROOT = "/var/lib/fairslice/simgpu"  # on the node
+
+CREATE_MACHINE = """
+import json, sys
+from fairslice.sim.machine import Card, Machine
+Machine.create(sys.argv[1], [Card(**fields) for fields in json.load(sys.stdin)])
+"""
 
 
-def manifest(cards: str) -> list[Object]:
-    objects: list[Object] = list(yaml.safe_load_all(MANIFEST.read_text()))
-    (daemonset,) = (each for each in objects if each["kind"] == "DaemonSet")
-    (container,) = daemonset["spec"]["template"]["spec"]["containers"]
-    container["image"] = images.AGENT
-    container["args"].append(f"--simulate={cards}")
-    return objects
+def published(name: str) -> list[Object]:
+    return list(yaml.safe_load_all((MANIFESTS / name).read_text()))
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How an installation differs from the published manifest."""
+
+    # Text is for `--simulate`. Cards are put on the node beforehand, as a real driver would be.
+    cards: str | Sequence[Card]
+    config: Mapping[str, object] = field(default_factory=dict)
+    patches: Sequence[str] = ()  # of the DaemonSet, under daemonset/
 
 
 class Agent:
@@ -30,13 +47,30 @@ class Agent:
         self._cluster = cluster
         self.kubectl = cluster.kubectl.within("fairslice")
         self.state_dir: Path = cluster.node.sandbox.path("/var/lib/fairslice")
-        self.cards: str | None = None  # as last installed
+        self.setup: Setup | None = None  # as last installed
 
-    def install(self, cards: str) -> None:
-        """`cards` is as for `--simulate`. Returns once the node offers their slices."""
-        self.cards = cards
-        self.kubectl.apply(*manifest(cards))
+    def install(self, setup: Setup) -> None:
+        """Returns once the node offers the cards' slices."""
+        self.setup = setup
+        objects = {each["kind"]: each for each in published("fairslice.yaml")}
+        (container,) = objects["DaemonSet"]["spec"]["template"]["spec"]["containers"]
+        container["image"] = images.AGENT
+        files = objects["ConfigMap"]["data"]
+        config = {**yaml.safe_load(files["config.yaml"]), **setup.config}
+        if isinstance(setup.cards, str):
+            container["args"].append(f"--simulate={setup.cards}")
+        else:
+            self._install_driver(setup.cards)
+            config |= {"injection": "host-paths", "driverRoot": DRIVER_ROOT}
+        files["config.yaml"] = yaml.safe_dump(config)
+        for name in setup.patches:
+            objects["DaemonSet"] = self.kubectl.patched(objects["DaemonSet"], (MANIFESTS / name).read_text())
+        self.kubectl.apply(*objects.values())
         self.wait_until_serving()
+
+    def _install_driver(self, cards: Sequence[Card]) -> None:
+        fields = json.dumps([asdict(card) for card in cards])
+        self._cluster.node.sandbox.run(sys.executable, "-c", CREATE_MACHINE, DRIVER_ROOT, stdin=fields)
 
     def stop(self) -> None:
         """Deletes the DaemonSet. Returns once the node offers no slices."""

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from hack.cluster import images, tools
-from hack.cluster.agent import Agent
+from hack.cluster.agent import Agent, Setup, published
 from hack.cluster.cluster import running_cluster
 from tests.cluster.pods import Namespace, fresh_namespace
 
@@ -34,15 +34,16 @@ def cluster(image_archive):
 
 @pytest.fixture(scope="package")
 def agent_on(cluster):
-    """Returns the agent, installed anew if it has other cards than those asked for."""
+    """Returns the agent, installed anew if its `Setup` is not the one asked for."""
     agent = Agent(cluster)
 
-    def on(cards):
-        if cards != agent.cards:
-            if agent.cards:
+    def on(cards, **differences):
+        setup = Setup(cards, **differences)
+        if setup != agent.setup:
+            if agent.setup:
                 agent.stop()
                 agent.erase_state()
-            agent.install(cards)
+            agent.install(setup)
         return agent
 
     return on
@@ -57,6 +58,14 @@ def agent(agent_on):
 def namespace(cluster):
     with fresh_namespace(cluster) as namespace:
         yield namespace
+
+
+@pytest.fixture
+def right_to_evict(cluster):
+    objects = published("eviction.yaml")
+    cluster.kubectl.apply(*objects)
+    yield
+    cluster.kubectl("delete", *(f"{each['kind']}/{each['metadata']['name']}" for each in objects))
 
 
 @pytest.fixture(autouse=True)

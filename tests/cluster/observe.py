@@ -68,12 +68,13 @@ def _cgroup_of(pid):
 
 
 def samples(agent, namespace, metric):
-    """The namespace's series of `fairslice_container_METRIC`."""
+    """The namespace's series of `fairslice_container_METRIC`, or of a metric that is named in full."""
+    name = metric if metric.startswith("fairslice_") else f"fairslice_container_{metric}"
     return [
         sample
         for family in text_string_to_metric_families(agent.scrape())
         for sample in family.samples
-        if sample.name == f"fairslice_container_{metric}" and sample.labels["namespace"] == namespace.name
+        if sample.name == name and sample.labels["namespace"] == namespace.name
     ]
 
 

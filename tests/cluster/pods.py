@@ -121,6 +121,9 @@ class Namespace:
         """The report of another run of the program in a running pod."""
         return json.loads(self.kubectl("exec", pod, "--", *command))
 
+    def leave_running(self, pod, *command):
+        self.kubectl("exec", pod, "--", "sh", "-c", '"$@" >/dev/null 2>&1 &', "-", *command)
+
     def annotate(self, pod, key, value):
         self.kubectl("annotate", "--overwrite", "pod", pod, f"fairslice.io/{key}={value}")
 
@@ -133,6 +136,19 @@ class Namespace:
             return [event for event in events if all(phrase in event["message"] for phrase in phrases)]
 
         return wait_until(f"{pod} has a warning with {phrases}", matching)
+
+    def warned(self, reason):
+        """The pods, present or gone, that have a Warning Event for this reason."""
+        events = self.kubectl.list("events", f"--field-selector=type=Warning,reason={reason}")
+        return {event["involvedObject"]["name"] for event in events}
+
+    def undisturbed(self):
+        """The pods that run, and that nobody has begun to delete."""
+        return {
+            pod["metadata"]["name"]
+            for pod in self.kubectl.list("pods")
+            if pod["status"]["phase"] == "Running" and "deletionTimestamp" not in pod["metadata"]
+        }
 
     def describe(self):
         pods = [pod["metadata"]["name"] for pod in self.kubectl.list("pods")]

@@ -13,7 +13,6 @@ import sys
 from pathlib import Path
 
 MIB = 1 << 20
-KERNEL_NS = 5_000_000
 
 
 @functools.cache
@@ -55,12 +54,19 @@ def hold(size_mib):
     report(held_mib=int(size_mib))
 
 
-def spin():
+def load(size_mib):
+    """Takes memory that no hooked call asks for, as a large module does."""
+    image = b"memory=%d" % (int(size_mib) * MIB)
+    check(cuda().cuModuleLoadData(ctypes.byref(ctypes.c_void_p()), image))
+    report(loaded_mib=int(size_mib), pid=os.getpid())
+
+
+def spin(kernel_ms=5):
     """Keeps the GPU as busy as it is allowed to, and ends at the first error."""
     module, kernel = ctypes.c_void_p(), ctypes.c_void_p()
     check(cuda().cuModuleLoadData(ctypes.byref(module), b"any image"))
     check(cuda().cuModuleGetFunction(ctypes.byref(kernel), module, b"spin"))
-    duration_ns = ctypes.c_uint64(KERNEL_NS)
+    duration_ns = ctypes.c_uint64(int(kernel_ms) * 1_000_000)
     parameters = (ctypes.c_void_p * 1)(ctypes.addressof(duration_ns))
     while True:
         for _ in range(100):
@@ -77,6 +83,15 @@ def look():
     )
 
 
+def unhooked():
+    """Takes the remaining steps under a loader that, like musl's, does not read /etc/ld.so.preload."""
+    original = next(Path("/lib").glob("*/ld-linux-*.so.*")).read_bytes()
+    loader = os.memfd_create("loader")
+    os.write(loader, original.replace(b"/etc/ld.so.preload", b"/etc/ld.so.nothing"))
+    remaining = sys.argv[sys.argv.index("unhooked") + 1 :]
+    os.execve(loader, ["loader", sys.executable, __file__, *remaining], os.environ)
+
+
 def crash():
     os._exit(1)
 
@@ -88,7 +103,7 @@ def wait():
 if __name__ == "__main__":
     # A container's first process has no default action for SIGTERM.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-    steps = {step.__name__: step for step in (fill, hold, spin, look, crash, wait)}
+    steps = {step.__name__: step for step in (fill, hold, load, spin, look, unhooked, crash, wait)}
     for word in sys.argv[1:]:
         name, *arguments = word.split("=")
         steps[name](*arguments)

@@ -44,9 +44,7 @@ def test_a_pod_with_a_whole_gpu_and_no_limit_is_not_intercepted_but_is_measured(
     assert_metric_becomes(agent, namespace, "time_limit_ratio", {"whole": 1})
 
     assert not namespace.execute("whole", *PROGRAM, "look")["intercepted"]
-    namespace.kubectl(
-        "exec", "whole", "--", "sh", "-c", '"$@" >/dev/null 2>&1 &', "-", *PROGRAM, "hold=1024", "wait"
-    )
+    namespace.leave_running("whole", *PROGRAM, "hold=1024", "wait")
     assert_metric_becomes(agent, namespace, "memory_used_bytes", {"whole": (1024 + CONTEXT_MIB) * MIB})
 
 

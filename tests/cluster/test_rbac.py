@@ -4,7 +4,11 @@ import json
 
 import pytest
 
+from hack.cluster.waiting import wait_until
+
 pytestmark = pytest.mark.cluster
+
+USUAL = {("list", "", "pods"), ("watch", "", "pods"), ("create", "", "events")}
 
 
 def permissions(kubectl, account):
@@ -30,8 +34,12 @@ def permissions(kubectl, account):
 def test_the_agent_may_only_read_pods_and_create_events(agent, namespace):
     kubectl = agent.kubectl.within(namespace)
 
-    assert permissions(kubectl, "fairslice-agent") - permissions(kubectl, "default") == {
-        ("list", "", "pods"),
-        ("watch", "", "pods"),
-        ("create", "", "events"),
-    }
+    assert permissions(kubectl, "fairslice-agent") - permissions(kubectl, "default") == USUAL
+
+
+@pytest.mark.usefixtures("right_to_evict")
+def test_the_eviction_manifest_adds_only_the_right_to_evict(agent):
+    def added():
+        return permissions(agent.kubectl, "fairslice-agent") - permissions(agent.kubectl, "default") - USUAL
+
+    assert wait_until("the API server has read the new role", added) == {("create", "", "pods/eviction")}

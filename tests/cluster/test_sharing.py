@@ -141,7 +141,7 @@ def test_pods_keep_their_quotas_without_an_agent_and_get_their_shares_from_the_n
         assert trio.execute("medium", *PROGRAM, "fill") == filled(SIZES["medium"], others_mib=USED_MIB)
         ledger.assert_time_settles_at(dict.fromkeys(SHARES, 1 / 3), within=0.15)
     finally:
-        agent.install(agent.cards)
+        agent.install(agent.setup)
 
     ledger.assert_time_settles_at(SPLIT)
     assert_metric_becomes(agent, trio, "memory_used_bytes", dict.fromkeys(SHARES, USED_MIB * MIB))
