@@ -82,6 +82,7 @@ class Bench:
             "-shared",
             "-fPIC",
             "-fvisibility=default",
+            "-Wno-unused-parameter",
             "-Wl,-soname,libcuda.so.1",
         )
         self._seeds = itertools.count()

@@ -18,7 +18,7 @@ class Order:
     gate: Gate
     serial: int
     window_ns: int = 0  # how much estimated work the process may keep queued
-    idle_ns: int = 0  # how long it may have nothing queued and keep its turn
+    idle_ns: int = 0  # how long it may be idle and keep its turn; if CLOSED, drain before it must answer
     shared: bool = False  # others run too, so what it measures now would include their slices
 
 

@@ -16,8 +16,10 @@ LATENCY_IDLE_NS = 200 * US
 
 # Each process may take 2 ms plus 1.5 times the work that it says remains before a drain is overdue.
 # Until they have all said, they have the first of these; in all, never more than the second.
-ANSWER_NS = 10 * MS
+ANSWER_NS = 12 * MS
 LONGEST_DRAIN_NS = 1 * SECOND
+# Most drains are over this soon. A process need say nothing until then, which spares us a wake-up.
+QUIET_NS = 8 * MS
 # A rank that is still busy this long after its work should have ended is taken to wait for a peer.
 PEER_WAIT_NS = 300 * US
 # A busy process reports every 50 ms. One that misses three reports is stopped or frozen.
@@ -54,10 +56,11 @@ class Gates:
 
     def close(self, member: Member) -> None:
         member.role, member.drain = Role.LEAVING, Drain(self.now_ns, self.now_ns + ANSWER_NS)
+        quiet_ns = QUIET_NS if len(member.gpus) == 1 else 0  # ranks that wait for a peer must be found soon
         crowded = member.shared or sum(process.busy for process in member.processes.values()) > 1
         for process in member.processes.values():
             if process.gate is not Gate.CLOSED:
-                self._order(process, Gate.CLOSED, shared=crowded)
+                self._order(process, Gate.CLOSED, idle_ns=quiet_ns, shared=crowded)
 
     def set_free(self, member: Member) -> None:
         member.role, member.drain = Role.FREE, None

@@ -19,9 +19,12 @@ from fairslice.core.shares import Share
 from fairslice.core.units import MS, SECOND
 
 QUANTUM_NS = 10 * MS
+# A hand-over costs two messages for each process, so a tenant with many has fewer and longer turns.
+QUANTUM_PER_PROCESS_NS = 3 * MS
+LONGEST_QUANTUM_NS = 40 * MS
 # A tenant that arrives due waits no longer than this into the holder's quantum.
 SHORT_QUANTUM_NS = 2 * MS
-FRESH_NS = 5 * MS
+FRESH_NS = 10 * MS
 # A tenant whose work is still on the GPU this long after its drain, and past its own estimate, gets the
 # next turn: its kernel may be waiting for one that is stuck behind its own gates.
 STRAGGLER_NS = 100 * MS
@@ -46,6 +49,7 @@ class Turns:
         self._contenders: list[Member] = []  # those with a process that are not free
         self._parties: list[list[Member]] = []
         self._probed: list[Member | None] = []
+        self._quantum_ns = QUANTUM_NS
         self._now_ns = self._reviewed_ns = self._review_ns = 0
 
     @property
@@ -230,8 +234,8 @@ class Turns:
         """The GPU is idle until the next gate opens, so a choice that is still fresh is not made again."""
         if self._now_ns - self._reviewed_ns > FRESH_NS:
             self._review_ns = self._now_ns
-        elif self._review_ns == self._reviewed_ns + QUANTUM_NS:  # no arrival has cut it short
-            self._reviewed_ns, self._review_ns = self._now_ns, self._now_ns + QUANTUM_NS
+        elif self._review_ns == self._reviewed_ns + self._quantum_ns:  # no arrival has cut it short
+            self._reviewed_ns, self._review_ns = self._now_ns, self._now_ns + self._quantum_ns
 
     def _review(self) -> None:
         self._settle()
@@ -254,8 +258,13 @@ class Turns:
                     self._gates.close(member)
                 else:
                     member.role = Role.OUT
+        processes = max((sum(p.wants or p.busy for p in m.processes.values()) for m in chosen), default=1)
+        self._quantum_ns = min(QUANTUM_NS + (processes - 1) * QUANTUM_PER_PROCESS_NS, LONGEST_QUANTUM_NS)
         # A turn out of order is short, or a kernel that is merely long could have its successor in it.
-        self._reviewed_ns, self._review_ns = now_ns, now_ns + (SHORT_QUANTUM_NS if stragglers else QUANTUM_NS)
+        self._reviewed_ns, self._review_ns = (
+            now_ns,
+            now_ns + (SHORT_QUANTUM_NS if stragglers else self._quantum_ns),
+        )
 
     def _is_stuck(self, member: Member) -> bool:
         return (

@@ -35,6 +35,7 @@ static struct keeper {
     bool said_wants, said_busy;
     uint64_t said_refusals;
     int64_t ordered_ns, reported_ns, dialled_ns;
+    int64_t answer_ns; /* when the order to close must be answered, drained or not; 0 once it is */
     int64_t pinged_ns; /* of the oldest unanswered ping, or 0 */
 } keeper = {.fd = -1};
 
@@ -71,6 +72,7 @@ static void report(bool busy, int64_t remaining_ns, bool ping, int64_t now) {
     keeper.said_wants = gate.state == GATE_CLOSED && gate.waiting > 0;
     keeper.said_busy = busy;
     keeper.reported_ns = now;
+    keeper.answer_ns = 0;
     if (ping && !keeper.pinged_ns)
         keeper.pinged_ns = now;
     uint16_t flags =
@@ -81,7 +83,7 @@ static void report(bool busy, int64_t remaining_ns, bool ping, int64_t now) {
 }
 
 void keeper_ask_for_turn(int64_t now) {
-    if (!keeper.said_wants && gate.state == GATE_CLOSED)
+    if (!keeper.said_wants && !keeper.answer_ns && gate.state == GATE_CLOSED)
         report(keeper.said_busy, gate_load(now).remaining_ns, false, now);
 }
 
@@ -115,8 +117,8 @@ static void obey(const struct message *order, int64_t now) {
     gate.shared = order->state & ORDER_SHARED;
     sampler_restart(now);
     set_gate(state, later(0, earlier(order->amount, SECOND)));
-    if (state == GATE_CLOSED)
-        report(is_draining(load), load.remaining_ns, false, now);
+    keeper.answer_ns =
+        state != GATE_CLOSED ? 0 : now + (load.remaining_ns < keeper.idle_ns ? keeper.idle_ns : 0);
 }
 
 static void listen_to_arbiter(int64_t now) {
@@ -166,8 +168,8 @@ static int64_t watch_step(int64_t now) {
 }
 
 static int64_t watch_drain(struct load load, int64_t now) {
-    if (is_draining(load) != keeper.said_busy)
-        report(!keeper.said_busy, load.remaining_ns, false, now);
+    if (is_draining(load) != keeper.said_busy || (keeper.answer_ns && now >= keeper.answer_ns))
+        report(is_draining(load), load.remaining_ns, false, now);
     if (gate.launching)
         return now + HAND_OVER_NS;
     if (!load.launches)

@@ -29,7 +29,7 @@ struct message {
     uint16_t state;  /* report flags; an order's gate state and flag; the GPU observed */
     uint32_t serial; /* of the order, or of the last order obeyed */
     int64_t amount;  /* a report's remaining ns; an order's window in ns; the bytes observed */
-    int64_t idle_ns; /* in an order: how long a turn outlasts its work */
+    int64_t idle_ns; /* in an order: how long a turn outlasts its work, or a drain may go unreported */
 };
 
 /* The process raises `total`. The arbiter notes in `collected` how much of it has been counted, so

@@ -37,6 +37,7 @@ class Process:
         self._said_wants = self._said_busy = False
         self._queued_ns = self._head_began_ns = self._emptied_ns = self._ordered_ns = self._reported_ns = 0
         self._in_flight = self._long_gaps = self._sampled_to_ns = 0
+        self._answer_ns: int | None = None
         self._progress = Progress()
         self._retry, self._keeper = Alarm(clock, self._resume), Alarm(clock, self._keep)
         clock.after(0, self._next)
@@ -50,8 +51,8 @@ class Process:
         self._order, self._gate, self._ordered_ns = order, order.gate, self._clock.now_ns
         self._said_wants, self._said_busy = False, order.gate not in (Gate.FREE, Gate.PERMIT)
         self._reported_ns = self._clock.now_ns
-        if order.gate is Gate.CLOSED:
-            self._report(self._is_draining())
+        quiet_ns = order.idle_ns if self._load()[0] < order.idle_ns else 0
+        self._answer_ns = self._clock.now_ns + quiet_ns if order.gate is Gate.CLOSED else None
         self._resume()
         if self._gate is Gate.STEP:  # nothing could take the step
             self._gate = Gate.CLOSED
@@ -91,7 +92,7 @@ class Process:
             self._gate = Gate.CLOSED
             return True
         if self._gate in (Gate.CLOSED, Gate.STEP):
-            if self._gate is Gate.CLOSED and not self._said_wants:
+            if self._gate is Gate.CLOSED and not self._said_wants and self._answer_ns is None:
                 self._report(self._said_busy)
             return False
         remaining_ns, overrun_ns = self._load()
@@ -161,7 +162,7 @@ class Process:
 
     def _report(self, busy: bool) -> None:
         self._said_wants = self._gate is Gate.CLOSED and isinstance(self._step, Launch)
-        self._said_busy, self._reported_ns = busy, self._clock.now_ns
+        self._said_busy, self._reported_ns, self._answer_ns = busy, self._clock.now_ns, None
         if self._send:
             self._send(self, Report(self._order.serial, self._said_wants, busy, self._load()[0]))
 
@@ -177,8 +178,11 @@ class Process:
             else:
                 wakes.append(ends_ns)
         elif self._gate is Gate.CLOSED:
-            if self._is_draining() != self._said_busy:
-                self._report(not self._said_busy)
+            if self._is_draining() != self._said_busy or (
+                self._answer_ns is not None and now_ns >= self._answer_ns
+            ):
+                self._report(self._is_draining())
+            wakes += [] if self._answer_ns is None else [self._answer_ns]
             remaining_ns, overrun_ns = self._load()
             if self._in_flight and not self._said_busy:
                 wakes.append(now_ns + LATE_NS)
