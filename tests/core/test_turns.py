@@ -17,9 +17,11 @@ class Puppet:
     def gate(self):
         return self.order.gate if self.order else Gate.CLOSED
 
-    def say(self, wants=False, busy=False, remaining_ns=0, serial=None):
+    def say(self, wants=False, busy=False, remaining_ns=0, serial=None, stuck=False):
         serial = (self.order.serial if self.order else 0) if serial is None else serial
-        self.stage.turns.report(self.name, self, Report(serial, wants, busy, remaining_ns), self.stage.now_ns)
+        self.stage.turns.report(
+            self.name, self, Report(serial, wants, busy, remaining_ns, stuck), self.stage.now_ns
+        )
         self.stage.deliver()
 
 
@@ -108,13 +110,18 @@ def test_an_overdue_drain_is_left_behind_and_the_time_is_split():
     stage.wait(20 * MS)
     assert stage.turns.take_usage("second", stage.now_ns)[0] == 10 * MS
 
-    for _ in range(100):
-        if first.gate is Gate.TURN:
-            break
-        first.say(busy=True)
-        second.say(busy=second.gate is Gate.TURN, wants=second.gate is Gate.CLOSED)
-        stage.wait(MS)
-    assert first.gate is Gate.TURN  # its kernel may be waiting for one behind its gate
+
+def test_the_peers_of_a_stuck_process_step_even_while_their_tenant_is_capped():
+    stage = Stage()
+    stuck, peer = stage.enter("job", share=0.01, limit=0.01), stage.enter("job", share=0.01, limit=0.01)
+    stuck.say(wants=True)
+    stage.wait(11 * MS)
+    stuck.say(busy=True)
+    stage.wait(20 * MS)
+    peer.say(wants=True)
+    assert peer.gate is Gate.CLOSED
+    stuck.say(busy=True, stuck=True)
+    assert peer.gate is Gate.STEP
 
 
 def test_a_report_that_crossed_an_order_is_ignored():

@@ -13,7 +13,7 @@ SOCKET_NAME = "arbiter.sock"
 VERSION = 1
 
 _HELLO, _REPORT, _ORDER, _ALIVE, _OBSERVED, _REFUSED = range(1, 7)
-_WANTS, _BUSY, _PING = 1, 2, 4
+_WANTS, _BUSY, _PING, _STUCK = 1, 2, 4, 8
 _SHARED = 0x100
 _MESSAGE = struct.Struct("=BBHIqq")
 
@@ -59,7 +59,8 @@ def parse(data: bytes) -> Message:
         return Message()
     remaining_ns = min(max(work_ns, 0), 3600 * SECOND)
     return Message(
-        Report(serial, bool(flags & _WANTS), bool(flags & _BUSY), remaining_ns), bool(flags & _PING)
+        Report(serial, bool(flags & _WANTS), bool(flags & _BUSY), remaining_ns, bool(flags & _STUCK)),
+        bool(flags & _PING),
     )
 
 

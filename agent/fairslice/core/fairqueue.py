@@ -116,6 +116,17 @@ class FairQueue:
                     claim.due_ns, max(kept_due_ns, now_ns - WAITING_CREDIT_NS / share.guarantee)
                 )
 
+    def align(self, claim: Claim, everyone: Iterable[Claim]) -> None:
+        """Brings the clocks of the GPUs that a claim spans level, and their claims' tags with them.
+
+        Otherwise it would start from the slowest clock, and others would repay their whole past to it.
+        """
+        highest_ns = max(self.spare_clocks_ns[gpu] for gpu in claim.gpus)
+        shifts_ns = {gpu: highest_ns - self.spare_clocks_ns[gpu] for gpu in claim.gpus}
+        for other in everyone:
+            other.spare_ns += max(shifts_ns.get(gpu, 0) for gpu in other.gpus)
+        self.spare_clocks_ns.update(dict.fromkeys(claim.gpus, highest_ns))
+
     def bound_credit(self, claim: Claim, now_ns: int) -> None:
         share = claim.share
         if share.guarantee > 0:

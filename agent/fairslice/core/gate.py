@@ -30,6 +30,7 @@ class Report:
     wants: bool  # a launch is waiting at the closed gate
     busy: bool  # it is using its turn, or still has work on the GPU
     remaining_ns: int = 0  # its estimate of that work
+    stuck: bool = False  # none of that work has finished for far longer than it should take
 
 
 class Progress(NamedTuple):

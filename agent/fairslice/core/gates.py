@@ -22,6 +22,7 @@ LONGEST_DRAIN_NS = 1 * SECOND
 QUIET_NS = 8 * MS
 # A rank that is still busy this long after its work should have ended is taken to wait for a peer.
 PEER_WAIT_NS = 300 * US
+STUCK_STEP_NS = 100 * MS
 # A busy process reports every 50 ms. One that misses three reports is stopped or frozen.
 SILENCE_NS = 150 * MS
 
@@ -39,6 +40,7 @@ class Gates:
             return
         process.wants, process.busy = report.wants, report.busy
         process.remaining_ns, process.answered = report.remaining_ns, True
+        process.stuck = report.busy and report.stuck
         if not report.busy or process.gate is Gate.STEP:
             process.gate = Gate.CLOSED
 
@@ -57,7 +59,11 @@ class Gates:
     def close(self, member: Member) -> None:
         member.role, member.drain = Role.LEAVING, Drain(self.now_ns, self.now_ns + ANSWER_NS)
         quiet_ns = QUIET_NS if len(member.gpus) == 1 else 0  # ranks that wait for a peer must be found soon
-        crowded = member.shared or sum(process.busy for process in member.processes.values()) > 1
+        crowded = (
+            member.shared
+            or len(member.gpus) > 1
+            or sum(process.busy for process in member.processes.values()) > 1
+        )
         for process in member.processes.values():
             if process.gate is not Gate.CLOSED:
                 self._order(process, Gate.CLOSED, idle_ns=quiet_ns, shared=crowded)
@@ -74,6 +80,22 @@ class Gates:
                 self._order(process, Gate.PERMIT, self._window_ns, _idle_ns(member))
             elif not permitted and process.gate is Gate.PERMIT and not process.busy:
                 self._order(process, Gate.CLOSED)
+
+    def free_stuck(self, member: Member) -> None:
+        """Work that is stuck between turns may be waiting for a launch behind the tenant's own gates.
+
+        It pays while it spins, so the tenant would never have another turn. While nothing else of the
+        tenant's runs, one launch is let through: an idle process's or, now and then, a stuck one's own.
+        Only one, because the kernels may just be long, and steps must not keep the GPU for the tenant.
+        """
+        processes = member.processes.values()
+        if all(process.stuck for process in processes if process.busy):
+            rested = (p for p in processes if not p.busy or self.now_ns - p.stepped_ns >= STUCK_STEP_NS)
+            if process := min(
+                (p for p in rested if p.wants), key=lambda p: (p.busy, p.stepped_ns), default=None
+            ):
+                process.stepped_ns = self.now_ns
+                self._order(process, Gate.STEP, shared=True)
 
     def dismiss_silent(self, member: Member) -> None:
         for process in member.processes.values():
@@ -102,7 +124,7 @@ class Gates:
         # would leave it spinning through everyone's turns, so its peers catch up, a kernel at a time.
         for process in member.processes.values() if drain.stuck else ():
             if process.wants and (not process.busy or process in drain.stuck):
-                self._order(process, Gate.STEP)
+                self._order(process, Gate.STEP, shared=True)
         return self.now_ns >= drain.overdue_ns
 
     def _order(
@@ -114,7 +136,7 @@ class Gates:
         was_open = process.busy or process.gate is Gate.FREE
         process.busy = gate in (Gate.TURN, Gate.STEP) or (gate is Gate.CLOSED and was_open)
         process.gate, process.serial = gate, (process.serial + 1) % 2**32
-        process.wants = process.answered = False
+        process.wants = process.answered = process.stuck = False
         self.orders.append((process.peer, Order(gate, process.serial, window_ns, idle_ns, shared)))
 
 

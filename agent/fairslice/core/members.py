@@ -25,7 +25,9 @@ class Process:
     wants: bool = False
     busy: bool = False
     remaining_ns: int = 0
+    stuck: bool = False
     heard_ns: int = 0
+    stepped_ns: int = 0
 
 
 @dataclass(eq=False)
@@ -44,11 +46,11 @@ class Member(Claim):
     role: Role = Role.OUT
     drain: Drain | None = None  # while LEAVING
     idle_since_ns: int = -(2**62)
-    straggling_since_ns: int = 0
 
     density: Density = field(default_factory=Density)
     shared: bool = False  # its turn has guests, or it is one
     pays_for_work: bool = False  # and not by the clock
+    owed_ns: float = 0  # work that it has launched and not yet had the time to run
     unsettled_ns: float = 0  # the time that it has paid for, or else been busy, since the last review
 
     charged_ns: float = 0

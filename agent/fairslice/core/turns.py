@@ -25,9 +25,6 @@ LONGEST_QUANTUM_NS = 40 * MS
 # A tenant that arrives due waits no longer than this into the holder's quantum.
 SHORT_QUANTUM_NS = 2 * MS
 FRESH_NS = 10 * MS
-# A tenant whose work is still on the GPU this long after its drain, and past its own estimate, gets the
-# next turn: its kernel may be waiting for one that is stuck behind its own gates.
-STRAGGLER_NS = 100 * MS
 # Processes stop waiting for an arbiter that is silent for this long, so such a gap is nobody's turn.
 ABSENCE_NS = 1 * SECOND
 
@@ -85,6 +82,7 @@ class Turns:
     def leave(self, name: str, peer: Peer, now_ns: int) -> None:
         self._advance(now_ns)
         member = self._members[name]
+        self._settle()  # while its last work can still be read
         del member.processes[peer]
         self._update(member)
         self._regroup()
@@ -153,11 +151,14 @@ class Turns:
             if not member.shared and not member.active:
                 member.density.measured_ns = now_ns  # its bursts are too short to sample: do not insist
             if not member.pays_for_work:
+                member.owed_ns = 0  # it pays for that by the clock
                 continue
             if guests.get(member):
                 wall_ns, guarantee = round(member.unsettled_ns), member.share.guarantee
                 member.density.note_speed(progress.work_ns, wall_ns, guests[member], guarantee, now_ns)
-            used_ns = min(member.density.true_ns(progress.work_ns), member.unsettled_ns)
+            member.owed_ns += member.density.true_ns(progress.work_ns)
+            used_ns = min(member.owed_ns, member.unsettled_ns)
+            member.owed_ns -= used_ns
             member.pay(used_ns)
             self._queue.bound_credit(member, now_ns)  # it had all that it could use
             payers = [other for other in ran if not other.pays_for_work and other.gpus == member.gpus]
@@ -172,11 +173,9 @@ class Turns:
 
     def _update(self, member: Member) -> None:
         """Brings a tenant's state in line with its processes'."""
-        was_active, was_busy, now_ns = member.active, member.busy, self._now_ns
+        was_active, now_ns = member.active, self._now_ns
         member.wants = any(process.wants for process in member.processes.values())
         member.busy = any(process.busy for process in member.processes.values())
-        if member.busy and not was_busy:
-            member.straggling_since_ns = now_ns
         if was_active and not member.active:
             member.idle_since_ns = now_ns
         if member.active and not was_active:
@@ -184,6 +183,8 @@ class Turns:
 
     def _arrive(self, member: Member) -> None:
         now_ns = self._now_ns
+        if len(member.gpus) > 1:
+            self._queue.align(member, self._members.values())
         self._queue.return_from_idle(member, now_ns - member.idle_since_ns, now_ns)
         if member.is_due(now_ns):
             self._review_ns = min(self._review_ns, self._reviewed_ns + SHORT_QUANTUM_NS)
@@ -217,7 +218,7 @@ class Turns:
             if member.drain:
                 self._queue.note_drain(now_ns - member.drain.began_ns, now_ns)
                 if self._gates.is_drained(member, member.drain):
-                    member.role, member.drain, member.straggling_since_ns = Role.OUT, None, now_ns
+                    member.role, member.drain = Role.OUT, None
                     self._begin_quantum_after_drain()
                 self._update(member)
         seated = [member for party in self._parties for member in party]
@@ -226,6 +227,9 @@ class Turns:
         for party in self._parties:
             self._seat(party)
         for member in self._contenders:
+            if member.busy and member.role is Role.OUT:
+                self._gates.free_stuck(member)
+                self._update(member)
             if member.share.latency_sensitive:
                 self._gates.set_permits(member, member.is_due(now_ns) and not member.is_capped(now_ns))
         self.wake_ns = self._next_wake_ns()
@@ -242,8 +246,7 @@ class Turns:
         now_ns, guests = self._now_ns, self._policy.guests
         active = (member for member in self._contenders if member.active)
         ranked = self._queue.rank(active, lambda member: guests and member.density.sparse, now_ns)
-        stragglers = list(filter(self._is_stuck, ranked))
-        parties = line_up(list(dict.fromkeys(stragglers + ranked)), guests, now_ns)
+        parties = line_up(ranked, guests, now_ns)
         self._probed = [due_for_probe(party, now_ns) for party in parties]
         self._parties = [
             [probed] if probed else party for probed, party in zip(self._probed, parties, strict=True)
@@ -260,18 +263,7 @@ class Turns:
                     member.role = Role.OUT
         processes = max((sum(p.wants or p.busy for p in m.processes.values()) for m in chosen), default=1)
         self._quantum_ns = min(QUANTUM_NS + (processes - 1) * QUANTUM_PER_PROCESS_NS, LONGEST_QUANTUM_NS)
-        # A turn out of order is short, or a kernel that is merely long could have its successor in it.
-        self._reviewed_ns, self._review_ns = (
-            now_ns,
-            now_ns + (SHORT_QUANTUM_NS if stragglers else self._quantum_ns),
-        )
-
-    def _is_stuck(self, member: Member) -> bool:
-        return (
-            member.role is Role.OUT
-            and self._now_ns - member.straggling_since_ns >= STRAGGLER_NS
-            and any(process.busy and not process.remaining_ns for process in member.processes.values())
-        )
+        self._reviewed_ns, self._review_ns = now_ns, now_ns + self._quantum_ns
 
     def _seat(self, party: list[Member]) -> None:
         others = [m for m in self._contenders if m not in party and not m.gpus.isdisjoint(party[0].gpus)]
@@ -293,7 +285,8 @@ class Turns:
             if member.drain:
                 times.append(member.drain.overdue_ns)
             if member.busy:
-                times.append(self._now_ns + SILENCE_NS)
+                heard_ns = min(process.heard_ns for process in member.processes.values() if process.busy)
+                times.append(heard_ns + SILENCE_NS)
             if member.active and member.is_capped(self._now_ns) and not self._parties:
                 times.append(int(member.allowed_ns) + 1)
             if member.share.latency_sensitive and member.share.guarantee and not member.active:

@@ -7,6 +7,7 @@
 
 #define SHORTEST_PAUSE_NS (40 * US)
 #define LONGEST_PAUSE_NS (2 * MS) /* bounds the loss when a long kernel suddenly runs short */
+#define STUCK_NS (100 * MS)
 
 struct marker {
     struct marker *next;
@@ -39,6 +40,7 @@ struct site {
 
 static struct site *sites;
 static int64_t emptied_ns;
+static int64_t progressed_ns; /* when work last finished, or was last seen to be absent */
 
 static struct site *site_of(CUcontext context) {
     struct site *site = sites;
@@ -217,12 +219,19 @@ static void add_load(struct load *load, const struct track *track, int64_t now) 
 
 struct load flight_poll(int64_t now, bool learning) {
     struct load load = {.pause_ns = LONGEST_PAUSE_NS};
+    int64_t longest_ns = 0;
     for (struct site *site = sites; site; site = site->next) {
         if (site->tracks && !site->suspended)
             load.finished_ns += retire_site(site, now, learning);
-        for (const struct track *track = site->tracks; track; track = track->next)
+        for (const struct track *track = site->tracks; track; track = track->next) {
             add_load(&load, track, now);
+            longest_ns = later(longest_ns, track->first->work.unmarked_ns + track->first->work.cost_ns);
+        }
     }
+    if (load.finished_ns || !load.launches)
+        progressed_ns = now;
+    /* Twice its estimate, because between turns it shares the GPU with the holder. */
+    load.stuck = now - progressed_ns > STUCK_NS + 2 * longest_ns;
     load.emptied_ns = emptied_ns;
     return load;
 }

@@ -21,6 +21,7 @@ struct load {
     int64_t running_ns;   /* how long the oldest of them has run */
     int64_t sure_ns;      /* how long the work will last at the least */
     int64_t pause_ns;     /* how long one can sleep without leaving the GPU idle */
+    bool stuck;           /* nothing has finished for far longer than any of it should take */
     int64_t emptied_ns;   /* when the last work finished, as nearly as we know */
     int64_t finished_ns;  /* GPU time of the work that this poll found finished */
 };

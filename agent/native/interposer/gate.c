@@ -22,7 +22,7 @@
 struct gate gate = {.lock = PTHREAD_MUTEX_INITIALIZER};
 atomic_bool gate_is_free;
 THREAD_LOCAL struct unmarked gate_unmarked;
-static THREAD_LOCAL bool inside; /* the driver may launch through its own exports, which are ours */
+THREAD_LOCAL bool gate_is_inside;
 
 static bool paces_itself(void) {
     return gate.state == GATE_UNKEPT && gate.time_limit_ppm < WHOLE_PPM;
@@ -110,12 +110,13 @@ static void wait_for_admission(CUcontext context, CUstream stream) {
 
 static struct work describe(uint64_t kernel, struct unmarked unmarked) {
     /* Until a kernel has been timed, only two of it fit the window. */
-    struct work work = {kernel, gate.window_ns / 2 + 1, 0, unmarked.cost_ns, unmarked.launches + 1, true};
+    struct work work = {kernel,           gate.window_ns / 2 + 1,      0,
+                        unmarked.cost_ns, later(1, unmarked.launches), true};
     struct estimate *estimate = estimate_find(kernel);
     if (estimate) {
         work.cost_ns = PEEK(estimate->mean_ns);
         work.low_ns = estimate->low_ns;
-        work.timed = unmarked.launches > 0 || (!gate.shared && estimate_wants_sample(estimate));
+        work.timed = unmarked.launches > 1 || (!gate.shared && estimate_wants_sample(estimate));
         if (gate.state == GATE_TURN)
             POKE(process_status->work_ns, PEEK(process_status->work_ns) + work.cost_ns);
     }
@@ -125,14 +126,14 @@ static struct work describe(uint64_t kernel, struct unmarked unmarked) {
 struct pass gate_enter(uint64_t kernel, CUstream stream) {
     struct unmarked unmarked = gate_unmarked;
     CUcontext context = NULL;
-    gate_unmarked = (struct unmarked){0};
-    if (inside || stream_is_capturing(stream) || driver.cuStreamGetCtx(stream, &context) != CUDA_SUCCESS ||
-        !process_start())
+    gate_unmarked = (struct unmarked){.launches = 1};
+    if (gate_is_inside || stream_is_capturing(stream) ||
+        driver.cuStreamGetCtx(stream, &context) != CUDA_SUCCESS || !process_start())
         return (struct pass){0};
 
     struct pass pass = {.admitted = true};
     int cancellation;
-    inside = true;
+    gate_is_inside = true;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);
     pthread_mutex_lock(&gate.lock);
     gate.waiting++;
@@ -157,7 +158,7 @@ CUresult gate_leave(struct pass pass, CUresult result) {
         flight_add(pass.marker, recorded, now_ns());
     gate.launching--;
     pthread_mutex_unlock(&gate.lock);
-    inside = false;
+    gate_is_inside = false;
     return result;
 }
 

@@ -20,13 +20,13 @@ void gate_resume_context(CUcontext context, bool ended);
 extern atomic_bool gate_is_free;
 extern THREAD_LOCAL struct unmarked {
     int64_t cost_ns;
-    int launches;
+    int launches; /* one more than are unmarked; 0 until a launch is marked, as a thread may not live long */
 } gate_unmarked;
 
 /* The whole cost of most launches by a tenant that is alone: no lock, no clock, no call. */
 static inline bool gate_waves_through(uint64_t kernel) {
     const struct estimate *estimate = PEEK(gate_is_free) ? estimate_find(kernel) : NULL;
-    if (!estimate)
+    if (!estimate || !gate_unmarked.launches)
         return false;
     struct unmarked after = {gate_unmarked.cost_ns + PEEK(estimate->mean_ns), gate_unmarked.launches + 1};
     if (after.cost_ns >= UNMARKED_NS || after.launches >= UNMARKED_LAUNCHES)

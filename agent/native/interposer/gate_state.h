@@ -23,6 +23,9 @@ extern struct gate {
     int long_gaps; /* pauses in the work that outlasted a turn, since the last that a turn bridged */
 } gate;
 
+/* This thread is in a gated call. The driver may launch through its own exports, which are ours. */
+extern THREAD_LOCAL bool gate_is_inside;
+
 /* Polls the flight, and accounts for the time that no arbiter is counting. */
 struct load gate_load(int64_t now);
 

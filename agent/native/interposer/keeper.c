@@ -32,7 +32,7 @@ static struct keeper {
     int fd, status_fd;
     uint32_t serial;
     int64_t idle_ns;
-    bool said_wants, said_busy;
+    bool said_wants, said_busy, said_stuck;
     uint64_t said_refusals;
     int64_t ordered_ns, reported_ns, dialled_ns;
     int64_t answer_ns; /* when the order to close must be answered, drained or not; 0 once it is */
@@ -68,23 +68,25 @@ static void dial(int64_t now) {
 }
 
 /* A message that cannot be sent is not lost for long: every ping repeats the whole state. */
-static void report(bool busy, int64_t remaining_ns, bool ping, int64_t now) {
+static void report(bool busy, struct load load, bool ping, int64_t now) {
     keeper.said_wants = gate.state == GATE_CLOSED && gate.waiting > 0;
     keeper.said_busy = busy;
+    keeper.said_stuck = load.stuck;
     keeper.reported_ns = now;
     keeper.answer_ns = 0;
     if (ping && !keeper.pinged_ns)
         keeper.pinged_ns = now;
-    uint16_t flags =
-        (keeper.said_wants ? REPORT_WANTS : 0) | (busy ? REPORT_BUSY : 0) | (ping ? REPORT_PING : 0);
-    link_send(keeper.fd,
-              (struct message){
-                  .kind = MESSAGE_REPORT, .state = flags, .serial = keeper.serial, .amount = remaining_ns});
+    uint16_t flags = (keeper.said_wants ? REPORT_WANTS : 0) | (busy ? REPORT_BUSY : 0) |
+                     (ping ? REPORT_PING : 0) | (load.stuck ? REPORT_STUCK : 0);
+    link_send(keeper.fd, (struct message){.kind = MESSAGE_REPORT,
+                                          .state = flags,
+                                          .serial = keeper.serial,
+                                          .amount = load.remaining_ns});
 }
 
 void keeper_ask_for_turn(int64_t now) {
     if (!keeper.said_wants && !keeper.answer_ns && gate.state == GATE_CLOSED)
-        report(keeper.said_busy, gate_load(now).remaining_ns, false, now);
+        report(keeper.said_busy, gate_load(now), false, now);
 }
 
 /* The arbiter answers with an order, which wakes our thread. */
@@ -92,7 +94,7 @@ void keeper_use_permit(int64_t now) {
     gate.state = GATE_TURN;
     keeper.ordered_ns = now;
     sampler_restart(now);
-    report(true, 0, false, now);
+    report(true, (struct load){0}, false, now);
 }
 
 static bool is_draining(struct load load) {
@@ -112,7 +114,7 @@ static void obey(const struct message *order, int64_t now) {
     keeper.serial = order->serial;
     keeper.ordered_ns = keeper.reported_ns = now;
     keeper.idle_ns = later(0, earlier(order->idle_ns, SECOND));
-    keeper.said_wants = false;
+    keeper.said_wants = keeper.said_stuck = false;
     keeper.said_busy = state != GATE_FREE && state != GATE_PERMIT; /* as the arbiter presumes */
     gate.shared = order->state & ORDER_SHARED;
     sampler_restart(now);
@@ -157,7 +159,7 @@ static int64_t watch_turn(struct load load, int64_t now) {
     if (now < ends_ns)
         return earlier(sample_ns, ends_ns);
     set_gate(GATE_CLOSED, 0);
-    report(false, 0, false, now);
+    report(false, load, false, now);
     return INT64_MAX;
 }
 
@@ -168,8 +170,9 @@ static int64_t watch_step(int64_t now) {
 }
 
 static int64_t watch_drain(struct load load, int64_t now) {
-    if (is_draining(load) != keeper.said_busy || (keeper.answer_ns && now >= keeper.answer_ns))
-        report(is_draining(load), load.remaining_ns, false, now);
+    if (is_draining(load) != keeper.said_busy || load.stuck != keeper.said_stuck ||
+        (keeper.answer_ns && now >= keeper.answer_ns))
+        report(is_draining(load), load, false, now);
     if (gate.launching)
         return now + HAND_OVER_NS;
     if (!load.launches)
@@ -193,7 +196,7 @@ static int64_t keep(int64_t now) {
         return wake_ns;
     int64_t interval_ns = keeper.said_busy ? HEARTBEAT_NS : CHORES_NS;
     if (now - keeper.reported_ns >= interval_ns)
-        report(keeper.said_busy, load.remaining_ns, true, now);
+        report(keeper.said_busy, load, true, now);
     return earlier(wake_ns, keeper.reported_ns + interval_ns);
 }
 
@@ -224,6 +227,7 @@ static void *run(void *unused) {
         ppoll(&link, 1, &timeout, NULL);
         pthread_mutex_lock(&gate.lock);
     }
+    pthread_cond_broadcast(&gate.changed); /* an exit handler may be joining a thread at the gate */
     pthread_mutex_unlock(&gate.lock);
     return unused;
 }
@@ -257,13 +261,18 @@ bool gate_start(int status_fd) {
     return started;
 }
 
+/* exit() may be called from a signal handler that interrupted this very thread at the gate. So the wait for
+ * the lock is bounded, and the condition is left for our own thread to signal. */
 void gate_stop(void) {
-    pthread_mutex_lock(&gate.lock);
-    if (!gate.stopped)
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec++;
+    bool locked = pthread_mutex_timedlock(&gate.lock, &deadline) == 0;
+    if (locked && !gate.stopped && !gate_is_inside)
         gate_load(now_ns());
     gate.stopped = true;
-    pthread_cond_broadcast(&gate.changed);
-    pthread_mutex_unlock(&gate.lock);
+    if (locked)
+        pthread_mutex_unlock(&gate.lock);
 }
 
 void gate_forget_after_fork(void) {

@@ -17,7 +17,7 @@ enum message_kind {
     MESSAGE_REFUSED = 6,  /* to the arbiter: the status has new refusals */
 };
 
-enum report_flag { REPORT_WANTS = 1, REPORT_BUSY = 2, REPORT_PING = 4 };
+enum report_flag { REPORT_WANTS = 1, REPORT_BUSY = 2, REPORT_PING = 4, REPORT_STUCK = 8 };
 
 /* fairslice/core/gate.py says what each means. */
 enum gate_state { GATE_CLOSED = 0, GATE_TURN = 1, GATE_FREE = 2, GATE_PERMIT = 3, GATE_STEP = 4 };

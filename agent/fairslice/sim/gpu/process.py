@@ -13,6 +13,7 @@ DRIVER_QUEUE = 1024
 HEARTBEAT_NS = 50 * MS
 HAND_OVER_NS = 150 * US
 LATE_NS = 3 * MS
+STUCK_NS = 100 * MS
 SETTLING_NS = 4 * MS
 OTHERS_SLICES_NS = 8 * MS
 SHORT_GAP_NS, LONG_GAP_NS, HABITUAL_GAPS = 200 * US, 1 * MS, 4
@@ -164,7 +165,9 @@ class Process:
         self._said_wants = self._gate is Gate.CLOSED and isinstance(self._step, Launch)
         self._said_busy, self._reported_ns, self._answer_ns = busy, self._clock.now_ns, None
         if self._send:
-            self._send(self, Report(self._order.serial, self._said_wants, busy, self._load()[0]))
+            remaining_ns, overrun_ns = self._load()
+            stuck = overrun_ns > STUCK_NS + self._head_ns()
+            self._send(self, Report(self._order.serial, self._said_wants, busy, remaining_ns, stuck))
 
     def _keep(self) -> None:
         now_ns, wakes = self._clock.now_ns, []
