@@ -34,11 +34,11 @@ format: .venv/extra-lint
 clean:
 	rm -rf .venv agent/fairslice/_native agent/fairslice/_proto
 
-$(BIN)/python:
+$(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fairslice needs Python 3.11 or later: set PYTHON")'
 	$(PYTHON) -m venv .venv
 
-.venv/extra-%: pyproject.toml | $(BIN)/python
+.venv/extra-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("$<", "rb"))["project"]["optional-dependencies"]["$*"], sep="\n")' > $@.txt
 	$(BIN)/pip install --quiet -r $@.txt
 	mv $@.txt $@

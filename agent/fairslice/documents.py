@@ -28,6 +28,14 @@ class Section(BaseModel):
         for key in values:
             if key not in known:
                 raise ValueError(f"unknown key {quoted(key)}; {suggest(str(key), known)}")
+        numeric = {
+            to_camel(name)
+            for name, f in cls.model_fields.items()
+            if f.annotation in (int, float, float | None)
+        }
+        for key in numeric & values.keys():
+            if isinstance(values[key], bool):  # pydantic would read `yes` as 1
+                raise ValueError(f"{key} is {quoted(values[key])}: write a number")
         # A key with nothing after it is one whose contents were commented out.
         return {key: value for key, value in values.items() if value is not None}
 

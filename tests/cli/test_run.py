@@ -40,8 +40,9 @@ def test_a_share_above_the_part_of_memory_is_granted_while_it_fits(node):
 
 
 def test_a_tenant_lasts_until_its_last_process_ends_and_its_totals_a_while_longer(node):
-    script = '(sleep 2; exec "$@" --fill-mib=64 --seconds=60) &'
-    parent = node.tenant("--memory 20Gi --name orphan", "sh", "-c", script, "sh", *WORKLOAD)
+    script = "import subprocess, sys; subprocess.Popen(sys.argv[1:])"  # it passes on no descriptor
+    late = "sh", "-c", 'sleep 2; exec "$@" --fill-mib=64 --seconds=60', "sh", *WORKLOAD
+    parent = node.tenant("--memory 20Gi --name orphan", sys.executable, "-c", script, *late)
     parent.wait()
     said = parent.hear()
     assert said["total_bytes"] == 20 << 30

@@ -69,13 +69,29 @@ def test_whole_gpus_are_intercepted_until_their_pod_is_known_to_set_no_limit():
 
 def test_a_tenant_is_over_when_its_pod_has_ended_or_gone():
     owned = tenant(owner=BOUND)
-    assert not seems_over(owned, {"uid": POD}, 9999)
-    assert seems_over(owned, {"uid": replace(POD, ended=True)}, 1001)
-    assert seems_over(owned, {"next": replace(POD, uid="next")}, 1001)
+    assert not seems_over(owned, {"uid": POD}, set(), 9999)
+    assert seems_over(owned, {"uid": replace(POD, ended=True)}, set(), 1001)
+    assert seems_over(owned, {"next": replace(POD, uid="next")}, set(), 1001)
 
 
 def test_an_unidentified_tenant_lasts_only_while_a_pod_that_began_with_it_might_own_it():
-    assert not seems_over(tenant(), {}, 1001)
-    assert not seems_over(tenant(), {"uid": POD}, 9999)
-    assert seems_over(tenant(), {"uid": replace(POD, started_s=1)}, 9999)
-    assert seems_over(tenant(), {}, 9999)
+    assert not seems_over(tenant(), {}, set(), 1001)
+    assert not seems_over(tenant(), {"uid": POD}, set(), 9999)
+    assert seems_over(tenant(), {"uid": replace(POD, started_s=1)}, set(), 9999)
+    assert seems_over(tenant(), {}, set(), 9999)
+
+
+def test_a_container_that_has_its_tenant_keeps_no_other_alive():
+    assert seems_over(tenant(owner=LISTED), {"uid": POD}, {BOUND}, 9999)
+
+
+def test_of_two_tenants_that_bore_one_name_the_newer_is_the_living_pods():
+    (bound,) = identify([tenant(1, owner=LISTED), tenant(2, owner=LISTED)], {}, [POD], {})
+    assert (bound.name, bound.owner) == ("t2", BOUND)
+
+
+def test_a_good_limit_holds_beside_a_bad_annotation():
+    assert (
+        configure(tenant(), annotated(time_limit="0.1", latency_sensitive="yes"), "main")[0].share.limit
+        == 0.1
+    )

@@ -50,6 +50,7 @@ def test_a_bare_off_is_the_mode_and_not_a_boolean(read):
         ("version: 1\nenforcement: enforce\nenforcement: off", "line 3.*given twice"),
         ("version: 1\ngpus:\n\tinclude: [0]", "line 3"),
         ("version: 1\n---\nversion: 1", "2 YAML documents"),
+        ("version: 1\nevictAfter: {kernelSeconds: yes}", "write a number"),
         ("- version: 1", "write a map"),
         (b"version: 1 # \xe9", "UTF-8"),
         ("#" * 300_000, "larger than"),

@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.live import Live
 
 from fairslice.cli import output_option
+from fairslice.core.edits import can_be_preloaded
 from fairslice.sim.demo.story import Scene, Story
 from fairslice.sim.demo.view import render
 
@@ -50,6 +51,8 @@ def command(output: str) -> None:
 
 
 def _play(show: Callable[[Scene], None]) -> None:
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # to tidy up as for Ctrl-C
-    with tempfile.TemporaryDirectory(prefix="fairslice-demo-") as folder:
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, lambda *_: signal.raise_signal(signal.SIGINT))  # to tidy up as for Ctrl-C
+    parent = None if can_be_preloaded(Path(tempfile.gettempdir())) else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="fairslice-demo-", dir=parent) as folder:
         asyncio.run(Story(Path(folder), show).play())

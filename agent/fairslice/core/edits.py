@@ -24,3 +24,8 @@ def prepend_paths(environment: Mapping[str, str], firsts: Mapping[str, str]) -> 
     """The environment with one entry put at the head of each of these search paths."""
     paths = {name: ":".join(filter(None, [first, environment.get(name)])) for name, first in firsts.items()}
     return {**environment, **paths}
+
+
+def can_be_preloaded(folder: PurePath) -> bool:
+    """The loader splits LD_PRELOAD at spaces and colons, and expands what follows a dollar sign."""
+    return not set(str(folder)) & set(" :$")

@@ -11,12 +11,13 @@ from dataclasses import dataclass, replace
 from fairslice.core.errors import InputError
 from fairslice.core.findings import Complaint
 from fairslice.core.pods import Pod
-from fairslice.core.request import PREFIX, parse_annotations
+from fairslice.core.request import PREFIX, parse_annotations, stated_limit
 from fairslice.core.shares import Share
 from fairslice.core.tenants import Owner, Tenant
 
 # How long a tenant whose pod is unknown is kept, in case the pod is only slow to appear.
-UNCLAIMED_S = 60
+# It exceeds the time for which a dead watch can pass for a live one.
+UNCLAIMED_S = 180
 # How far from a pod's start time its allocations can lie.
 ADMISSION_S = 120
 
@@ -53,7 +54,8 @@ def identify(
     """
     live = {(pod.namespace, pod.name): pod for pod in pods if not pod.ended}
     claimed = {tenant.owner for tenant in tenants}
-    for tenant in tenants:
+    # Newest first: of several that bore one name, only the last can be the living pod's.
+    for tenant in sorted(tenants, key=lambda each: -each.serial):
         if tenant.owner and tenant.owner.pod_uid:
             continue
         owner = tenant.owner or listed.get(tenant.name) or by_cgroup(cgroups.get(tenant.name, ""), pods)
@@ -86,8 +88,9 @@ def configure(tenant: Tenant, pod: Pod, container: str) -> tuple[Tenant, Complai
         outcome = "keeps its last good settings"
         if not tenant.configured:
             # What it meant to ask for may have been a limit, so it borrows nothing.
-            tenant = replace(tenant, share=Share.of_time(part, limit=part))
-            outcome = f"is held to {part:.3g} of the GPU's time"
+            limit = min(part, stated_limit(pod.annotations))
+            tenant = replace(tenant, share=Share.of_time(part, limit=limit))
+            outcome = f"is held to {limit:.3g} of the GPU's time" if limit < 1 else "has its whole GPUs"
         return tenant, Complaint("InvalidGPUSettings", f"{error}. Until then container {container} {outcome}")
 
     # Only a scheduler that counts time can promise more, or guarantees would add up to over 1.
@@ -107,20 +110,27 @@ def configure(tenant: Tenant, pod: Pod, container: str) -> tuple[Tenant, Complai
     return updated, None
 
 
-def seems_over(tenant: Tenant, pods: Mapping[str, Pod], now_s: float) -> bool:
-    """The API server's half of the evidence. `pods` is by UID."""
+def seems_over(
+    tenant: Tenant, pods: Mapping[str, Pod], claimed: Collection[Owner | None], now_s: float
+) -> bool:
+    """The API server's half of the evidence. `pods` is by UID; `claimed` has every tenant's owner."""
     owner = tenant.owner
     if owner and owner.pod_uid:
         return owner.pod_uid not in pods or pods[owner.pod_uid].ended
     if now_s - tenant.admitted_s < UNCLAIMED_S:
         return False
     # A finished init container's tenant must last: it runs again if the pod's sandbox is made anew.
-    return not any(_may_own(pod, tenant) for pod in pods.values() if not pod.ended)
+    return not any(
+        _may_own(pod, name, tenant)
+        for pod in pods.values()
+        for name in pod.containers
+        if not pod.ended and Owner(pod.namespace, pod.name, name, pod.uid) not in claimed
+    )
 
 
-def _may_own(pod: Pod, tenant: Tenant) -> bool:
+def _may_own(pod: Pod, container: str, tenant: Tenant) -> bool:
     if tenant.owner:
-        return (pod.namespace, pod.name) == (tenant.owner.namespace, tenant.owner.pod)
+        return Owner(pod.namespace, pod.name, container) == tenant.owner
     if pod.started_s is not None and abs(pod.started_s - tenant.admitted_s) > ADMISSION_S:
         return False
-    return any(container.slice_count == len(tenant.slices) for container in pod.containers.values())
+    return pod.containers[container].slice_count == len(tenant.slices)

@@ -61,6 +61,14 @@ def parse_annotations(
     return parse_settings(values, PREFIX)
 
 
+def stated_limit(annotations: Mapping[str, str]) -> float:
+    """The pod's `time-limit` if that much can be read, whatever is wrong with its other annotations."""
+    try:
+        return _ratio(annotations, "", PREFIX + "time-limit", LOWEST_LIMIT) or 1
+    except InputError:
+        return 1
+
+
 def _own_values(text: str, container: str, container_names: Collection[str]) -> dict[str, str]:
     where, example = f"{PREFIX}containers", 'write it like {"main": {"time-share": "0.3"}}'
     try:

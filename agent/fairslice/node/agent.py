@@ -89,7 +89,7 @@ class Agent:
 async def _listen(http: web.AppRunner, host: str, port: int) -> None:
     try:
         await web.TCPSite(http, host or None, port).start()
-    except OSError as error:
+    except (OSError, UnicodeError) as error:
         raise InputError(
             f"cannot serve metrics on {host}:{port} ({error}): change --metrics-address"
         ) from None

@@ -128,7 +128,12 @@ class KubernetesFront:
 
     def _seem_over(self) -> set[str]:
         tenants, pods = self._registry.tenants.values(), self._source.pods
-        return {t.name for t in tenants if self._source.synced and owners.seems_over(t, pods, time.time())}
+        claimed = {tenant.owner for tenant in tenants}
+        return {
+            t.name
+            for t in tenants
+            if self._source.synced and owners.seems_over(t, pods, claimed, time.time())
+        }
 
     async def _ask_kubelet(self) -> dict[str, Owner] | None:
         """Owners by tenant; None if there was no need to ask, or no answer."""

@@ -87,11 +87,14 @@ class Registry:
         await self.arbiter.collect()
         cards, before_ns = self.inventory.cards, self._busy_ns
         self._busy_ns = {uuid: card.busy_ns for uuid, card in cards.items()}
-        for tenant in self.tenants.values():
-            # Its GPUs are its own, so whatever NVML sees on them is its doing.
+        # The GPUs of an exempt tenant are its own, so whatever NVML sees on them is its doing, unless it is
+        # an init container's and they have passed to a later one.
+        by_age = sorted(self.tenants.values(), key=lambda tenant: tenant.serial)
+        newest = {gpu: tenant for tenant in by_age for gpu in tenant.quota_bytes}
+        for tenant in by_age:
             for gpu in tenant.quota_bytes.keys() & before_ns.keys() if tenant.exempt else ():
                 usage = Usage(gpu_ns=cards[gpu].busy_ns - before_ns[gpu], used_bytes=cards[gpu].used_bytes)
-                self.meter.record(tenant, gpu, usage)
+                self.meter.record(tenant, gpu, usage if newest[gpu] is tenant else Usage())
 
     def _enter(self, tenant: Tenant) -> None:
         self.tenants[tenant.name] = tenant

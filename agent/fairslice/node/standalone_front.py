@@ -1,6 +1,7 @@
 """Tenants with no Kubernetes: admitted for `fairslice run`, released when its command has ended."""
 
 import asyncio
+import contextlib
 import logging
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ import grpc
 from fairslice._proto import agent_pb2 as pb
 from fairslice._proto import agent_pb2_grpc as rpc
 from fairslice.core import standalone
+from fairslice.core.edits import can_be_preloaded
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.findings import Complaint
 from fairslice.core.request import parse_settings
@@ -29,7 +31,7 @@ LONGEST_NAME = 253
 
 class StandaloneFront(rpc.AgentServicer):
     def __init__(self, registry: Registry, state_dir: Path, driver: DriverFiles | None) -> None:
-        if any(character in str(state_dir) for character in " :$"):
+        if not can_be_preloaded(state_dir):
             raise InputError(
                 f"LD_PRELOAD cannot name {quoted(state_dir)}: use no space, : or $ in --state-dir"
             )
@@ -115,7 +117,16 @@ class StandaloneFront(rpc.AgentServicer):
     def _is_over(self, tenant: Tenant) -> bool:
         if tenant.runner is None or tenant.runner == _runner(tenant.runner.pid):
             return False
-        return not self._registry.store.user_pids(tenant.name)
+        return not self._registry.store.user_pids(tenant.name) and not _is_inherited(tenant.name)
+
+
+def _is_inherited(name: str) -> bool:
+    """Whether some process still has this tenant in LD_PRELOAD. Launchers close their children's files."""
+    for path in (entry / "environ" for entry in Path("/proc").iterdir() if entry.name.isdigit()):
+        with contextlib.suppress(OSError):
+            if f"/{name}/{store.LIBRARY}".encode() in path.read_bytes():
+                return True
+    return False
 
 
 def _runner(pid: int) -> Runner | None:

@@ -98,9 +98,10 @@ class Store:
 
     def remove(self, name: str) -> None:
         shutil.rmtree(self.folder(name), ignore_errors=True)
-        for library in self._libraries.iterdir():
-            if library != self._library and library.stat().st_nlink == 1:
-                library.unlink()
+        with contextlib.suppress(OSError):  # only tidying
+            for library in self._libraries.iterdir():
+                if library != self._library and library.stat().st_nlink == 1:
+                    library.unlink()
 
     def user_pids(self, name: str) -> set[int]:
         """The tenant's live processes, found by their locks. One whose PID cannot be told is 0 or -1."""

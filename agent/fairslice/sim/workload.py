@@ -117,7 +117,7 @@ def saturate(gpu: Gpu, kernel_ns: int, depth: int, until_s: float) -> int:
     signal.signal(signal.SIGUSR1, toggle)
     say(ready=True, pid=os.getpid())
     for launched in itertools.count():
-        while paused:
+        while paused and time.monotonic() < until_s:
             time.sleep(0.002)
         if time.monotonic() >= until_s:
             break
