@@ -1,5 +1,5 @@
 # Any image with glibc and a python3 of 3.11 or later that can make a virtual environment.
-ARG BASE_IMAGE=docker.io/library/python:3.12-slim
+ARG BASE_IMAGE=python:3.12-slim
 
 # The lists of dependencies, by themselves: no other change to the project installs them again.
 FROM ${BASE_IMAGE} AS requirements
