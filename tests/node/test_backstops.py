@@ -3,6 +3,7 @@
 import sys
 import time
 
+import pynvml
 import pytest
 
 from fairslice.core.units import GIB, MIB
@@ -95,6 +96,19 @@ def test_a_tenants_own_processes_are_never_taken_for_strays(make_node):
     host = node.bare(*WORKLOAD, "--seconds=120", *[ask(program, "'--hold-mib=2'") for program in programs])
     logged(node, f"process {host.pid} uses")
     assert node.metric("gpu_unenforced_processes") == 1
+
+
+def test_when_nvml_lists_no_processes_that_shows_and_limits_still_hold(make_node):
+    node = make_node()
+    node.start_agent()
+    wait_until("processes are listed", lambda: node.metric("gpu_processes_known") == 1, 20)
+    for call in ("processes", "utilization"):
+        node.machine.fail_nvml(0, call, pynvml.NVML_ERROR_NOT_SUPPORTED)
+    wait_until("the gap shows", lambda: node.metric("gpu_processes_known") == 0, 20)
+    program = node.tenant("--memory 1Gi --time-limit 0.3 --name blind", *WORKLOAD, "--kernel-us=5000")
+    program.hear()
+    assert 0 < node.measure(2, [[program.pid]])[0] < 0.4
+    assert node.metric("container_memory_used_bytes", container="blind") == 300 * MIB
 
 
 def test_a_kernel_that_runs_past_the_set_time_is_reported(make_node):

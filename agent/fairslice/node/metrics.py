@@ -48,6 +48,7 @@ _CONTAINER_GAUGES: dict[str, tuple[str, Callable[[Account, Reading], float]]] = 
 }
 _GPU_GAUGES: dict[str, tuple[str, Callable[[Card], float]]] = {
     "healthy": ("1 if the GPU's slices are on offer.", lambda card: not card.fault),
+    "processes_known": ("1 if NVML lists its processes.", lambda card: card.processes is not None),
     "slices": ("Slices that the GPU has.", lambda card: card.slice_count),
     "memory_total_bytes": ("Memory, without the driver's reserve.", lambda card: card.usable_bytes),
     "memory_used_bytes": ("Memory in use, as NVML sees it.", lambda card: card.used_bytes),
