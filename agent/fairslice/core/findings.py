@@ -50,9 +50,13 @@ def overdraft_bytes(tenant: Tenant, gpu: str, usage: Usage) -> int:
     return over_bytes if over_bytes > SLACK_BYTES and not tenant.exempt else 0
 
 
+def _who(tenant: Tenant) -> str:
+    return f"container {tenant.owner.container}" if tenant.owner else "the container"
+
+
 def lapses(tenant: Tenant, usages: Mapping[str, Usage], long_kernel_s: float) -> Iterator[Complaint]:
     """What is wrong with a tenant now. `usages` is by GPU."""
-    who = f"container {tenant.owner.container}" if tenant.owner else "the container"
+    who = _who(tenant)
     for gpu, usage in usages.items():
         if overdraft_bytes(tenant, gpu, usage):
             used, quota = format_bytes(usage.used_bytes), format_bytes(tenant.quota_bytes[gpu])
@@ -71,7 +75,7 @@ def lapses(tenant: Tenant, usages: Mapping[str, Usage], long_kernel_s: float) ->
 
 
 def refusal_complaint(tenant: Tenant, usage: Usage, new_refusals: int) -> Complaint:
-    who = f"container {tenant.owner.container}" if tenant.owner else "the container"
+    who = _who(tenant)
     return Complaint(
         "GPUMemoryRefused",
         f"{who} was refused {format_bytes(usage.refused_bytes)} of GPU memory (refusals since the last "

@@ -23,7 +23,6 @@ class StandInCluster(plugin_rpc.RegistrationServicer, resources_rpc.PodResources
     def __init__(self, root: Path) -> None:
         self.pods: dict[str, Pod] = {}
         self.synced = True
-        self.events: list[tuple[Owner | None, Complaint]] = []
         self._root = root
         self._held: dict[tuple[str, str], list[str]] = {}  # by pod UID and container
         self._endpoint: asyncio.Future[str] = asyncio.get_running_loop().create_future()
@@ -83,7 +82,7 @@ class StandInCluster(plugin_rpc.RegistrationServicer, resources_rpc.PodResources
         self._on_change = on_change
 
     def warn(self, owner: Owner | None, complaint: Complaint) -> None:
-        self.events.append((owner, complaint))
+        """Events have no reader here, and the agent logs each one itself."""
 
     def evict(self, owner: Owner) -> None:
         self.pods.pop(owner.pod_uid or "", None)
