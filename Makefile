@@ -10,10 +10,10 @@ demo: .venv/built
 	$(BIN)/fairslice demo
 
 test: .venv/built .venv/extra-test
-	$(BIN)/pytest -p tests.lanes --numprocesses=3 --dist=loadgroup --no-loadscope-reorder $(ARGS)
+	$(BIN)/python -m tests.lanes $(ARGS)
 
 quick: .venv/built .venv/extra-test
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'not cluster and not slow' $(ARGS)
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'not cluster and not slow and not alone' $(ARGS)
 
 bench: .venv/built
 	$(BIN)/python -m hack.bench $(ARGS)
