@@ -116,12 +116,12 @@ def test_every_launch_call_queues_work_and_a_lone_process_pays_no_switch(machine
     ok(cu.cuLaunchKernel(kernel(b"saxpy"), 1, 1, 1, 1, 1, 1, 0, 0, three_ms, 0))
     end = record()
 
-    machine.advance_clock(9005 * US - 1)
+    machine.advance_clock(9002 * US - 1)
     assert error(cu.cuEventQuery(end)) == error(cu.cuStreamQuery(0)) == "NOT_READY"
     assert error(cu.cuEventElapsedTime(begin, end)) == "NOT_READY"
     machine.advance_clock(1)
     ok(cu.cuStreamQuery(0))
-    assert in_thread(lambda: elapsed_us(begin, end)) == 9005
+    assert in_thread(lambda: elapsed_us(begin, end)) == 9002
     assert elapsed_us(begin, in_mid_slice) == 3000
 
 

@@ -1,7 +1,5 @@
 #include "contention.h"
 
-#define INTERFERENCE 0.1
-
 static double at_least_one(double value) {
     return value > 1 ? value : 1;
 }

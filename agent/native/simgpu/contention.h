@@ -1,9 +1,7 @@
 /* How fast kernels run side by side. docs/simulated-gpu.md gives the formula and what it assumes. */
 #pragma once
 
-#include <stdint.h>
-
-enum { MULTIPROCESSORS = 100 };
+#include "constants.h"
 
 /* What a job takes when it has the card to itself. */
 struct demand {

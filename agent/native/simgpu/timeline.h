@@ -13,19 +13,10 @@
 
 #include "contention.h"
 
-#define US UINT64_C(1000)
-#define MS UINT64_C(1000000)
-#define SECOND UINT64_C(1000000000)
-
-#define SLICE_NS (2 * MS)
-#define SWITCH_NS (25 * US)
-#define SAMPLE_PERIOD_NS (200 * MS) /* NVML promises a period between 1/6 s and 1 s. */
-
 enum {
     MAX_LANES = 1024,           /* processes on one card */
     MAX_SEATS = MAX_LANES + 32, /* the rest are for observers */
     MAX_CLIENTS = 60,           /* of one MPS server; mirrored in sim/mps_control.py */
-    QUEUE_DEPTH = 1024,         /* jobs that one process may have waiting on one card */
     /* One more, so that the job being prepared replaces none that a replay of the last commit reads. */
     RING_SIZE = QUEUE_DEPTH + 1,
     REMEMBERED_DEPARTURES = 256,

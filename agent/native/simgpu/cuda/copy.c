@@ -2,9 +2,7 @@
 #include "range.h"
 #include "stream.h"
 
-#define LATENCY_NS (2 * US)
-
-enum path { OVER_BUS = 25, ON_CARD = 1000 }; /* in bytes per nanosecond, which is GB/s */
+enum path { OVER_BUS = BUS_BYTES_PER_NS, ON_CARD = CARD_BYTES_PER_NS };
 enum manner { ASYNC, BLOCKING };
 
 /* Virtual memory lets a transfer run on from one mapping into the next. */
@@ -29,7 +27,7 @@ static CUresult transfer(const CUdeviceptr *to, const CUdeviceptr *from, uint64_
         TRY(check_allocated(*to, bytes));
     if (from)
         TRY(check_allocated(*from, bytes));
-    struct work work = {.duration_ns = LATENCY_NS + bytes / path, .demand = {1, (float)path / ON_CARD}};
+    struct work work = {.duration_ns = COPY_LATENCY_NS + bytes / path, .demand = {1, (float)path / ON_CARD}};
     return manner == BLOCKING ? stream_run(handle, work) : stream_submit(handle, work);
 }
 

@@ -57,9 +57,9 @@ CUresult graph_add_free(struct graph *graph, CUdeviceptr address, CUgraphNode *n
 static CUresult add_kernel(struct graph *graph, const CUDA_KERNEL_NODE_PARAMS_v3 *kernel, CUgraphNode *node) {
     FIND(function, KIND_FUNCTION, kernel->func ? kernel->func : (CUfunction)kernel->kern);
     struct work work;
-    float width = grid_width((unsigned[]){kernel->gridDimX, kernel->gridDimY, kernel->gridDimZ},
-                             (unsigned[]){kernel->blockDimX, kernel->blockDimY, kernel->blockDimZ});
-    TRY(function_work(function, width, kernel->kernelParams, kernel->extra, &work));
+    TRY(function_work(function, (unsigned[]){kernel->gridDimX, kernel->gridDimY, kernel->gridDimZ},
+                      (unsigned[]){kernel->blockDimX, kernel->blockDimY, kernel->blockDimZ},
+                      kernel->kernelParams, kernel->extra, &work));
     return graph_add_work(graph, work, node);
 }
 

@@ -15,9 +15,9 @@ static CUresult launch(const CUlaunchConfig *config, CUfunction handle, void **p
     FIND(function, KIND_FUNCTION, handle);
     TRY(function_load(function, stream->context));
     struct work work;
-    float width = grid_width((unsigned[]){config->gridDimX, config->gridDimY, config->gridDimZ},
-                             (unsigned[]){config->blockDimX, config->blockDimY, config->blockDimZ});
-    TRY(function_work(function, width, parameters, extra, &work));
+    TRY(function_work(function, (unsigned[]){config->gridDimX, config->gridDimY, config->gridDimZ},
+                      (unsigned[]){config->blockDimX, config->blockDimY, config->blockDimZ}, parameters,
+                      extra, &work));
     return stream_submit(STREAM(config->hStream), work);
 }
 

@@ -6,8 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define PLAIN_KERNEL_NS (5 * US)
-
 struct module {
     struct object object; /* owns the functions */
     uint64_t bytes;
@@ -75,7 +73,7 @@ static CUresult read_parameter(void **parameters, void **extra, int index, void 
     return CUDA_SUCCESS;
 }
 
-float grid_width(const unsigned grid[3], const unsigned block[3]) {
+static float grid_width(const unsigned grid[3], const unsigned block[3]) {
     uint64_t blocks = min_u64(multiply((uint64_t)grid[0] * grid[1], grid[2]), UINT32_MAX);
     uint64_t threads = min_u64(multiply((uint64_t)block[0] * block[1], block[2]), MAX_THREADS_PER_BLOCK);
     uint64_t resident = min_u64(MAX_BLOCKS_PER_MULTIPROCESSOR,
@@ -83,12 +81,17 @@ float grid_width(const unsigned grid[3], const unsigned block[3]) {
     return (float)min_u64(MULTIPROCESSORS, round_up(blocks, resident) / resident);
 }
 
-CUresult function_work(const struct function *function, float width, void **parameters, void **extra,
-                       struct work *work) {
+static uint64_t volume(const unsigned extent[3]) {
+    return multiply((uint64_t)extent[0] * extent[1], extent[2]);
+}
+
+CUresult function_work(const struct function *function, const unsigned grid[3], const unsigned block[3],
+                       void **parameters, void **extra, struct work *work) {
     REQUIRE(!(parameters && extra));
-    *work = (struct work){.duration_ns = PLAIN_KERNEL_NS,
+    uint64_t threads = multiply(volume(grid), volume(block));
+    *work = (struct work){.duration_ns = max_u64(SHORTEST_KERNEL_NS, multiply(threads, KERNEL_THREAD_NS)),
                           .kernels = 1,
-                          .demand.multiprocessors = width,
+                          .demand.multiprocessors = grid_width(grid, block),
                           .traps = function->traps};
     if (function->spins || function->meets || function->fetches)
         TRY(read_parameter(parameters, extra, 0, &work->duration_ns, sizeof work->duration_ns));

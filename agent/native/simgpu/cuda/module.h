@@ -15,8 +15,6 @@ struct function {
 /* Makes sure that the function's code is on the card. A library's gets there at its first use in a context.
  */
 CUresult function_load(const struct function *function, struct context *context);
-/* The multiprocessors that a grid fills. */
-float grid_width(const unsigned grid[3], const unsigned block[3]);
 /* What a launch with these parameters asks of the card. */
-CUresult function_work(const struct function *function, float width, void **parameters, void **extra,
-                       struct work *work);
+CUresult function_work(const struct function *function, const unsigned grid[3], const unsigned block[3],
+                       void **parameters, void **extra, struct work *work);
