@@ -44,6 +44,26 @@ def spin(duration_ns, count=1, stream=0):
         ok(try_spin(duration_ns, stream))
 
 
+def meet(duration_ns, meeting_id, party_count=2, stream=0):
+    parameters = ((duration_ns, meeting_id, party_count), (ctypes.c_uint64, ctypes.c_uint64, ctypes.c_uint32))
+    ok(cu.cuLaunchKernel(kernel(b"meet"), 1, 1, 1, 1, 1, 1, 0, stream, parameters, 0))
+
+
+def new_flag():
+    """A word of pinned memory, which is 0."""
+    return ctypes.c_uint32.from_address(ok(cu.cuMemAllocHost(4)))
+
+
+def wait_for(flag, stream=0, timeout_ns=3600_000 * MS):
+    """Launches a kernel that spins until the flag is set."""
+    parameters = ((ctypes.addressof(flag), timeout_ns), (ctypes.c_uint64, ctypes.c_uint64))
+    ok(cu.cuLaunchKernel(kernel(b"wait"), 1, 1, 1, 1, 1, 1, 0, stream, parameters, 0))
+
+
+def new_stream():
+    return ok(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+
 def record(stream=0):
     event = ok(cu.cuEventCreate(0))
     ok(cu.cuEventRecord(event, stream))

@@ -1,16 +1,12 @@
 """Kernels that wait for their peers. The machine's clock is held, so every figure is exact."""
 
-import ctypes
-
 import pytest
-from cuda.bindings import driver as cu
 
 from tests.simgpu.client import (
     MS,
     US,
     elapsed_us,
-    kernel,
-    ok,
+    meet,
     open_context,
     record,
     spin,
@@ -19,11 +15,6 @@ from tests.simgpu.client import (
 )
 
 events = []
-
-
-def meet(duration_ns, meeting_id, party_count=2):
-    parameters = ((duration_ns, meeting_id, party_count), (ctypes.c_uint64, ctypes.c_uint64, ctypes.c_uint32))
-    ok(cu.cuLaunchKernel(kernel(b"meet"), 1, 1, 1, 1, 1, 1, 0, 0, parameters, 0))
 
 
 def mark():

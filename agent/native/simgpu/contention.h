@@ -11,8 +11,8 @@ struct demand {
 
 struct runner {
     struct demand demand;
-    uint32_t ceiling; /* on its multiprocessors */
-    double speed;     /* the result: a part of its speed alone */
+    double ceiling; /* on its multiprocessors */
+    double speed;   /* the result: a part of its speed alone */
 };
 
 void contention_set_speeds(struct runner runners[], uint32_t count);

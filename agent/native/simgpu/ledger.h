@@ -13,7 +13,7 @@
 #endif
 
 #define LEDGER_MAGIC UINT64_C(0x5550474d49535346) /* "FSSIMGPU" */
-#define LEDGER_VERSION 5                          /* of every struct in the file */
+#define LEDGER_VERSION 6                          /* of every struct in the file */
 #define FIRST_DRIVER_VERSION "620.00"
 
 enum {

@@ -138,7 +138,7 @@ void seat_sweep_if_due(struct seat *seat) {
         return;
     for (uint32_t i = 0; i < seat->view.lane_count; i++) {
         const struct lane *lane = &seat->view.lanes[i];
-        if (lane->serial != seat->serial && lane_queued_ns(lane) > 0) {
+        if (lane->serial != seat->serial && lane->runnable) {
             seat_sweep(seat);
             return;
         }
@@ -148,7 +148,7 @@ void seat_sweep_if_due(struct seat *seat) {
 bool seat_join(struct seat *seat, struct ledger *ledger, struct card *card, struct mps_client mps) {
     if (!claim(seat, ledger, card, 0, MAX_LANES))
         return false;
-    /* The seat's last owner may still have a lane, which refers to the same ring of jobs. */
+    /* The seat's last owner may still have a lane, which refers to the same rings of jobs. */
     seat_sweep(seat);
     seat->cgroup = card->spec.cgroup_limits ? own_cgroup() : 0;
     struct change join = {.kind = CHANGE_JOIN,
@@ -156,6 +156,7 @@ bool seat_join(struct seat *seat, struct ledger *ledger, struct card *card, stru
                           .seat = seat->index,
                           .pid = (uint32_t)getpid(),
                           .pid_namespace = own_pid_namespace(),
+                          .multiprocessors = mps.server ? mps.ceiling : card_multiprocessors(card),
                           .cgroup = seat->cgroup,
                           .mps = mps};
     if (!set_lock(ledger, F_SETLK, F_WRLCK, FIRST_PRESENCE_BYTE + (off_t)join.serial) ||

@@ -1,10 +1,10 @@
 /* How processes change one card's timeline without ever waiting for each other.
  *
- * A seat is the sole right to write two of the card's drafts and one ring of jobs. The card's `head` names
- * the draft that is current, and counts commits. To commit, a process copies the current draft, settles the
- * copy, adds its change, writes the result to whichever of its own drafts is not current, and swings `head`
- * with one compare-and-swap. A process stopped or killed at any instruction has thus committed or has not,
- * and holds nothing that another needs.
+ * A seat is the sole right to write two of the card's drafts and one set of rings of jobs. The card's `head`
+ * names the draft that is current, and counts commits. To commit, a process copies the current draft, settles
+ * the copy, adds its change, writes the result to whichever of its own drafts is not current, and swings
+ * `head` with one compare-and-swap. A process stopped or killed at any instruction has thus committed or has
+ * not, and holds nothing that another needs.
  *
  * The kernel's file locks say who has a seat and who is alive, since they end with their process and mean
  * the same in every PID namespace. Threads of one process must take turns with a seat. */

@@ -18,60 +18,45 @@ struct lane *timeline_lane(struct timeline *timeline, uint64_t serial) {
     return NULL;
 }
 
-struct job *journal_job(struct journal *journal, const struct lane *lane, uint64_t ticket) {
-    return &journal->jobs[lane->seat % MAX_SEATS][ticket % RING_SIZE];
+/* The functions that return a bool give false if the journal has moved on, as it can under a process that was
+ * stopped. Settling then ends: nobody will use its result, and it must stamp no more jobs. */
+
+static bool read_oldest(struct journal *journal, const struct lane *lane, unsigned channel,
+                        struct job_terms *terms) {
+    uint64_t ticket = lane_oldest(lane, channel);
+    return job_read(journal_job(journal, lane, ticket), lane->serial, ticket, terms);
 }
 
-/* No clock reading has the top bit set. */
-static uint64_t unfinished_mark(const struct lane *lane, uint64_t ticket) {
-    return UINT64_C(1) << 63 | lane->serial << 40 | (ticket & ((UINT64_C(1) << 40) - 1));
+static void finish_oldest(struct journal *journal, struct lane *lane, unsigned channel, uint64_t now_ns) {
+    uint64_t ticket = lane_oldest(lane, channel);
+    job_stamp(journal_job(journal, lane, ticket), lane->serial, ticket, now_ns);
+    lane->channels[channel].jobs_done++;
+    lane->runnable &= ~(1u << channel);
 }
 
-void journal_prepare(struct journal *journal, const struct lane *lane, uint64_t total_ns,
-                     uint64_t total_kernels, struct demand demand) {
-    uint64_t ticket = lane->jobs_submitted + 1;
-    struct job *job = journal_job(journal, lane, ticket);
-    atomic_store_explicit(&job->finished_ns, unfinished_mark(lane, ticket), memory_order_release);
-    atomic_store_explicit(&job->hold, RELEASED, memory_order_release);
-    atomic_store_explicit(&job->total_ns, total_ns, memory_order_release);
-    atomic_store_explicit(&job->multiprocessors, demand.multiprocessors, memory_order_release);
-    atomic_store_explicit(&job->bandwidth, demand.bandwidth, memory_order_release);
-    atomic_store_explicit(&job->total_kernels, total_kernels, memory_order_release);
-}
-
-void job_hold(struct job *job, uint64_t serial, uint64_t meeting_id) {
-    job->serial = serial;
-    job->meeting_id = meeting_id;
-    job->hold = 0;
-}
-
-void job_release(struct job *job, uint64_t now_ns) {
-    for (uint64_t hold = job->hold; !(hold & RELEASED);)
-        if (atomic_compare_exchange_weak(&job->hold, &hold, RELEASED | max_u64(hold, now_ns)))
-            return;
-}
-
-/* The time of the job's release, or `until_ns` with a promise that it comes no earlier. */
-static uint64_t held_until_ns(struct job *job, uint64_t until_ns) {
-    uint64_t hold = job->hold;
-    while (hold < until_ns && !atomic_compare_exchange_weak(&job->hold, &hold, until_ns)) {
+/* Passes the barriers that wait no longer, and finds the channels that can run. */
+static bool dispatch(struct journal *journal, struct lane *lane, uint64_t now_ns) {
+    bool was_runnable = lane->runnable;
+    for (bool again = true; again;) {
+        again = false;
+        for (unsigned channel = 0; channel < CHANNELS; channel++) {
+            struct job_terms job;
+            if (lane->runnable & 1u << channel ||
+                lane->channels[channel].jobs_done >= lane->channels[channel].jobs_submitted)
+                continue;
+            if (!read_oldest(journal, lane, channel, &job))
+                return false;
+            if (job.kind == JOB_RUN) {
+                lane->runnable |= 1u << channel;
+            } else if (job.kind == JOB_BARRIER && lane_has_done(lane, job.after)) {
+                finish_oldest(journal, lane, channel, now_ns);
+                again = true;
+            }
+        }
     }
-    return hold & RELEASED ? min_u64(hold & ~RELEASED, until_ns) : until_ns;
-}
-
-/* Stamps the jobs that the lane has just got through. A process that was stopped here may wake long after
- * the entry has passed to another job, so the stamp replaces only this job's own mark. */
-static void finish_jobs(struct lane *lane, struct journal *journal, uint64_t now_ns) {
-    while (lane->jobs_done < lane->jobs_submitted) {
-        struct job *job = journal_job(journal, lane, lane->jobs_done + 1);
-        uint64_t total_kernels = job->total_kernels; /* first, since journal_prepare writes it last */
-        uint64_t total_ns = job->total_ns;
-        if (total_ns > lane->done_ns)
-            return;
-        uint64_t mark = unfinished_mark(lane, ++lane->jobs_done);
-        atomic_compare_exchange_strong(&job->finished_ns, &mark, now_ns - (lane->done_ns - total_ns));
-        lane->kernels_done = total_kernels;
-    }
+    if (!was_runnable)
+        lane->waiting_since_ns = now_ns;
+    return true;
 }
 
 static uint64_t context_of(const struct lane *lane) {
@@ -81,14 +66,14 @@ static uint64_t context_of(const struct lane *lane) {
 /* A server has one place in the ring: that of its first client. */
 static bool wants_turn(const struct timeline *timeline, const struct lane *lane) {
     if (!lane->mps.server)
-        return lane_queued_ns(lane) > 0;
+        return lane->runnable;
     bool has_work = false;
     for (const struct lane *each = timeline->lanes; each < timeline->lanes + timeline->lane_count; each++) {
         if (each->mps.server != lane->mps.server)
             continue;
         if (each < lane)
             return false;
-        has_work |= lane_queued_ns(each) > 0;
+        has_work |= each->runnable != 0;
     }
     return has_work;
 }
@@ -110,7 +95,7 @@ static bool begin_turn(struct timeline *timeline) {
         timeline->slice_left_ns = SLICE_NS;
         timeline->resident = context_of(lane);
         timeline->next_lane = index + 1;
-        if (lane_queued_ns(lane) > 0)
+        if (lane->runnable)
             end_wait(lane, timeline->now_ns + timeline->switch_left_ns);
         return true;
     }
@@ -127,103 +112,109 @@ static void occupy(struct timeline *timeline, struct lane *lane, uint64_t durati
     lane->waiting_since_ns = timeline->now_ns;
 }
 
-/* The oldest job of each client that has one. */
+/* The jobs that run in one turn: a process's, or those of all a server's clients. A lane's are adjacent. */
 struct company {
     uint32_t count;
-    struct lane *lanes[MAX_CLIENTS];
-    uint64_t left_ns[MAX_CLIENTS]; /* 0 for one that waits at a meeting */
-    struct runner runners[MAX_CLIENTS];
+    struct running {
+        struct lane *lane;
+        unsigned channel;
+        uint64_t left_ns; /* 0 for one that is held */
+        uint64_t kernels;
+    } jobs[MAX_CLIENTS * CHANNELS];
+    struct runner runners[MAX_CLIENTS * CHANNELS];
 };
 
-/* Shortens `span_ns` to the first release from a meeting. False if the journal has moved on, as it can
- * under a process that was stopped: its speeds would be wrong, and nobody will use what it settles. */
-static bool gather(struct company *company, struct timeline *timeline, struct journal *journal,
-                   uint32_t server, uint64_t *span_ns) {
-    company->count = 0;
-    for (struct lane *lane = timeline->lanes; lane < timeline->lanes + timeline->lane_count; lane++) {
-        if (lane->mps.server != server || lane_queued_ns(lane) == 0 || company->count == MAX_CLIENTS)
+/* Adds the lane's jobs, and shortens `span_ns` to the first release of one that is held. */
+static bool gather(struct company *company, struct journal *journal, struct lane *lane, uint64_t now_ns,
+                   uint64_t *span_ns) {
+    uint32_t first = company->count;
+    double width = 0;
+    for (unsigned channel = 0; channel < CHANNELS && company->count < MAX_CLIENTS * CHANNELS; channel++) {
+        struct job_terms job;
+        if (!(lane->runnable & 1u << channel))
             continue;
-        struct job *job = journal_job(journal, lane, lane->jobs_done + 1);
-        struct demand demand = {job->multiprocessors, job->bandwidth};
-        uint64_t total_ns = job->total_ns; /* last, since journal_prepare writes it first */
-        if (total_ns <= lane->done_ns || total_ns > lane->submitted_ns || !(demand.multiprocessors >= 1))
+        uint64_t release_ns =
+            job_held_until_ns(journal_job(journal, lane, lane_oldest(lane, channel)), now_ns + *span_ns);
+        if (!read_oldest(journal, lane, channel, &job))
             return false;
-        uint64_t release_ns = held_until_ns(job, timeline->now_ns + *span_ns);
-        if (release_ns > timeline->now_ns)
-            *span_ns = release_ns - timeline->now_ns;
-        company->lanes[company->count] = lane;
-        company->left_ns[company->count] = release_ns > timeline->now_ns ? 0 : total_ns - lane->done_ns;
-        company->runners[company->count++] = (struct runner){.demand = demand, .ceiling = lane->mps.ceiling};
+        if (release_ns > now_ns)
+            *span_ns = release_ns - now_ns;
+        uint64_t left_ns = release_ns > now_ns ? 0 : job.total_ns - lane->channels[channel].done_ns;
+        company->jobs[company->count] = (struct running){lane, channel, left_ns, job.kernels};
+        company->runners[company->count++] = (struct runner){.demand = job.demand};
+        width += job.demand.multiprocessors;
     }
+    for (struct runner *runner = company->runners + first; runner < company->runners + company->count;
+         runner++)
+        runner->ceiling = lane->multiprocessors * (runner->demand.multiprocessors / width);
     return true;
 }
 
-/* Plays a server's turn for up to `span_ns`, or until one of its jobs ends and the speeds change. */
-static void play_together(struct timeline *timeline, struct journal *journal, struct lane *first,
-                          uint64_t span_ns) {
-    struct company company;
-    if (!gather(&company, timeline, journal, first->mps.server, &span_ns)) {
-        occupy(timeline, first, span_ns);
-        return;
-    }
-    if (company.count == 0) { /* the last that had work has died */
-        timeline->slice_left_ns = 0;
-        return;
-    }
-    contention_set_speeds(company.runners, company.count);
-    for (uint32_t i = 0; i < company.count; i++) {
-        end_wait(company.lanes[i], timeline->now_ns);
-        double needed_ns = (double)company.left_ns[i] / company.runners[i].speed;
-        if (company.left_ns[i] > 0 && needed_ns < (double)span_ns)
-            span_ns = max_u64(1, (uint64_t)(needed_ns + 0.5));
-    }
-    occupy(timeline, first, span_ns);
+/* Runs the company for `span_ns`, which has just passed. */
+static bool run(const struct company *company, struct timeline *timeline, struct journal *journal,
+                uint64_t span_ns) {
     bool useful = false, has_work = false;
-    for (uint32_t i = 0; i < company.count; i++) {
-        struct lane *lane = company.lanes[i];
-        lane->done_ns +=
-            min_u64(company.left_ns[i], (uint64_t)((double)span_ns * company.runners[i].speed + 0.5));
-        lane->stalled_ns += company.left_ns[i] > 0 ? 0 : span_ns;
+    for (uint32_t i = 0; i < company->count;) {
+        struct lane *lane = company->jobs[i].lane;
+        uint64_t advanced_ns = 0;
+        bool held = true;
+        for (; i < company->count && company->jobs[i].lane == lane; i++) {
+            const struct running *job = &company->jobs[i];
+            uint64_t done_ns =
+                min_u64(job->left_ns, (uint64_t)((double)span_ns * company->runners[i].speed + 0.5));
+            held &= job->left_ns == 0;
+            advanced_ns += done_ns;
+            lane->channels[job->channel].done_ns += done_ns;
+            if (job->left_ns > 0 && done_ns == job->left_ns) {
+                lane->kernels_done += job->kernels;
+                finish_oldest(journal, lane, job->channel, timeline->now_ns);
+            }
+        }
+        lane->queued_ns -= advanced_ns;
+        lane->busy_ns += held ? 0 : lane->mps.server ? min_u64(advanced_ns, span_ns) : span_ns;
+        lane->stalled_ns += held ? span_ns : 0;
         lane->waiting_since_ns = timeline->now_ns;
-        finish_jobs(lane, journal, timeline->now_ns);
-        useful |= company.left_ns[i] > 0;
-        has_work |= lane_queued_ns(lane) > 0;
+        if (!dispatch(journal, lane, timeline->now_ns))
+            return false;
+        useful |= !held;
+        has_work |= lane->runnable != 0;
     }
     timeline->busy_ns += useful ? span_ns : 0;
     if (!has_work)
         timeline->slice_left_ns = 0;
+    return true;
 }
 
-/* Plays the current turn until it ends or `until_ns` comes; one job at a time, if a meeting lies ahead. */
-static void play_turn(struct timeline *timeline, struct journal *journal, uint64_t until_ns) {
-    struct lane *lane = &timeline->lanes[timeline->next_lane - 1];
+/* Plays the current turn until it ends, `until_ns` comes, or a job ends or is released and speeds change. */
+static bool play_turn(struct timeline *timeline, struct journal *journal, uint64_t until_ns) {
+    struct lane *holder = &timeline->lanes[timeline->next_lane - 1];
     uint64_t switch_ns = min_u64(timeline->switch_left_ns, until_ns - timeline->now_ns);
     timeline->switch_left_ns -= switch_ns;
     timeline->now_ns += switch_ns;
-
     uint64_t span_ns = min_u64(timeline->slice_left_ns, until_ns - timeline->now_ns);
-    if (lane->mps.server) {
-        if (span_ns > 0)
-            play_together(timeline, journal, lane, span_ns);
-        return;
-    }
-    uint64_t run_ns = min_u64(span_ns, lane_queued_ns(lane));
-    if (lane->jobs_done < lane->last_meeting_ticket) {
-        struct job *job = journal_job(journal, lane, lane->jobs_done + 1);
-        uint64_t release_ns = held_until_ns(job, timeline->now_ns + span_ns);
-        if (release_ns > timeline->now_ns) {
-            lane->stalled_ns += release_ns - timeline->now_ns;
-            occupy(timeline, lane, release_ns - timeline->now_ns);
-            return;
-        }
-        run_ns = min_u64(run_ns, max_u64(job->total_ns, lane->done_ns) - lane->done_ns);
-    }
-    occupy(timeline, lane, run_ns);
-    timeline->busy_ns += run_ns;
-    lane->done_ns += run_ns;
-    if (lane_queued_ns(lane) == 0)
+    if (span_ns == 0)
+        return true;
+
+    struct company company;
+    company.count = 0;
+    struct lane *end = holder->mps.server ? timeline->lanes + timeline->lane_count : holder + 1;
+    for (struct lane *lane = holder; lane < end; lane++)
+        if (lane->mps.server == holder->mps.server &&
+            !gather(&company, journal, lane, timeline->now_ns, &span_ns))
+            return false;
+    if (company.count == 0) { /* the last client that had work has died */
         timeline->slice_left_ns = 0;
-    finish_jobs(lane, journal, timeline->now_ns);
+        return true;
+    }
+    contention_set_speeds(company.runners, company.count);
+    for (uint32_t i = 0; i < company.count; i++) {
+        end_wait(company.jobs[i].lane, timeline->now_ns);
+        double needed_ns = (double)company.jobs[i].left_ns / company.runners[i].speed;
+        if (company.jobs[i].left_ns > 0 && needed_ns < (double)span_ns)
+            span_ns = max_u64(1, (uint64_t)(needed_ns + 0.5));
+    }
+    occupy(timeline, holder, span_ns);
+    return run(&company, timeline, journal, span_ns);
 }
 
 static void close_period(struct timeline *timeline) {
@@ -239,21 +230,24 @@ static void close_period(struct timeline *timeline) {
     }
 }
 
-static void advance(struct timeline *timeline, struct journal *journal, uint64_t to_ns) {
+static bool advance(struct timeline *timeline, struct journal *journal, uint64_t to_ns) {
     while (timeline->now_ns < to_ns) {
         uint64_t period_end_ns = (timeline->now_ns / SAMPLE_PERIOD_NS + 1) * SAMPLE_PERIOD_NS;
         uint64_t until_ns = min_u64(to_ns, period_end_ns);
-        if (timeline->slice_left_ns > 0 || begin_turn(timeline))
-            play_turn(timeline, journal, until_ns);
-        else if (timeline->period_busy_ns == 0 && timeline->sample_busy_ns == 0)
+        if (timeline->slice_left_ns > 0 || begin_turn(timeline)) {
+            if (!play_turn(timeline, journal, until_ns))
+                return false;
+        } else if (timeline->period_busy_ns == 0 && timeline->sample_busy_ns == 0) {
             break; /* Idle periods are all alike, however many are left. */
-        else
+        } else {
             timeline->now_ns = until_ns;
+        }
         if (timeline->now_ns == period_end_ns)
             close_period(timeline);
     }
     /* This steps back after a reboot, which restarts the clock. A turn is kept as durations, so it holds. */
     timeline->now_ns = to_ns;
+    return true;
 }
 
 static void remove_lane(struct timeline *timeline, struct journal *journal, struct lane *lane) {
@@ -279,6 +273,7 @@ static void apply(struct timeline *timeline, struct journal *journal, const stru
                                                                 .seat = change->seat,
                                                                 .pid = change->pid,
                                                                 .pid_namespace = change->pid_namespace,
+                                                                .multiprocessors = change->multiprocessors,
                                                                 .cgroup = change->cgroup,
                                                                 .mps = change->mps};
     struct lane *lane = timeline_lane(timeline, change->serial);
@@ -296,31 +291,31 @@ static void apply(struct timeline *timeline, struct journal *journal, const stru
         timeline->used_bytes += (uint64_t)change->amount;
         break;
     case CHANGE_SUBMIT:
-    case CHANGE_MEET:
-        if (lane_queued_ns(lane) == 0)
-            lane->waiting_since_ns = timeline->now_ns;
-        lane->submitted_ns += (uint64_t)change->amount;
-        lane->jobs_submitted++;
-        if (change->kind == CHANGE_MEET)
-            lane->last_meeting_ticket = lane->jobs_submitted;
+        lane->queued_ns += (uint64_t)change->amount;
+        lane->channels[change->channel % CHANNELS].jobs_submitted++;
+        dispatch(journal, lane, timeline->now_ns);
+        break;
+    case CHANGE_RESUME:
+        finish_oldest(journal, lane, change->channel % CHANNELS, timeline->now_ns);
+        dispatch(journal, lane, timeline->now_ns);
         break;
     }
 }
 
 void timeline_settle(struct timeline *timeline, struct journal *journal) {
-    advance(timeline, journal, timeline->pending.at_ns);
-    if (timeline->pending.kind != CHANGE_NONE)
+    if (advance(timeline, journal, timeline->pending.at_ns) && timeline->pending.kind != CHANGE_NONE)
         apply(timeline, journal, &timeline->pending);
     timeline->pending.kind = CHANGE_NONE;
 }
 
-uint64_t timeline_least_wait_ns(const struct timeline *timeline, const struct lane *lane, uint64_t total_ns) {
-    uint64_t own_ns = total_ns - lane->done_ns;
+uint64_t timeline_least_wait_ns(const struct timeline *timeline, const struct lane *lane) {
     if (timeline->slice_left_ns == 0)
-        return own_ns;
+        return 0;
     const struct lane *running = &timeline->lanes[timeline->next_lane - 1];
     if (context_of(running) == context_of(lane))
-        return timeline->switch_left_ns + own_ns;
-    uint64_t turn_ns = min_u64(timeline->slice_left_ns, lane_queued_ns(running));
-    return timeline->switch_left_ns + turn_ns + SWITCH_NS + own_ns;
+        return timeline->switch_left_ns;
+    /* Work on several channels may run side by side. */
+    bool serial = __builtin_popcount(running->runnable) == 1;
+    uint64_t turn_ns = min_u64(timeline->slice_left_ns, running->queued_ns / (serial ? 1 : CHANNELS));
+    return timeline->switch_left_ns + turn_ns + SWITCH_NS;
 }

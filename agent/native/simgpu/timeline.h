@@ -6,19 +6,12 @@
  * the journal agrees. Nothing here reads a clock or makes a system call. */
 #pragma once
 
-#include <stdatomic.h>
-#include <stdbool.h>
 #include <stddef.h>
-#include <stdint.h>
 
-#include "contention.h"
+#include "journal.h"
 
 enum {
-    MAX_LANES = 1024,           /* processes on one card */
-    MAX_SEATS = MAX_LANES + 32, /* the rest are for observers */
-    MAX_CLIENTS = 60,           /* of one MPS server; mirrored in sim/mps_control.py */
-    /* One more, so that the job being prepared replaces none that a replay of the last commit reads. */
-    RING_SIZE = QUEUE_DEPTH + 1,
+    MAX_CLIENTS = 60, /* of one MPS server; mirrored in sim/mps_control.py */
     REMEMBERED_DEPARTURES = 256,
 };
 
@@ -28,7 +21,12 @@ struct mps_client {
     uint32_t ceiling; /* on its multiprocessors */
 };
 
-/* A process's part of a card. Its jobs run in order of submission, and are numbered from 1 by tickets. */
+struct channel {
+    uint64_t jobs_submitted, jobs_done;
+    uint64_t done_ns;
+};
+
+/* A process's part of a card. In its turn, the oldest jobs of all its channels run side by side. */
 struct lane {
     uint64_t serial; /* never reused within a ledger */
     uint32_t seat;
@@ -36,11 +34,14 @@ struct lane {
     uint32_t pid, pid_namespace; /* as the process sees itself */
     uint64_t cgroup;             /* 0 on a card that has no cgroup limits */
     struct mps_client mps;
+    uint32_t multiprocessors; /* that its jobs can use between them */
+    uint32_t runnable;        /* a bit for each channel whose oldest job is a JOB_RUN */
+    struct channel channels[CHANNELS];
     uint64_t memory_bytes, peak_memory_bytes;
-    uint64_t submitted_ns, done_ns;
-    uint64_t jobs_submitted, jobs_done, kernels_done;
+    uint64_t queued_ns, kernels_done;
+    uint64_t busy_ns; /* in which any of its jobs advanced; under MPS, no more than they would take alone */
+    uint64_t stalled_ns; /* in which all that ran were held */
     uint64_t waiting_since_ns, longest_wait_ns;
-    uint64_t last_meeting_ticket, stalled_ns; /* slices burnt by kernels that waited for their peers */
     uint64_t period_busy_ns;
     uint64_t sample_busy_ns, sample_end_ns; /* the last whole period in which the lane ran */
 };
@@ -51,17 +52,18 @@ enum change_kind {
     CHANGE_LEAVE,
     CHANGE_MEMORY,  /* by `amount` bytes */
     CHANGE_CONTEXT, /* by `contexts`, and memory by `amount` bytes */
-    CHANGE_SUBMIT,  /* a job of `amount` nanoseconds */
-    CHANGE_MEET,    /* the same, for a job that cannot progress until it is released */
+    CHANGE_SUBMIT,  /* a job of `amount` nanoseconds to `channel` */
+    CHANGE_RESUME,  /* the oldest job of `channel`, a JOB_PAUSE, ends */
 };
 
 struct change {
     uint64_t at_ns;
     uint64_t serial;
     int64_t amount;
-    uint32_t kind;
+    uint32_t kind, channel;
     int32_t contexts;
     uint32_t seat, pid, pid_namespace; /* for CHANGE_JOIN */
+    uint32_t multiprocessors;          /* for CHANGE_JOIN */
     uint64_t cgroup;                   /* for CHANGE_JOIN */
     struct mps_client mps;             /* for CHANGE_JOIN */
 };
@@ -80,20 +82,6 @@ struct timeline {
     struct lane lanes[MAX_LANES];
 };
 
-/* The totals count from the lane's start and include this job. */
-struct job {
-    _Atomic uint64_t total_ns, total_kernels;
-    _Atomic float multiprocessors, bandwidth;
-    _Atomic uint64_t finished_ns; /* until then, a mark that no other job ever bears */
-
-    /* RELEASED and the time of release; until then, the furthest that anyone has settled it as held.
-     * A release is never dated before that, so those who settle before and after it agree. */
-    _Atomic uint64_t hold;
-    _Atomic uint64_t meeting_id, serial; /* set only for a job that is held */
-};
-
-#define RELEASED (UINT64_C(1) << 63)
-
 struct departure {
     _Atomic uint64_t ordinal; /* from 1 */
     struct lane lane;
@@ -102,33 +90,24 @@ struct departure {
 /* What is too large to copy with the timeline. */
 struct journal {
     struct departure departed[REMEMBERED_DEPARTURES];
-    struct job jobs[MAX_SEATS][RING_SIZE];
+    struct rings seats[MAX_SEATS];
 };
 
-static inline uint64_t min_u64(uint64_t a, uint64_t b) {
-    return a < b ? a : b;
+static inline struct job *journal_job(struct journal *journal, const struct lane *lane, uint64_t ticket) {
+    return job_find(&journal->seats[lane->seat % MAX_SEATS], ticket);
 }
 
-static inline uint64_t max_u64(uint64_t a, uint64_t b) {
-    return a > b ? a : b;
+static inline bool lane_has_done(const struct lane *lane, uint64_t ticket) {
+    return ticket_number(ticket) <= lane->channels[ticket_channel(ticket)].jobs_done;
 }
 
-static inline uint64_t lane_queued_ns(const struct lane *lane) {
-    return lane->submitted_ns - lane->done_ns;
+static inline uint64_t lane_oldest(const struct lane *lane, unsigned channel) {
+    return ticket_of(channel, lane->channels[channel].jobs_done + 1);
 }
 
 /* Copies only the lanes in use. The source may be torn; the copy then holds nonsense, but within bounds. */
 void timeline_copy(struct timeline *to, const struct timeline *from);
 void timeline_settle(struct timeline *timeline, struct journal *journal);
 struct lane *timeline_lane(struct timeline *timeline, uint64_t serial);
-/* A lower bound on the time until the lane has done `total_ns` of work. */
-uint64_t timeline_least_wait_ns(const struct timeline *timeline, const struct lane *lane, uint64_t total_ns);
-
-struct job *journal_job(struct journal *journal, const struct lane *lane, uint64_t ticket);
-/* Describes the lane's next job, ahead of its CHANGE_SUBMIT. Only the lane's owner may call it. */
-void journal_prepare(struct journal *journal, const struct lane *lane, uint64_t total_ns,
-                     uint64_t total_kernels, struct demand demand);
-/* Makes the job just prepared one that waits at a meeting, ahead of its CHANGE_MEET. */
-void job_hold(struct job *job, uint64_t serial, uint64_t meeting_id);
-/* Any process may call it, more than once. */
-void job_release(struct job *job, uint64_t now_ns);
+/* A lower bound on the time until the lane next runs. */
+uint64_t timeline_least_wait_ns(const struct timeline *timeline, const struct lane *lane);

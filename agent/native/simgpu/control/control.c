@@ -72,9 +72,9 @@ static void report_lane(struct card_report *report, const struct lane *lane, pid
         .alive = alive,
         .memory_bytes = alive ? lane->memory_bytes : 0,
         .peak_memory_bytes = lane->peak_memory_bytes,
-        .busy_ns = lane->done_ns,
+        .busy_ns = lane->busy_ns,
         .kernels_done = lane->kernels_done,
-        .queued_ns = alive ? lane_queued_ns(lane) : 0,
+        .queued_ns = alive ? lane->queued_ns : 0,
         .longest_wait_ns = lane->longest_wait_ns,
         .stalled_ns = lane->stalled_ns,
     };

@@ -153,7 +153,7 @@ CUresult capture_forbid_in(const struct context *context) {
 }
 
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
-    ENTER();
+    ENTER_THREAD(CALL_NS);
     REQUIRE(mode && (unsigned)*mode <= CU_STREAM_CAPTURE_MODE_RELAXED);
     CUstreamCaptureMode previous = thread_mode;
     thread_mode = *mode;

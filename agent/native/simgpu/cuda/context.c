@@ -33,6 +33,34 @@ CUresult context_current(struct context **context) {
     return device_check((*context)->device);
 }
 
+static struct context *context_of(const void *handle) {
+    struct object *object = object_find_any(handle);
+    while (object && object->kind != KIND_CONTEXT)
+        object = object->owner;
+    return resolve(object ? object->handle : top());
+}
+
+static pthread_cond_t unlocked = PTHREAD_COND_INITIALIZER;
+
+CUresult context_await_lock(const void *handle) {
+    for (struct context *context; (context = context_of(handle)) && context->locked;)
+        TRY(driver_wait(&unlocked));
+    return CUDA_SUCCESS;
+}
+
+CUresult context_block(struct context *context, struct tickets tickets, uint64_t duration_ns) {
+    CUcontext handle = context->object.handle;
+    TRY(context_await_lock(handle));
+    REQUIRE_OR(resolve(handle) && context->active, CUDA_ERROR_CONTEXT_IS_DESTROYED);
+    context->locked = true; /* nobody can end it now */
+    CUresult result = queue_wait(context->device->queue, tickets);
+    if (result == CUDA_SUCCESS)
+        result = driver_sleep(duration_ns);
+    context->locked = false;
+    pthread_cond_broadcast(&unlocked);
+    return result;
+}
+
 /* For calls that take NULL to mean the current context. */
 static CUresult given_or_current(CUcontext handle, struct context **context) {
     if (!handle)
@@ -82,8 +110,8 @@ static void deactivate(struct context *context) {
 }
 
 /* A context's work finishes before its memory goes. If the card is lost, the context ends regardless. */
-static CUresult drain(const struct context *context) {
-    CUresult result = context->active ? queue_wait(context->device->queue, context->ticket) : CUDA_SUCCESS;
+static CUresult drain(struct context *context) {
+    CUresult result = context->active ? context_block(context, context->tickets, 0) : CUDA_SUCCESS;
     return result == CUDA_ERROR_DEINITIALIZED ? result : CUDA_SUCCESS;
 }
 
@@ -217,7 +245,7 @@ CUresult cuCtxDetach(CUcontext handle) {
 }
 
 CUresult cuCtxPushCurrent_v2(CUcontext handle) {
-    ENTER();
+    ENTER_THREAD(CALL_NS);
     REQUIRE(handle);
     REQUIRE_OR(object_find(KIND_CONTEXT, handle), CUDA_ERROR_INVALID_CONTEXT);
     REQUIRE_OR(stack.depth < MAX_STACK_DEPTH, CUDA_ERROR_OUT_OF_MEMORY);
@@ -226,7 +254,7 @@ CUresult cuCtxPushCurrent_v2(CUcontext handle) {
 }
 
 CUresult cuCtxPopCurrent_v2(CUcontext *handle) {
-    ENTER();
+    ENTER_THREAD(CALL_NS);
     REQUIRE_OR(stack.depth > 0, CUDA_ERROR_INVALID_CONTEXT);
     if (handle)
         *handle = top();
@@ -235,7 +263,7 @@ CUresult cuCtxPopCurrent_v2(CUcontext *handle) {
 }
 
 CUresult cuCtxSetCurrent(CUcontext handle) {
-    ENTER();
+    ENTER_THREAD(CALL_NS);
     REQUIRE_OR(!handle || object_find(KIND_CONTEXT, handle), CUDA_ERROR_INVALID_CONTEXT);
     if (stack.depth > 0)
         stack.depth--;
@@ -245,19 +273,19 @@ CUresult cuCtxSetCurrent(CUcontext handle) {
 }
 
 CUresult cuCtxGetCurrent(CUcontext *handle) {
-    ENTER();
+    ENTER_THREAD(CALL_NS);
     REQUIRE(handle);
     *handle = top();
     return CUDA_SUCCESS;
 }
 
 CUresult cuCtxSynchronize_v2(CUcontext handle) {
-    ENTER();
+    ENTER_FOR(handle, QUERY_CALL_NS);
     struct context *context;
     TRY(given_or_current(handle, &context));
     TRY(device_check(context->device));
     TRY(capture_forbid_in(context));
-    TRY(queue_wait(context->device->queue, context->ticket));
+    TRY(queue_wait(context->device->queue, context->tickets));
     pools_release_excess();
     return CUDA_SUCCESS;
 }

@@ -2,6 +2,7 @@
 
 #include "device.h"
 #include "object.h"
+#include "queue.h"
 
 /* It owns its streams, events, modules, arrays and plain allocations. */
 struct context {
@@ -17,12 +18,17 @@ struct context {
 
     struct stream *legacy_stream;
     LIST_HEAD(, stream) thread_streams;
-    uint64_t ticket;          /* the last of any stream */
-    uint64_t blocking_ticket; /* the last of the legacy stream and the streams that synchronise with it */
+    struct tickets tickets;          /* of all its streams */
+    struct tickets blocking_tickets; /* of the legacy stream and the streams that synchronise with it */
+    bool locked;
 };
 
 /* The calling thread's context, if it can be used. */
 CUresult context_current(struct context **context);
+
+/* Takes the context's lock, and sleeps until the tickets are done and for `duration_ns` more. Meanwhile other
+ * threads' calls in that context wait. Only the synchronising calls block without it. */
+CUresult context_block(struct context *context, struct tickets tickets, uint64_t duration_ns);
 
 #define CURRENT_CONTEXT()                                                                                    \
     struct context *context;                                                                                 \

@@ -1,4 +1,4 @@
-/* Copies and sets. They take their turn in the queue like kernels, and move no data. */
+/* Copies and sets. They run in their streams like kernels, and move no data. */
 #include "range.h"
 #include "stream.h"
 
@@ -19,7 +19,7 @@ static CUresult check_allocated(CUdeviceptr address, uint64_t bytes) {
 /* `to` and `from` are the ends that must lie in allocated memory, or NULL. */
 static CUresult transfer(const CUdeviceptr *to, const CUdeviceptr *from, uint64_t bytes, enum path path,
                          enum manner manner, CUstream handle) {
-    ENTER();
+    ENTER_FOR(handle, LAUNCH_CALL_NS);
     FIND_STREAM(handle);
     if (bytes == 0)
         return CUDA_SUCCESS;

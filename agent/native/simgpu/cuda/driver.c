@@ -1,5 +1,4 @@
 /* The driver's life in a process: start-up, fork and exit. */
-#include <pthread.h>
 #include <unistd.h>
 
 #include "mps.h"
@@ -18,6 +17,11 @@ static void unlock(void) {
     pthread_mutex_unlock(&mutex);
 }
 
+void driver_spend(uint64_t cost_ns) {
+    for (uint64_t end_ns = monotonic_ns() + cost_ns; monotonic_ns() < end_ns;) {
+    }
+}
+
 CUresult driver_enter(void) {
     lock();
     return state;
@@ -34,6 +38,14 @@ CUresult driver_sleep(uint64_t duration_ns) {
         sleep_ns(duration_ns);
         lock();
     }
+    return state;
+}
+
+CUresult driver_wait(pthread_cond_t *condition) {
+    int cancellation;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation); /* it would end with the mutex held */
+    pthread_cond_wait(condition, &mutex);
+    pthread_setcancelstate(cancellation, NULL);
     return state;
 }
 

@@ -1,7 +1,8 @@
 /* What every CUDA call begins with.
  *
  * One mutex guards all of a process's driver state, and is let go only to sleep. Whoever sleeps must look
- * its objects up again afterwards: another thread may have destroyed them. */
+ * its objects up again afterwards: another thread may have destroyed them. That mutex is only the
+ * simulator's own. The lock that a program can notice is a context's: see context.h. */
 #pragma once
 
 /* This drops the header's renaming macros, so that each ABI is defined under its true name, and the compiler
@@ -10,6 +11,8 @@
 #pragma GCC visibility push(default)
 #include <cuda.h>
 #pragma GCC visibility pop
+
+#include <pthread.h>
 
 #include "../ledger.h"
 
@@ -26,14 +29,22 @@
 #define REQUIRE_OR(condition, error) TRY((condition) ? CUDA_SUCCESS : (error))
 #define REQUIRE(condition) REQUIRE_OR(condition, CUDA_ERROR_INVALID_VALUE)
 
-/* Holds the mutex until the function returns, and returns at once unless cuInit has succeeded. */
-#define ENTER()                                                                                              \
+/* Spends the call's cost, holds the mutex until the function returns, and returns at once unless cuInit has
+ * succeeded. This form is for the few calls that concern only their thread. */
+#define ENTER_THREAD(cost_ns)                                                                                \
+    driver_spend(cost_ns);                                                                                   \
     CUresult entered __attribute__((cleanup(driver_leave))) = driver_enter();                                \
     TRY(entered)
 
+/* Also waits for the lock of the context that the handle belongs to, or else of the current one. */
+#define ENTER_FOR(handle, cost_ns)                                                                           \
+    ENTER_THREAD(cost_ns);                                                                                   \
+    TRY(context_await_lock(handle))
+#define ENTER() ENTER_FOR(NULL, CALL_NS)
+
 /* The same, after any delay that the machine has been told to put on allocations. */
 #define ENTER_TO_ALLOCATE()                                                                                  \
-    ENTER();                                                                                                 \
+    ENTER_FOR(NULL, MEMORY_CALL_NS);                                                                         \
     TRY(driver_sleep(ledger.file->allocation_delay_ns))
 
 /* Defines `name` and its per-thread-stream twin, both as `return call;`. In `call`, STREAM(handle) gives
@@ -51,10 +62,15 @@
 
 extern struct ledger ledger;
 
+/* Keeps the processor busy, without the mutex: the calls of different threads overlap. */
+void driver_spend(uint64_t cost_ns);
 CUresult driver_enter(void);
 void driver_leave(const CUresult *entered);
 /* Sleeps without the mutex. Fails if the process began to exit meanwhile. */
 CUresult driver_sleep(uint64_t duration_ns);
+/* The same, until the condition is signalled. */
+CUresult driver_wait(pthread_cond_t *condition);
+CUresult context_await_lock(const void *handle);
 /* Never 0, and never reused. */
 uint64_t driver_thread_id(void);
 

@@ -40,10 +40,13 @@ CUresult cuEventDestroy_v2(CUevent handle) {
 }
 
 static CUresult record(CUevent handle, CUstream stream_handle, unsigned flags) {
-    ENTER();
+    ENTER_FOR(handle, RECORD_CALL_NS);
     REQUIRE_OR(flags == CU_EVENT_RECORD_DEFAULT, CUDA_ERROR_NOT_SUPPORTED);
-    FIND(event, KIND_EVENT, handle);
     USE_STREAM(stream_handle);
+    if (!stream->capture)
+        TRY(stream_follow(stream_handle, 0));
+    TRY(stream_find(stream_handle, &stream));
+    FIND(event, KIND_EVENT, handle);
     REQUIRE_OR(event->context == stream->context, CUDA_ERROR_INVALID_HANDLE);
     event->recorded = true;
     event->capture_id = capture_id(stream);
@@ -51,7 +54,6 @@ static CUresult record(CUevent handle, CUstream stream_handle, unsigned flags) {
         event->capture_point = stream->capture_point;
         return CUDA_SUCCESS;
     }
-    stream_follow(stream, 0);
     timestamp_record(&event->timestamp, event_queue(event), stream->ticket);
     return CUDA_SUCCESS;
 }
@@ -61,7 +63,7 @@ WITH_TWIN(cuEventRecordWithFlags, _ptsz, (CUevent event, CUstream stream, unsign
           record(event, STREAM(stream), flags))
 
 static CUresult wait_event(CUstream stream_handle, CUevent handle, unsigned flags) {
-    ENTER();
+    ENTER_FOR(stream_handle, RECORD_CALL_NS);
     REQUIRE_OR(flags == CU_EVENT_WAIT_DEFAULT, CUDA_ERROR_NOT_SUPPORTED);
     FIND(event, KIND_EVENT, handle);
     USE_STREAM(stream_handle);
@@ -69,11 +71,10 @@ static CUresult wait_event(CUstream stream_handle, CUevent handle, unsigned flag
         return CUDA_SUCCESS;
     if (event->capture_id || stream->capture)
         return capture_wait(stream, event->capture_id, &event->capture_point);
-    /* One card's queue cannot wait for another's, so the caller does. */
-    if (event_queue(event) != stream_queue(stream))
-        return queue_wait(event_queue(event), event->timestamp.ticket);
-    stream_follow(stream, event->timestamp.ticket);
-    return CUDA_SUCCESS;
+    if (event_queue(event) == stream_queue(stream))
+        return stream_follow(stream_handle, event->timestamp.ticket);
+    return stream_pause(stream_handle, (struct host_step){STEP_OTHER_CARD, .other = event_queue(event),
+                                                          .value = event->timestamp.ticket});
 }
 
 WITH_TWIN(cuStreamWaitEvent, _ptsz, (CUstream stream, CUevent event, unsigned flags),
@@ -94,16 +95,16 @@ static CUresult query(const struct event *event) {
 }
 
 CUresult cuEventQuery(CUevent handle) {
-    ENTER();
+    ENTER_FOR(handle, QUERY_CALL_NS);
     FIND(event, KIND_EVENT, handle);
     return query(event);
 }
 
 CUresult cuEventSynchronize(CUevent handle) {
-    ENTER();
+    ENTER_FOR(handle, QUERY_CALL_NS);
     FIND(event, KIND_EVENT, handle);
     TRY(check_readable(event));
-    TRY(queue_wait(event_queue(event), event->timestamp.ticket));
+    TRY(queue_wait(event_queue(event), tickets_of(event->timestamp.ticket)));
     pools_release_excess();
     return CUDA_SUCCESS;
 }
@@ -113,7 +114,7 @@ static bool is_timed(const struct event *event) {
 }
 
 CUresult cuEventElapsedTime_v2(float *elapsed_ms, CUevent start_handle, CUevent end_handle) {
-    ENTER();
+    ENTER_FOR(end_handle, QUERY_CALL_NS);
     REQUIRE(elapsed_ms);
     struct event *start = object_find(KIND_EVENT, start_handle), *end = object_find(KIND_EVENT, end_handle);
     REQUIRE_OR(is_timed(start) && is_timed(end) && start->context == end->context, CUDA_ERROR_INVALID_HANDLE);

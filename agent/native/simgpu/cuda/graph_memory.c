@@ -17,7 +17,8 @@ struct node {
 static struct cache {
     uint64_t reserved_bytes, reserved_high_bytes;
     uint64_t live_bytes;
-    uint64_t running_bytes, ticket; /* the most that the graphs up to this ticket use */
+    uint64_t running_bytes; /* the most that the graphs up to these tickets use */
+    struct tickets tickets;
 } caches[MAX_CARDS];
 
 #define EACH_NODE(node, memory)                                                                              \
@@ -84,7 +85,7 @@ static uint64_t bytes_to_run(const struct graph_memory *memory) {
 
 static uint64_t used_bytes(const struct device *device) {
     const struct cache *cache = &caches[device->ordinal];
-    bool running = cache->ticket && !queue_is_done(device->queue, cache->ticket);
+    bool running = device->queue && !queue_are_done(device->queue, &cache->tickets);
     return max_u64(running ? cache->running_bytes : 0, cache->live_bytes);
 }
 
@@ -118,7 +119,7 @@ CUresult graph_memory_launch(struct graph_memory *memory, bool frees_first) {
 }
 
 void graph_memory_hold(const struct device *device, uint64_t ticket) {
-    caches[device->ordinal].ticket = max_u64(caches[device->ordinal].ticket, ticket);
+    tickets_add(&caches[device->ordinal].tickets, ticket);
 }
 
 CUresult graph_memory_free(struct range *range) {

@@ -6,14 +6,14 @@
 
 static CUresult launch(const CUlaunchConfig *config, CUfunction handle, void **parameters, void **extra,
                        CUstream default_stream) {
-    ENTER();
+    ENTER_FOR(config ? config->hStream : NULL, LAUNCH_CALL_NS);
     REQUIRE(config);
     uint64_t threads = multiply((uint64_t)config->blockDimX * config->blockDimY, config->blockDimZ);
     REQUIRE(config->gridDimX && config->gridDimY && config->gridDimZ);
     REQUIRE(threads > 0 && threads <= MAX_THREADS_PER_BLOCK);
     FIND_STREAM(STREAM(config->hStream));
+    TRY(function_load(handle, stream->context));
     FIND(function, KIND_FUNCTION, handle);
-    TRY(function_load(function, stream->context));
     struct work work;
     TRY(function_work(function, (unsigned[]){config->gridDimX, config->gridDimY, config->gridDimZ},
                       (unsigned[]){config->blockDimX, config->blockDimY, config->blockDimZ}, parameters,

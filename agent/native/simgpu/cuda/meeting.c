@@ -6,9 +6,10 @@ static uint32_t visit(const struct ledger *ledger, uint64_t meeting_id, bool rel
     uint32_t count = 0;
     for (struct card *card = ledger->file->cards; card < ledger->file->cards + ledger->card_count; card++) {
         for (uint32_t seat = 0; seat < min_u64(card->meeting_seats, MAX_SEATS); seat++) {
-            struct job *ring = card->journal.jobs[seat];
-            for (struct job *job = ring; job < ring + RING_SIZE; job++) {
-                if (job->hold & RELEASED || job->meeting_id != meeting_id || job->serial == 0 ||
+            struct rings *rings = &card->journal.seats[seat];
+            for (uint32_t i = 0; i < min_u64(rings->meeting_count, CHANNELS * RING_SIZE); i++) {
+                struct job *job = &rings->jobs[rings->meetings[i] % (CHANNELS * RING_SIZE)];
+                if (job->hold & RELEASED || job->serial == 0 || job->meeting_id != meeting_id ||
                     lane_pid(ledger, &(struct lane){.serial = job->serial}) < 0)
                     continue;
                 count++;
@@ -20,10 +21,26 @@ static uint32_t visit(const struct ledger *ledger, uint64_t meeting_id, bool rel
     return count;
 }
 
+/* Lists the job once, in place of one that waits no longer if there is any. */
+static void enlist(struct rings *rings, const struct job *job) {
+    uint32_t count = rings->meeting_count, place = count;
+    for (uint32_t i = count; i-- > 0;) {
+        const struct job *listed = &rings->jobs[rings->meetings[i]];
+        if (listed == job)
+            return;
+        if (listed->hold & RELEASED || listed->serial != job->serial)
+            place = i;
+    }
+    rings->meetings[place] = (uint16_t)(job - rings->jobs);
+    rings->meeting_count = count + (place == count);
+}
+
 void meeting_join(struct seat *seat, struct job *job, struct meeting meeting) {
     for (uint32_t seats = seat->card->meeting_seats; seats <= seat->index;)
         atomic_compare_exchange_weak(&seat->card->meeting_seats, &seats, seat->index + 1);
-    job_hold(job, seat->serial, meeting.id);
+    job->meeting_id = meeting.id;
+    job->serial = seat->serial;
+    enlist(&seat->card->journal.seats[seat->index], job);
     if (visit(seat->ledger, meeting.id, false) >= meeting.party_count)
         visit(seat->ledger, meeting.id, true);
 }

@@ -11,5 +11,6 @@ struct meeting {
     uint32_t party_count; /* 0 for work that waits for nobody */
 };
 
-/* Holds the seat's prepared job, and releases every party's if it is the last to come. */
+/* Brings the seat's prepared job, which is held, to the meeting, and releases every party's if it is the last
+ * to come. */
 void meeting_join(struct seat *seat, struct job *job, struct meeting meeting);

@@ -110,13 +110,13 @@ static CUresult release(struct range *range, const struct stream *stream) {
 /* Waits for the context's queued work, which may still use the memory, unless that is a pool's or a graph's.
  */
 CUresult cuMemFree_v2(CUdeviceptr address) {
-    ENTER();
+    ENTER_FOR(NULL, MEMORY_CALL_NS);
     if (address == 0)
         return CUDA_SUCCESS;
     TRY(capture_check_unsafe_call());
     const struct range *range = range_at(address);
     if (range && (range->use == RANGE_PLAIN || range->use == RANGE_MANAGED))
-        TRY(queue_wait(owner_of(range)->device->queue, owner_of(range)->ticket));
+        TRY(context_block(owner_of(range), owner_of(range)->tickets, 0));
     return release(range_at(address), NULL);
 }
 

@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "host_steps.h"
+
 struct module {
     struct object object; /* owns the functions */
     uint64_t bytes;
@@ -55,10 +57,26 @@ static CUresult reside(struct module *module, struct context *context) {
     return CUDA_SUCCESS;
 }
 
-CUresult function_load(const struct function *function, struct context *context) {
+/* A library's memory gets to the card at its first use in a context. */
+static CUresult function_reside(const struct function *function, struct context *context) {
     const struct object *home = function->object.owner->owner;
     REQUIRE_OR(!home || home == &context->object, CUDA_ERROR_INVALID_HANDLE);
     return reside((struct module *)function->object.owner, context);
+}
+
+static bool loads_eagerly(void) {
+    const char *mode = getenv("CUDA_MODULE_LOADING");
+    return mode && strcmp(mode, "EAGER") == 0;
+}
+
+CUresult function_load(CUfunction handle, struct context *context) {
+    FIND(function, KIND_FUNCTION, handle);
+    TRY(function_reside(function, context));
+    uint64_t *loaded_in = &function->loaded_in[context->device->ordinal];
+    if (*loaded_in == context->id)
+        return CUDA_SUCCESS;
+    *loaded_in = context->id;
+    return loads_eagerly() ? CUDA_SUCCESS : context_block(context, (struct tickets){0}, KERNEL_LOAD_NS);
 }
 
 /* Parameters come either as pointers to each, or packed in a buffer that `extra` names. All that precede
@@ -101,6 +119,11 @@ CUresult function_work(const struct function *function, const unsigned grid[3], 
         REQUIRE(percent <= 100);
         work->demand.bandwidth = (float)percent / 100;
     }
+    if (function->waits) {
+        TRY(read_parameter(parameters, extra, 0, &work->flag, sizeof work->flag));
+        TRY(read_parameter(parameters, extra, 1, &work->timeout_ns, sizeof work->timeout_ns));
+        TRY(host_steps_check_word(work->flag, sizeof(uint32_t)));
+    }
     if (function->meets) {
         TRY(read_parameter(parameters, extra, 1, &work->meeting.id, sizeof work->meeting.id));
         TRY(read_parameter(parameters, extra, 2, &work->meeting.party_count, sizeof(uint32_t)));
@@ -114,8 +137,10 @@ static CUresult load(enum kind kind, void **handle, const void *image) {
     uint64_t bytes = begins_with(image, "memory=") ? strtoull(strchr(image, '=') + 1, NULL, 10) : 0;
     REQUIRE_OR(bytes < MAX_ALLOCATION_BYTES, CUDA_ERROR_OUT_OF_MEMORY);
     struct context *context = NULL;
-    if (kind == KIND_MODULE) /* A library belongs to no context. */
+    if (kind == KIND_MODULE) { /* A library belongs to no context. */
         TRY(context_current(&context));
+        TRY(context_block(context, context->tickets, MODULE_LOAD_NS));
+    }
     CREATE(module, kind, context ? &context->object : NULL);
     module->object.finalize = finalize_module;
     module->bytes = round_up(bytes, BLOCK_BYTES);
@@ -158,6 +183,7 @@ static CUresult get_function(void **handle, enum kind kind, const void *owner_ha
     REQUIRE_OR(function, CUDA_ERROR_OUT_OF_MEMORY);
     function->spins = begins_with(name, "spin");
     function->meets = begins_with(name, "meet");
+    function->waits = begins_with(name, "wait");
     function->fetches = begins_with(name, "fetch");
     function->traps = begins_with(name, "trap");
     strcpy(function->name, name);
@@ -193,7 +219,7 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
 
 CUresult cuModuleGetLoadingMode(CUmoduleLoadingMode *mode) {
     REQUIRE(mode);
-    *mode = CU_MODULE_LAZY_LOADING;
+    *mode = loads_eagerly() ? CU_MODULE_EAGER_LOADING : CU_MODULE_LAZY_LOADING;
     return CUDA_SUCCESS;
 }
 
@@ -224,7 +250,7 @@ CUresult cuKernelGetFunction(CUfunction *handle, CUkernel kernel) {
     REQUIRE(handle);
     CURRENT_CONTEXT();
     FIND(function, KIND_FUNCTION, kernel);
-    TRY(function_load(function, context));
+    TRY(function_reside(function, context));
     *handle = function->object.handle;
     return CUDA_SUCCESS;
 }

@@ -49,9 +49,14 @@ void *object_create(enum kind kind, size_t size, struct object *owner) {
     return object;
 }
 
-void *object_find(enum kind kind, const void *handle) {
+struct object *object_find_any(const void *handle) {
     struct object *object = index_of(handle) < slot_count ? slots[index_of(handle)].object : NULL;
-    return object && object->handle == handle && object->kind == kind ? object : NULL;
+    return object && object->handle == handle ? object : NULL;
+}
+
+void *object_find(enum kind kind, const void *handle) {
+    struct object *object = object_find_any(handle);
+    return object && object->kind == kind ? object : NULL;
 }
 
 void object_destroy_children(struct object *object) {

@@ -44,6 +44,7 @@ struct object {
 void *object_create(enum kind kind, size_t size, struct object *owner);
 /* NULL unless the handle is that of a live object of this kind. */
 void *object_find(enum kind kind, const void *handle);
+struct object *object_find_any(const void *handle);
 void object_destroy_children(struct object *object);
 void object_destroy(struct object *object);
 

@@ -19,7 +19,8 @@ struct pool {
     uint64_t used_bytes, used_high_bytes;
 
     /* Frees that the card may not have reached. Later work may reuse them, but they cannot be given back. */
-    uint64_t freeing_bytes, freeing_ticket;
+    uint64_t freeing_bytes;
+    struct tickets freeing_tickets;
     struct queue *freeing_queue;
     CUstream freeing_stream;
 };
@@ -85,7 +86,7 @@ static CUresult pool_at(const CUmemPoolProps *place, bool current, struct pool *
 static void trim(struct pool *pool, uint64_t keep_bytes) {
     if (keep_bytes >= pool->reserved_bytes)
         return;
-    if (pool->freeing_bytes && queue_is_done(pool->freeing_queue, pool->freeing_ticket))
+    if (pool->freeing_bytes && queue_are_done(pool->freeing_queue, &pool->freeing_tickets))
         pool->freeing_bytes = 0;
     keep_bytes = round_up(max_u64(keep_bytes, pool->used_bytes + pool->freeing_bytes), GROWTH_BYTES);
     if (keep_bytes < pool->reserved_bytes) {
@@ -122,7 +123,7 @@ static CUresult grow(struct pool *pool, uint64_t needed_bytes) {
 static bool may_reuse_frees(const struct pool *pool, const struct stream *stream) {
     return pool->reuse_policies[CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES] || !pool->freeing_bytes ||
            pool->freeing_stream == stream->object.handle ||
-           queue_is_done(pool->freeing_queue, pool->freeing_ticket);
+           queue_are_done(pool->freeing_queue, &pool->freeing_tickets);
 }
 
 static CUresult allocate(CUdeviceptr *address, size_t bytes, struct pool *pool, const struct stream *stream) {
@@ -159,10 +160,10 @@ void pool_free(struct range *range, const struct stream *stream) {
     pool->used_bytes -= rounded_bytes;
     if (stream) {
         if (pool->freeing_queue != stream_queue(stream))
-            pool->freeing_ticket = 0;
+            pool->freeing_tickets = (struct tickets){0};
         pool->freeing_queue = stream_queue(stream);
         pool->freeing_stream = stream->object.handle;
-        pool->freeing_ticket = max_u64(pool->freeing_ticket, stream->ticket);
+        tickets_add(&pool->freeing_tickets, stream->ticket);
         pool->freeing_bytes += rounded_bytes;
     }
     end_if_finished(pool);

@@ -2,21 +2,23 @@
 
 #include <stdlib.h>
 
+#include "host_steps.h"
 #include "mps.h"
 
 /* Work is held to this length, so that a full queue's total cannot overflow. */
 #define MAX_JOB_NS (7 * 24 * 3600 * SECOND)
 /* While the machine's clock is held, waiters look this often to see whether it has been moved. */
 #define HELD_CLOCK_POLL_NS MS
-/* Nothing bounds the wait for a peer from below, so it is polled. */
-#define MEETING_POLL_NS (50 * US)
+/* Nothing bounds the wait for a peer or for the host from below, so it is polled. */
+#define POLL_NS (50 * US)
 
 struct queue {
     struct seat *seat;
     struct lane lane; /* as of this process's last look at the card */
-    uint64_t kernels_submitted;
-    /* For each entry of the ring of jobs, the timestamps that must read it before it is reused. */
-    LIST_HEAD(, timestamp) watchers[QUEUE_DEPTH];
+    uint64_t submitted_ns[CHANNELS];
+    unsigned shared_channels; /* counts the times that no channel was idle */
+    /* For each place in the rings, the timestamps that must read it before it is reused. */
+    LIST_HEAD(watchers, timestamp) watchers[CHANNELS][RING_SIZE];
 };
 
 struct queue *queue_create(struct seat *seat) {
@@ -26,24 +28,51 @@ struct queue *queue_create(struct seat *seat) {
     return queue;
 }
 
-static void commit(struct queue *queue, enum change_kind kind, uint64_t amount) {
+static void commit(struct queue *queue, enum change_kind kind, unsigned channel, uint64_t amount) {
     struct seat *seat = queue->seat;
-    seat_commit(seat, (struct change){.kind = kind, .serial = seat->serial, .amount = (int64_t)amount});
+    seat_commit(
+        seat,
+        (struct change){.kind = kind, .channel = channel, .serial = seat->serial, .amount = (int64_t)amount});
     seat_sweep_if_due(seat);
     const struct lane *lane = timeline_lane(&seat->view, seat->serial);
-    if (lane)
+    if (lane) {
         queue->lane = *lane;
-    else /* The program closed the driver's descriptor and was taken for dead. Its work is gone. */
-        queue->lane.jobs_done = queue->lane.jobs_submitted;
+        return;
+    }
+    /* The program closed the driver's descriptor and was taken for dead. Its work is gone. */
+    for (struct channel *each = queue->lane.channels; each < queue->lane.channels + CHANNELS; each++)
+        each->jobs_done = each->jobs_submitted;
+}
+
+static void look(struct queue *queue) {
+    commit(queue, CHANGE_NONE, 0, 0);
 }
 
 static struct job *job_of(const struct queue *queue, uint64_t ticket) {
-    return journal_job(&queue->seat->card->journal, &queue->lane, ticket);
+    return job_find(&queue->seat->card->journal.seats[queue->seat->index], ticket);
 }
 
-uint64_t queue_ticket_for_room(const struct queue *queue) {
-    uint64_t next = queue->lane.jobs_submitted + 1;
-    return next > QUEUE_DEPTH ? next - QUEUE_DEPTH : 0;
+static struct watchers *watchers_of(struct queue *queue, uint64_t ticket) {
+    return &queue->watchers[ticket_channel(ticket)][ticket_number(ticket) % RING_SIZE];
+}
+
+static uint64_t newest(const struct queue *queue, unsigned channel) {
+    return ticket_of(channel, queue->lane.channels[channel].jobs_submitted);
+}
+
+unsigned queue_choose_channel(struct queue *queue, uint64_t last) {
+    if (last == newest(queue, ticket_channel(last)) || !queue_is_done(queue, last))
+        return ticket_channel(last);
+    look(queue);
+    for (unsigned channel = 0; channel < CHANNELS; channel++)
+        if (queue_was_done(queue, newest(queue, channel)))
+            return channel;
+    return CHANNELS - 1 - queue->shared_channels++ % CHANNELS;
+}
+
+uint64_t queue_ticket_for_room(const struct queue *queue, unsigned channel) {
+    uint64_t next = queue->lane.channels[channel].jobs_submitted + 1;
+    return next > QUEUE_DEPTH ? ticket_of(channel, next - QUEUE_DEPTH) : 0;
 }
 
 /* On a MIG instance, a job is stretched by whichever of its demands is least met. */
@@ -61,13 +90,21 @@ static uint64_t fit_to_instance(struct card *card, uint64_t duration_ns, struct 
                                                       : MAX_JOB_NS;
 }
 
-uint64_t queue_submit(struct queue *queue, struct work work) {
-    if (queue->lane.serial == 0)
-        commit(queue, CHANGE_NONE, 0);
-    uint64_t ticket = queue->lane.jobs_submitted + 1;
-    while (!LIST_EMPTY(&queue->watchers[ticket % QUEUE_DEPTH]))
-        timestamp_read_ns(LIST_FIRST(&queue->watchers[ticket % QUEUE_DEPTH]), queue);
+/* `terms.total_ns` is the job's own length. */
+static uint64_t submit(struct queue *queue, unsigned channel, struct job_terms terms, struct meeting meeting,
+                       bool held) {
+    uint64_t ticket = newest(queue, channel) + CHANNELS, duration_ns = terms.total_ns;
+    while (!LIST_EMPTY(watchers_of(queue, ticket)))
+        timestamp_read_ns(LIST_FIRST(watchers_of(queue, ticket)), queue);
+    terms.total_ns = queue->submitted_ns[channel] += duration_ns;
+    job_prepare(job_of(queue, ticket), queue->seat->serial, ticket, terms, held);
+    if (meeting.party_count)
+        meeting_join(queue->seat, job_of(queue, ticket), meeting);
+    commit(queue, CHANGE_SUBMIT, channel, duration_ns);
+    return newest(queue, channel);
+}
 
+uint64_t queue_submit(struct queue *queue, unsigned channel, struct work work) {
     uint64_t duration_ns = max_u64(1, min_u64(work.duration_ns, MAX_JOB_NS));
     if (work.demand.multiprocessors < 1) /* an empty graph */
         work.demand.multiprocessors = 1;
@@ -75,34 +112,69 @@ uint64_t queue_submit(struct queue *queue, struct work work) {
         duration_ns = fit_to_instance(queue->seat->card, duration_ns, &work.demand);
     if (work.traps)
         fault_raise();
-    queue->kernels_submitted += work.kernels;
-    journal_prepare(&queue->seat->card->journal, &queue->lane, queue->lane.submitted_ns + duration_ns,
-                    queue->kernels_submitted, work.demand);
-    if (work.meeting.party_count)
-        meeting_join(queue->seat, job_of(queue, ticket), work.meeting);
-    commit(queue, work.meeting.party_count ? CHANGE_MEET : CHANGE_SUBMIT, duration_ns);
-    return queue->lane.jobs_submitted;
+    struct job_terms terms = {JOB_RUN, duration_ns, work.kernels, .demand = work.demand};
+    return submit(queue, channel, terms, work.meeting, work.meeting.party_count || work.flag);
+}
+
+uint64_t queue_submit_barrier(struct queue *queue, unsigned channel, uint64_t after) {
+    return submit(queue, channel, (struct job_terms){JOB_BARRIER, .after = after}, (struct meeting){0},
+                  false);
+}
+
+uint64_t queue_submit_pause(struct queue *queue, unsigned channel) {
+    return submit(queue, channel, (struct job_terms){.kind = JOB_PAUSE}, (struct meeting){0}, false);
+}
+
+void queue_release(struct queue *queue, uint64_t ticket) {
+    if (job_of(queue, ticket)->kind == JOB_PAUSE)
+        commit(queue, CHANGE_RESUME, ticket_channel(ticket), 0);
+    else
+        job_release(job_of(queue, ticket), ledger_now_ns(&ledger));
+}
+
+bool queue_was_done(const struct queue *queue, uint64_t ticket) {
+    return lane_has_done(&queue->lane, ticket);
 }
 
 bool queue_is_done(struct queue *queue, uint64_t ticket) {
-    if (ticket > queue->lane.jobs_done)
-        commit(queue, CHANGE_NONE, 0);
-    return ticket <= queue->lane.jobs_done;
+    if (!queue_was_done(queue, ticket))
+        look(queue);
+    return queue_was_done(queue, ticket);
 }
 
-/* Sleeps until the job could be done at the earliest, and looks again. A long wait is cut into sweep
+bool queue_are_done(struct queue *queue, const struct tickets *tickets) {
+    for (unsigned channel = 0; channel < CHANNELS; channel++)
+        if (!queue_is_done(queue, tickets->of[channel]))
+            return false;
+    return true;
+}
+
+/* A lower bound on the GPU time that the ticket, which is not done, still needs. */
+static uint64_t least_work_ns(const struct queue *queue, uint64_t ticket) {
+    unsigned channel = ticket_channel(ticket);
+    uint64_t own_ns = job_of(queue, ticket)->total_ns - queue->lane.channels[channel].done_ns;
+    const struct job *oldest = job_of(queue, lane_oldest(&queue->lane, channel));
+    if (oldest->kind == JOB_BARRIER) /* it waits for an older job, so this ends */
+        return own_ns + least_work_ns(queue, oldest->after);
+    return oldest->kind == JOB_RUN && oldest->hold & RELEASED ? own_ns : max_u64(own_ns, POLL_NS);
+}
+
+/* Sleeps until each job could be done at the earliest, and looks again. A long wait is cut into sweep
  * intervals, so that it notices a lost card or a dead neighbour. */
-CUresult queue_wait(struct queue *queue, uint64_t ticket) {
+CUresult queue_wait(struct queue *queue, struct tickets tickets) {
     struct seat *seat = queue->seat;
-    while (!queue_is_done(queue, ticket)) {
-        REQUIRE_OR(!seat->card->lost, CUDA_ERROR_UNKNOWN);
-        TRY(fault_check());
-        const struct lane *lane = timeline_lane(&seat->view, seat->serial);
-        uint64_t wait_ns = timeline_least_wait_ns(&seat->view, lane, job_of(queue, ticket)->total_ns);
-        if (!(job_of(queue, lane->jobs_done + 1)->hold & RELEASED))
-            wait_ns = max_u64(wait_ns, MEETING_POLL_NS);
-        TRY(driver_sleep(
-            min_u64(wait_ns, ledger.file->held_clock_ns ? HELD_CLOCK_POLL_NS : SWEEP_INTERVAL_NS)));
+    for (const uint64_t *ticket = tickets.of; ticket < tickets.of + CHANNELS; ticket++) {
+        while (!queue_was_done(queue, *ticket)) {
+            host_steps_take();
+            if (queue_is_done(queue, *ticket))
+                break;
+            REQUIRE_OR(!seat->card->lost, CUDA_ERROR_UNKNOWN);
+            TRY(fault_check());
+            uint64_t wait_ns =
+                timeline_least_wait_ns(&seat->view, &queue->lane) + least_work_ns(queue, *ticket);
+            TRY(driver_sleep(
+                min_u64(wait_ns, ledger.file->held_clock_ns ? HELD_CLOCK_POLL_NS : SWEEP_INTERVAL_NS)));
+        }
     }
     return fault_check();
 }
@@ -110,9 +182,9 @@ CUresult queue_wait(struct queue *queue, uint64_t ticket) {
 void timestamp_record(struct timestamp *timestamp, struct queue *queue, uint64_t ticket) {
     timestamp_forget(timestamp);
     *timestamp = (struct timestamp){
-        .ticket = ticket, .time_ns = ledger_now_ns(&ledger), .watching = ticket > queue->lane.jobs_done};
+        .ticket = ticket, .time_ns = ledger_now_ns(&ledger), .watching = !queue_was_done(queue, ticket)};
     if (timestamp->watching)
-        LIST_INSERT_HEAD(&queue->watchers[ticket % QUEUE_DEPTH], timestamp, link);
+        LIST_INSERT_HEAD(watchers_of(queue, ticket), timestamp, link);
 }
 
 uint64_t timestamp_read_ns(struct timestamp *timestamp, struct queue *queue) {

@@ -4,7 +4,7 @@
 #include "mps.h"
 #include "pool.h"
 
-/* Lower is more urgent. Priorities are remembered, but one queue cannot act on them. */
+/* Lower is more urgent. Priorities are remembered, and have no effect. */
 enum { LEAST_PRIORITY = 0, GREATEST_PRIORITY = -5 };
 
 static void finalize(void *object) {
@@ -52,32 +52,89 @@ CUresult stream_find_to_use(CUstream handle, struct stream **stream) {
     return capture_check_use(*stream);
 }
 
-/* The legacy stream waits for every blocking stream of its context, and they wait for it. */
-void stream_follow(struct stream *stream, uint64_t ticket) {
-    struct context *context = stream->context;
-    if (stream == context->legacy_stream)
-        ticket = max_u64(ticket, context->blocking_ticket);
-    else if (stream_is_blocking(stream) && context->legacy_stream)
-        ticket = max_u64(ticket, context->legacy_stream->ticket);
-    stream->ticket = max_u64(stream->ticket, ticket);
-    context->ticket = max_u64(context->ticket, ticket);
+static void note_submitted(struct stream *stream, uint64_t ticket) {
+    stream->ticket = ticket;
+    tickets_add(&stream->followed, ticket);
+    tickets_add(&stream->context->tickets, ticket);
     if (stream_is_blocking(stream))
-        context->blocking_ticket = max_u64(context->blocking_ticket, ticket);
+        tickets_add(&stream->context->blocking_tickets, ticket);
+}
+
+/* The legacy stream waits for every blocking stream of its context, and they wait for it. */
+static struct tickets implied(const struct stream *stream) {
+    const struct context *context = stream->context;
+    if (stream == context->legacy_stream)
+        return context->blocking_tickets;
+    return tickets_of(stream_is_blocking(stream) && context->legacy_stream ? context->legacy_stream->ticket
+                                                                           : 0);
+}
+
+static bool must_follow(const struct stream *stream, uint64_t ticket) {
+    return !tickets_cover(&stream->followed, ticket) && !queue_was_done(stream_queue(stream), ticket);
+}
+
+/* Finds the stream a channel with room, and puts in it the barriers that its next job needs. Without
+ * `adds_job`, it does nothing unless there are any. */
+static CUresult prepare(CUstream handle, uint64_t after, bool adds_job, struct stream **prepared,
+                        unsigned *channel) {
+    for (;;) {
+        FIND_STREAM(handle);
+        *prepared = stream;
+        struct queue *queue = stream_queue(stream);
+        struct tickets before = implied(stream);
+        tickets_add(&before, after);
+        bool adds = adds_job;
+        for (unsigned each = 0; each < CHANNELS; each++)
+            adds |= must_follow(stream, before.of[each]);
+        if (!adds)
+            return CUDA_SUCCESS;
+        *channel = queue_choose_channel(queue, stream->ticket);
+        uint64_t room = queue_ticket_for_room(queue, *channel);
+        if (!queue_is_done(queue, room)) {
+            TRY(context_block(stream->context, tickets_of(room), 0));
+            continue;
+        }
+        for (unsigned each = 0; each < CHANNELS; each++) {
+            if (must_follow(stream, before.of[each])) {
+                tickets_add(&stream->followed, before.of[each]);
+                note_submitted(stream, queue_submit_barrier(queue, *channel, before.of[each]));
+            }
+        }
+        return CUDA_SUCCESS;
+    }
+}
+
+CUresult stream_follow(CUstream handle, uint64_t ticket) {
+    struct stream *stream;
+    unsigned channel;
+    return prepare(handle, ticket, false, &stream, &channel);
+}
+
+CUresult stream_pause(CUstream handle, struct host_step step) {
+    USE_STREAM(handle);
+    REQUIRE_OR(!stream->capture, CUDA_ERROR_NOT_SUPPORTED);
+    unsigned channel;
+    TRY(prepare(handle, 0, true, &stream, &channel));
+    TRY(host_steps_reserve());
+    note_submitted(stream, queue_submit_pause(stream_queue(stream), channel));
+    host_steps_add(step, stream_queue(stream), stream->ticket);
+    return CUDA_SUCCESS;
 }
 
 CUresult stream_submit(CUstream handle, struct work work) {
-    for (;;) {
-        USE_STREAM(handle);
-        if (stream->capture)
-            return capture_add(stream, work);
-        TRY(fault_check());
-        struct queue *queue = stream_queue(stream);
-        if (queue_is_done(queue, queue_ticket_for_room(queue))) {
-            stream_follow(stream, queue_submit(queue, work));
-            return CUDA_SUCCESS;
-        }
-        TRY(queue_wait(queue, queue_ticket_for_room(queue)));
-    }
+    USE_STREAM(handle);
+    REQUIRE_OR(!(stream->capture && work.flag), CUDA_ERROR_NOT_SUPPORTED);
+    if (stream->capture)
+        return capture_add(stream, work);
+    unsigned channel;
+    TRY(prepare(handle, 0, true, &stream, &channel));
+    if (work.flag)
+        TRY(host_steps_reserve());
+    note_submitted(stream, queue_submit(stream_queue(stream), channel, work));
+    if (work.flag)
+        host_steps_add((struct host_step){STEP_SPIN, .address = work.flag, .value = work.timeout_ns},
+                       stream_queue(stream), stream->ticket);
+    return CUDA_SUCCESS;
 }
 
 CUresult stream_run(CUstream handle, struct work work) {
@@ -85,7 +142,7 @@ CUresult stream_run(CUstream handle, struct work work) {
     TRY(capture_forbid_on(stream));
     TRY(stream_submit(handle, work));
     TRY(stream_find(handle, &stream));
-    return queue_wait(stream_queue(stream), stream->ticket);
+    return context_block(stream->context, tickets_of(stream->ticket), 0);
 }
 
 CUresult cuStreamCreateWithPriority(CUstream *handle, unsigned flags, int priority) {
@@ -125,15 +182,16 @@ CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest) {
 }
 
 static CUresult await(CUstream handle, bool sleeps) {
-    ENTER();
+    ENTER_FOR(handle, QUERY_CALL_NS);
     USE_STREAM(handle);
     TRY(capture_forbid_on(stream));
     TRY(capture_check_unsafe_call());
     struct context *context = stream->context;
-    uint64_t ticket = stream == context->legacy_stream ? context->blocking_ticket : stream->ticket;
+    struct tickets tickets =
+        stream == context->legacy_stream ? context->blocking_tickets : tickets_of(stream->ticket);
     if (!sleeps)
-        return queue_is_done(stream_queue(stream), ticket) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
-    TRY(queue_wait(stream_queue(stream), ticket));
+        return queue_are_done(stream_queue(stream), &tickets) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+    TRY(queue_wait(stream_queue(stream), tickets));
     pools_release_excess();
     return CUDA_SUCCESS;
 }

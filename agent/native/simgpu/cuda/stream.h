@@ -1,7 +1,7 @@
 #pragma once
 
 #include "context.h"
-#include "queue.h"
+#include "host_steps.h"
 
 enum { MAX_CAPTURE_STREAMS = 32 };
 
@@ -15,7 +15,8 @@ struct stream {
     struct context *context;
     unsigned flags;
     int priority;
-    uint64_t ticket; /* the last job that the stream has to wait for */
+    uint64_t ticket;         /* of its last job */
+    struct tickets followed; /* all that this job comes after, and itself */
 
     uint64_t thread_id; /* of a per-thread default stream; else 0 */
     LIST_ENTRY(stream) thread_link;
@@ -29,11 +30,14 @@ struct stream {
 CUresult stream_find(CUstream handle, struct stream **stream);
 /* The same, for a call that puts something on the stream: capture may forbid that. */
 CUresult stream_find_to_use(CUstream handle, struct stream **stream);
-/* Makes the stream's later work follow `ticket`, and whatever the legacy stream's rules add to that. */
-void stream_follow(struct stream *stream, uint64_t ticket);
-/* Queues the work, or captures it. Sleeps while the queue is full. */
+/* Makes the stream's later work follow `ticket` of its own card, and whatever the legacy stream's rules add
+ * to that. Like those below, it sleeps with the context's lock while the stream's channel is full. */
+CUresult stream_follow(CUstream handle, uint64_t ticket);
+/* Makes the stream's later work wait until the host has taken the step. */
+CUresult stream_pause(CUstream handle, struct host_step step);
+/* Queues the work, or captures it. */
 CUresult stream_submit(CUstream handle, struct work work);
-/* The same, then sleeps until the work is done. */
+/* The same, then sleeps with the context's lock until the work is done. */
 CUresult stream_run(CUstream handle, struct work work);
 
 static inline bool stream_is_blocking(const struct stream *stream) {
