@@ -287,6 +287,8 @@ def test_a_graph_built_node_by_node_runs_its_kernels_and_reuses_the_addresses_th
     allocation.poolProps.allocType, allocation.bytesize = PINNED, 64 * MIB
     allocation.poolProps.location.type = Location.CU_MEM_LOCATION_TYPE_DEVICE
     launch.func, launch.kernelParams = kernel(b"spin"), ((MS,), (ctypes.c_uint64,))
+    launch.gridDimX = launch.gridDimY = launch.gridDimZ = 1
+    launch.blockDimX = launch.blockDimY = launch.blockDimZ = 1
     for _ in range(3):
         last = [ok(cu.cuGraphAddMemAllocNode(graph, last, len(last), allocation))]
         last = [ok(cu.cuGraphAddKernelNode(graph, last, 1, launch))]

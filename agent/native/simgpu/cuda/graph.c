@@ -1,9 +1,12 @@
 #include "graph.h"
 
+#include <stdlib.h>
+
 #include "capture.h"
 
 static void finalize(void *graph) {
     graph_memory_release(((struct graph *)graph)->memory);
+    free(((struct graph *)graph)->nodes);
 }
 
 static struct graph *create(enum kind kind) {
@@ -33,6 +36,28 @@ CUresult cuGraphExecDestroy(CUgraphExec handle) {
     return destroy(KIND_GRAPH_EXEC, handle);
 }
 
+static bool copy_nodes(struct graph *executable, const struct graph *graph) {
+    executable->nodes = calloc(graph->node_count + 1, sizeof *executable->nodes);
+    if (!executable->nodes)
+        return false;
+    executable->node_count = graph->node_count;
+    for (struct object *each = LIST_FIRST(&graph->object.children); each; each = LIST_NEXT(each, siblings)) {
+        const struct graph_node *node = (struct graph_node *)each;
+        executable->nodes[node->index] = (struct instantiated_node){each->handle, node->work};
+    }
+    return true;
+}
+
+static struct work sum_of_nodes(struct graph *executable) {
+    if (executable->updated) {
+        executable->work = (struct work){0};
+        for (size_t i = 0; i < executable->node_count; i++)
+            graph_extend(&executable->work, executable->nodes[i].work);
+        executable->updated = false;
+    }
+    return executable->work;
+}
+
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *handle, CUgraph graph_handle, unsigned long long flags) {
     ENTER();
     REQUIRE(handle);
@@ -40,6 +65,10 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *handle, CUgraph graph_handle, 
     CURRENT_CONTEXT();
     struct graph *executable = create(KIND_GRAPH_EXEC);
     REQUIRE_OR(executable, CUDA_ERROR_OUT_OF_MEMORY);
+    if (!copy_nodes(executable, graph)) {
+        object_destroy(&executable->object);
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    }
     executable->work = graph->work;
     executable->memory = graph_memory_retain(graph->memory);
     executable->frees_on_launch = flags & CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
@@ -76,7 +105,7 @@ static CUresult launch(CUgraphExec handle, CUstream stream_handle) {
     TRY(capture_forbid_on(stream));
     TRY(graph_memory_launch(graph->memory, graph->frees_on_launch));
     bool allocates = graph->memory;
-    TRY(stream_submit(stream_handle, graph->work));
+    TRY(stream_submit(stream_handle, sum_of_nodes(graph)));
     if (allocates && stream_find(stream_handle, &stream) == CUDA_SUCCESS)
         graph_memory_hold(stream->context->device, stream->ticket);
     return CUDA_SUCCESS;

@@ -1,14 +1,7 @@
 /* Building a graph, and reading its nodes back. */
 #include "graph.h"
-#include "module.h"
 
-struct graph_node {
-    struct object object; /* owns a child graph */
-    CUgraphNodeType type;
-    CUDA_MEM_ALLOC_NODE_PARAMS allocation;
-};
-
-static void extend(struct work *whole, struct work more) {
+void graph_extend(struct work *whole, struct work more) {
     whole->duration_ns += min_u64(more.duration_ns, UINT64_MAX - whole->duration_ns);
     whole->kernels += more.kernels;
     whole->traps |= more.traps;
@@ -21,7 +14,9 @@ static CUresult add_node(struct graph *graph, CUgraphNodeType type, struct work 
     REQUIRE_OR(!work.meeting.party_count, CUDA_ERROR_NOT_SUPPORTED);
     CREATE(graph_node, KIND_GRAPH_NODE, &graph->object);
     graph_node->type = type;
-    extend(&graph->work, work);
+    graph_node->index = graph->node_count++;
+    graph_node->work = work;
+    graph_extend(&graph->work, work);
     if (handle)
         *handle = graph_node->object.handle;
     return CUDA_SUCCESS;
@@ -55,12 +50,19 @@ CUresult graph_add_free(struct graph *graph, CUdeviceptr address, CUgraphNode *n
 }
 
 static CUresult add_kernel(struct graph *graph, const CUDA_KERNEL_NODE_PARAMS_v3 *kernel, CUgraphNode *node) {
-    FIND(function, KIND_FUNCTION, kernel->func ? kernel->func : (CUfunction)kernel->kern);
     struct work work;
-    TRY(function_work(function, (unsigned[]){kernel->gridDimX, kernel->gridDimY, kernel->gridDimZ},
-                      (unsigned[]){kernel->blockDimX, kernel->blockDimY, kernel->blockDimZ},
-                      kernel->kernelParams, kernel->extra, &work));
+    TRY(graph_kernel_work(kernel, &work));
     return graph_add_work(graph, work, node);
+}
+
+static CUresult add_copy(struct graph *graph, const CUDA_MEMCPY_NODE_PARAMS *copy, CUgraphNode *node) {
+    REQUIRE(copy->flags == 0 && copy->reserved == 0);
+    struct work work;
+    struct copy_shape shape;
+    TRY(graph_copy_work(&copy->copyParams, copy->copyCtx, &work, &shape));
+    TRY(graph_add_work(graph, work, node));
+    newest_node(graph)->copy = shape;
+    return CUDA_SUCCESS;
 }
 
 /* Only a child that is moved is modelled, and only one of the two may allocate. */
@@ -103,6 +105,8 @@ CUresult cuGraphAddNode(CUgraphNode *node, CUgraph handle, const CUgraphNode *af
         return add_node(graph, parameters->type, (struct work){0}, node);
     case CU_GRAPH_NODE_TYPE_KERNEL:
         return add_kernel(graph, &parameters->kernel, node);
+    case CU_GRAPH_NODE_TYPE_MEMCPY:
+        return add_copy(graph, &parameters->memcpy, node);
     case CU_GRAPH_NODE_TYPE_GRAPH:
         return add_child(graph, &parameters->graph, node);
     case CU_GRAPH_NODE_TYPE_MEM_ALLOC:
@@ -126,14 +130,27 @@ CUresult cuGraphAddNode_v3(CUgraphNode *node, CUgraph graph, const CUgraphNode *
     return cuGraphAddNode_v2(node, graph, after, edges, count, parameters);
 }
 
+CUresult cuGraphAddKernelNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after, size_t count,
+                              const CUDA_KERNEL_NODE_PARAMS_v1 *kernel) {
+    REQUIRE(kernel);
+    CUgraphNodeParams parameters = {.type = CU_GRAPH_NODE_TYPE_KERNEL,
+                                    .kernel = NEWEST_KERNEL_PARAMETERS(kernel, NULL)};
+    return cuGraphAddNode(node, graph, after, count, &parameters);
+}
+
 CUresult cuGraphAddKernelNode_v2(CUgraphNode *node, CUgraph graph, const CUgraphNode *after, size_t count,
                                  const CUDA_KERNEL_NODE_PARAMS *kernel) {
     REQUIRE(kernel);
     CUgraphNodeParams parameters = {.type = CU_GRAPH_NODE_TYPE_KERNEL,
-                                    .kernel = {.func = kernel->func,
-                                               .kern = kernel->kern,
-                                               .kernelParams = kernel->kernelParams,
-                                               .extra = kernel->extra}};
+                                    .kernel = NEWEST_KERNEL_PARAMETERS(kernel, kernel->kern)};
+    return cuGraphAddNode(node, graph, after, count, &parameters);
+}
+
+CUresult cuGraphAddMemcpyNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after, size_t count,
+                              const CUDA_MEMCPY3D *copy, CUcontext context) {
+    REQUIRE(copy);
+    CUgraphNodeParams parameters = {.type = CU_GRAPH_NODE_TYPE_MEMCPY,
+                                    .memcpy = {.copyCtx = context, .copyParams = *copy}};
     return cuGraphAddNode(node, graph, after, count, &parameters);
 }
 

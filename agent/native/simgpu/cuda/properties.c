@@ -1,4 +1,6 @@
 /* What a device says about itself. */
+#include "properties.h"
+
 #include <stdio.h>
 #include <string.h>
 
@@ -21,7 +23,7 @@ static const int attributes[CU_DEVICE_ATTRIBUTE_MAX] = {
     ATTRIBUTE(MAX_REGISTERS_PER_BLOCK) = 65536,
     ATTRIBUTE(MAX_REGISTERS_PER_MULTIPROCESSOR) = 65536,
     ATTRIBUTE(MAX_SHARED_MEMORY_PER_BLOCK) = 48 * KIB,
-    ATTRIBUTE(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN) = 99 * KIB,
+    ATTRIBUTE(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN) = MAX_SHARED_BYTES_PER_BLOCK,
     ATTRIBUTE(MAX_SHARED_MEMORY_PER_MULTIPROCESSOR) = 100 * KIB,
     ATTRIBUTE(TOTAL_CONSTANT_MEMORY) = 64 * KIB,
     ATTRIBUTE(L2_CACHE_SIZE) = 48 * MIB,
@@ -67,6 +69,11 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
     else
         *value = attributes[attribute];
     return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceComputeCapability(int *major, int *minor, CUdevice ordinal) {
+    TRY(cuDeviceGetAttribute(major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, ordinal));
+    return cuDeviceGetAttribute(minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, ordinal);
 }
 
 CUresult cuDeviceGetName(char *name, int length, CUdevice ordinal) {
