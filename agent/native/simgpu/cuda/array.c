@@ -127,6 +127,15 @@ CUresult cuArray3DGetDescriptor_v2(CUDA_ARRAY3D_DESCRIPTOR *shape, CUarray handl
     return CUDA_SUCCESS;
 }
 
+CUresult cuArrayGetDescriptor_v2(CUDA_ARRAY_DESCRIPTOR *shape, CUarray handle) {
+    REQUIRE(shape);
+    CUDA_ARRAY3D_DESCRIPTOR whole;
+    TRY(cuArray3DGetDescriptor_v2(&whole, handle));
+    REQUIRE(whole.Depth == 0);
+    *shape = (CUDA_ARRAY_DESCRIPTOR){whole.Width, whole.Height, whole.Format, whole.NumChannels};
+    return CUDA_SUCCESS;
+}
+
 static void finalize_tiles(void *object) {
     struct physical *physical = ((struct tiles *)object)->physical;
     physical->mappings--;

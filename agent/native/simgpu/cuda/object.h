@@ -11,6 +11,7 @@
 
 enum kind {
     KIND_CONTEXT,
+    KIND_PEER_ACCESS,
     KIND_RESOURCES,
     KIND_STREAM,
     KIND_EVENT,

@@ -16,6 +16,7 @@ FORWARD(cuCtxPushCurrent, (CUcontext context), context)
 FORWARD(cuCtxPopCurrent, (CUcontext *context), context)
 FORWARD(cuCtxSynchronize, (void), NULL)
 FORWARD(cuStreamDestroy, (CUstream stream), stream)
+FORWARD(cuIpcOpenMemHandle, (CUdeviceptr *address, CUipcMemHandle handle, unsigned flags), address, handle, flags)
 FORWARD(cuEventDestroy, (CUevent event), event)
 FORWARD(cuEventElapsedTime, (float *elapsed_ms, CUevent start, CUevent end), elapsed_ms, start, end)
 // clang-format on

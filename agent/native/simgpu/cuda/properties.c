@@ -24,7 +24,7 @@ static const int attributes[CU_DEVICE_ATTRIBUTE_MAX] = {
     ATTRIBUTE(MAX_REGISTERS_PER_MULTIPROCESSOR) = 65536,
     ATTRIBUTE(MAX_SHARED_MEMORY_PER_BLOCK) = 48 * KIB,
     ATTRIBUTE(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN) = MAX_SHARED_BYTES_PER_BLOCK,
-    ATTRIBUTE(MAX_SHARED_MEMORY_PER_MULTIPROCESSOR) = 100 * KIB,
+    ATTRIBUTE(MAX_SHARED_MEMORY_PER_MULTIPROCESSOR) = SHARED_BYTES_PER_MULTIPROCESSOR,
     ATTRIBUTE(TOTAL_CONSTANT_MEMORY) = 64 * KIB,
     ATTRIBUTE(L2_CACHE_SIZE) = 48 * MIB,
     ATTRIBUTE(MAX_PITCH) = INT32_MAX,
@@ -92,6 +92,23 @@ CUresult cuDeviceGetPCIBusId(char *bus_id, int length, CUdevice ordinal) {
     return CUDA_SUCCESS;
 }
 
+CUresult cuDeviceGetByPCIBusId(CUdevice *handle, const char *bus_id) {
+    ENTER();
+    REQUIRE(handle && bus_id);
+    unsigned domain, bus, slot;
+    if (sscanf(bus_id, "%x:%x:%x", &domain, &bus, &slot) != 3) {
+        REQUIRE(sscanf(bus_id, "%x:%x.", &bus, &slot) == 2);
+        domain = 0;
+    }
+    for (CUdevice ordinal = 0;; ordinal++) {
+        FIND_DEVICE(ordinal);
+        if (domain == 0 && slot == 0 && bus == card_pci_bus(&ledger, device->card)) {
+            *handle = ordinal;
+            return CUDA_SUCCESS;
+        }
+    }
+}
+
 static CUresult give_uuid(CUuuid *uuid, CUdevice ordinal, bool of_parent) {
     ENTER();
     REQUIRE(uuid);
@@ -116,14 +133,5 @@ CUresult cuDeviceTotalMem_v2(size_t *bytes, CUdevice ordinal) {
     REQUIRE(bytes);
     FIND_DEVICE(ordinal);
     *bytes = card_usable_bytes(device->card);
-    return CUDA_SUCCESS;
-}
-
-CUresult cuDeviceCanAccessPeer(int *can_access, CUdevice ordinal, CUdevice peer) {
-    ENTER();
-    REQUIRE(can_access);
-    FIND_DEVICE(ordinal);
-    TRY(device_find(peer, &device));
-    *can_access = 0;
     return CUDA_SUCCESS;
 }

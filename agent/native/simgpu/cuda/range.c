@@ -18,6 +18,8 @@ struct spare {
 static struct spare *spares[64];
 static CUdeviceptr next_address = FIRST_ADDRESS;
 
+static uint64_t last_id;
+
 /* Balanced trees of disjoint ranges. */
 static void *allocations, *reservations;
 
@@ -75,6 +77,7 @@ void *range_create_at(enum range_use use, size_t size, struct object *owner, CUd
     if (!range)
         return NULL;
     range->use = use;
+    range->id = ++last_id;
     range->address = address;
     range->bytes = bytes;
     struct range **entry = tsearch(range, tree_for(use), compare);
@@ -117,24 +120,5 @@ CUresult cuMemGetAddressRange_v2(CUdeviceptr *base, size_t *bytes, CUdeviceptr a
         *base = range->address;
     if (bytes)
         *bytes = range->bytes;
-    return CUDA_SUCCESS;
-}
-
-/* An address that the driver does not know is no error: its attributes read as nothing. */
-CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes, void **values,
-                                CUdeviceptr address) {
-    ENTER();
-    REQUIRE(attributes && values);
-    const struct range *range = range_find(address, 1);
-    const struct device *device = range ? range->device : NULL;
-    for (unsigned i = 0; i < count; i++) {
-        REQUIRE(values[i]);
-        if (attributes[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
-            *(unsigned *)values[i] = device ? CU_MEMORYTYPE_DEVICE : range ? CU_MEMORYTYPE_HOST : 0;
-        else if (attributes[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
-            *(int *)values[i] = device ? device->ordinal : CU_DEVICE_INVALID;
-        else
-            return CUDA_ERROR_NOT_SUPPORTED;
-    }
     return CUDA_SUCCESS;
 }

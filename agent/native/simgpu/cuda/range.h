@@ -11,6 +11,7 @@ enum range_use {
     RANGE_MANAGED,
     RANGE_HOST,
     RANGE_REGISTERED,
+    RANGE_IMPORTED, /* from another process, by cuIpcOpenMemHandle */
     RANGE_POOL,
     RANGE_GRAPH,
     RANGE_RESERVATION,
@@ -21,6 +22,7 @@ enum range_use {
 struct range {
     struct object object;
     enum range_use use;
+    uint64_t id; /* never reused */
     CUdeviceptr address;
     uint64_t bytes;
     struct device *device; /* NULL on the host */
