@@ -6,9 +6,11 @@ import click
 
 from fairslice.core.units import GIB
 from fairslice.sim.machine import Card
-from hack.bench.cases import CASES
+from hack.bench import cases, patterns
 from hack.bench.systems import Bare, Bench, Fairslice, Peer, System
 from hack.standalone import Node
+
+CASES = cases.CASES | patterns.CASES
 
 
 @click.command()
@@ -21,7 +23,7 @@ def main(words: tuple[str, ...], seconds: float, peer: Path | None, peer_env: tu
     click.echo(
         f"On the SIMULATED GPU, in real time, with {os.cpu_count()} cores at load {os.getloadavg()[0]:.1f}."
     )
-    with tempfile.TemporaryDirectory() as folder, Node(Path(folder), [Card(16 * GIB)]) as node:
+    with tempfile.TemporaryDirectory() as folder, Node(Path(folder), [Card(16 * GIB)] * 2) as node:
         node.start_agent()
         bench = Bench(node, Path(folder), seconds)
         systems: list[System] = [Bare(), Fairslice(node)]

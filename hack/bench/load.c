@@ -8,40 +8,14 @@
  *
  * It prints a line of JSON when it is ready. Serving requests, it then waits for a line on its input, and
  * ends by printing their latencies. */
-#include <cuda.h>
+#include "program.h"
+
 #include <math.h>
 #include <signal.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/prctl.h>
-#include <time.h>
 
-static char **arguments;
 static CUfunction kernel;
 static CUstream stream;
-
-static double option(const char *name, double otherwise) {
-    size_t length = strlen(name);
-    for (char **argument = arguments; *argument; argument++)
-        if (strncmp(*argument, name, length) == 0 && (*argument)[length] == '=')
-            return atof(*argument + length + 1);
-    return otherwise;
-}
-
-static void check(CUresult result) {
-    if (result != CUDA_SUCCESS) {
-        fprintf(stderr, "load: CUDA error %d\n", result);
-        exit(1);
-    }
-}
-
-static int64_t now_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000000 + now.tv_nsec;
-}
 
 static void sleep_until(int64_t ns) {
     clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &(struct timespec){ns / 1000000000, ns % 1000000000},

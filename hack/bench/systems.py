@@ -18,6 +18,7 @@ class Claim:
     share: float
     limit: float = 1
     latency_sensitive: bool = False
+    gpus: str = "0"
 
 
 class System(Protocol):
@@ -43,7 +44,7 @@ class Fairslice:
 
     def environment(self, claim: Claim) -> dict[str, str]:
         flags = f"--memory {QUOTA_MIB}Mi --time-share {claim.share} --time-limit {claim.limit}"
-        flags += " --latency-sensitive" * claim.latency_sensitive
+        flags += f" --gpu {claim.gpus}" + " --latency-sensitive" * claim.latency_sensitive
         holder = self.node.tenant(flags, "sh", "-c", 'echo "\\"$LD_PRELOAD\\""; exec cat')
         return {"LD_PRELOAD": holder.hear()}
 
@@ -73,6 +74,8 @@ class Bench:
     def __init__(self, node: Node, folder: Path, seconds: float) -> None:
         self.node, self.seconds = node, seconds
         self.load = build_load(node, folder)
+        self.patterns = folder / "patterns"
+        _build("patterns.c", self.patterns, str(node.machine.library_dir / "libcuda.so.1"), "-lpthread")
         self.calls, self.null_driver = folder / "calls", folder / "libcuda.so.1"
         _build("calls.c", self.calls, str(node.machine.library_dir / "libcuda.so.1"))
         _build(

@@ -19,7 +19,7 @@ MAX_CARDS = 16
 MAX_NAME_BYTES = 63
 READINGS = ("celsius", "milliwatts", "busy_percent", "memory_percent")
 _MAX_CGROUP_LIMITS = 128
-_PROCESS_FIELDS = 10  # a serial, then those of a ProcessUse
+_PROCESS_FIELDS = 11  # a serial, then those of a ProcessUse
 _MAX_REPORTED_PROCESSES = 256 + 1024  # the departed and the living
 
 

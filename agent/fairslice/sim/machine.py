@@ -37,11 +37,12 @@ class ProcessUse(NamedTuple):
     alive: bool
     memory_bytes: int
     peak_memory_bytes: int
-    busy_ns: int
+    busy_ns: int  # in which its work ran; streams that overlap count once
     kernels_done: int
     queued_ns: int
     longest_wait_ns: int  # the longest that its queued work waited for a slice
-    stalled_ns: int  # slices burnt by its kernels while they waited for their peers
+    stalled_ns: int  # slices burnt by its kernels while they waited for their peers or for the host
+    calls: int  # into the driver, up to its last launch on this card
 
 
 @dataclass(frozen=True)

@@ -291,6 +291,7 @@ static void apply(struct timeline *timeline, struct journal *journal, const stru
         timeline->used_bytes += (uint64_t)change->amount;
         break;
     case CHANGE_SUBMIT:
+        lane->calls = change->calls;
         lane->queued_ns += (uint64_t)change->amount;
         lane->channels[change->channel % CHANNELS].jobs_submitted++;
         dispatch(journal, lane, timeline->now_ns);

@@ -39,6 +39,7 @@ struct lane {
     struct channel channels[CHANNELS];
     uint64_t memory_bytes, peak_memory_bytes;
     uint64_t queued_ns, kernels_done;
+    uint64_t calls;   /* into the driver, on any card, up to its last submission */
     uint64_t busy_ns; /* in which any of its jobs advanced; under MPS, no more than they would take alone */
     uint64_t stalled_ns; /* in which all that ran were held */
     uint64_t waiting_since_ns, longest_wait_ns;
@@ -60,6 +61,7 @@ struct change {
     uint64_t at_ns;
     uint64_t serial;
     int64_t amount;
+    uint64_t calls; /* for CHANGE_SUBMIT */
     uint32_t kind, channel;
     int32_t contexts;
     uint32_t seat, pid, pid_namespace; /* for CHANGE_JOIN */

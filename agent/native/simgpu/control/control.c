@@ -18,7 +18,7 @@
 struct process_report {
     uint64_t serial, pid, alive;
     uint64_t memory_bytes, peak_memory_bytes;
-    uint64_t busy_ns, kernels_done, queued_ns, longest_wait_ns, stalled_ns;
+    uint64_t busy_ns, kernels_done, queued_ns, longest_wait_ns, stalled_ns, calls;
 };
 
 struct card_report {
@@ -77,6 +77,7 @@ static void report_lane(struct card_report *report, const struct lane *lane, pid
         .queued_ns = alive ? lane->queued_ns : 0,
         .longest_wait_ns = lane->longest_wait_ns,
         .stalled_ns = lane->stalled_ns,
+        .calls = lane->calls,
     };
 }
 

@@ -4,6 +4,7 @@
 #include "mps.h"
 
 struct ledger ledger;
+uint64_t driver_calls;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static CUresult state = CUDA_ERROR_NOT_INITIALIZED;
@@ -24,6 +25,7 @@ void driver_spend(uint64_t cost_ns) {
 
 CUresult driver_enter(void) {
     lock();
+    driver_calls++;
     return state;
 }
 

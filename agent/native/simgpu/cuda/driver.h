@@ -61,6 +61,7 @@
 #define STREAM(handle) ((handle) ? (handle) : default_stream)
 
 extern struct ledger ledger;
+extern uint64_t driver_calls; /* so far */
 
 /* Keeps the processor busy, without the mutex: the calls of different threads overlap. */
 void driver_spend(uint64_t cost_ns);

@@ -30,9 +30,11 @@ struct queue *queue_create(struct seat *seat) {
 
 static void commit(struct queue *queue, enum change_kind kind, unsigned channel, uint64_t amount) {
     struct seat *seat = queue->seat;
-    seat_commit(
-        seat,
-        (struct change){.kind = kind, .channel = channel, .serial = seat->serial, .amount = (int64_t)amount});
+    seat_commit(seat, (struct change){.kind = kind,
+                                      .channel = channel,
+                                      .serial = seat->serial,
+                                      .amount = (int64_t)amount,
+                                      .calls = driver_calls});
     seat_sweep_if_due(seat);
     const struct lane *lane = timeline_lane(&seat->view, seat->serial);
     if (lane) {
