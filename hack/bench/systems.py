@@ -19,6 +19,7 @@ class Claim:
     limit: float = 1
     latency_sensitive: bool = False
     gpus: str = "0"
+    memory_mib: int = QUOTA_MIB
 
 
 class System(Protocol):
@@ -43,7 +44,7 @@ class Fairslice:
     name: str = "fairslice"
 
     def environment(self, claim: Claim) -> dict[str, str]:
-        flags = f"--memory {QUOTA_MIB}Mi --time-share {claim.share} --time-limit {claim.limit}"
+        flags = f"--memory {claim.memory_mib}Mi --time-share {claim.share} --time-limit {claim.limit}"
         flags += f" --gpu {claim.gpus}" + " --latency-sensitive" * claim.latency_sensitive
         holder = self.node.tenant(flags, "sh", "-c", 'echo "\\"$LD_PRELOAD\\""; exec cat')
         return {"LD_PRELOAD": holder.hear()}
@@ -61,7 +62,7 @@ class Peer:
         facts = {
             "share_percent": round(claim.share * 100),
             "limit_percent": round(claim.limit * 100),
-            "memory_mib": QUOTA_MIB,
+            "memory_mib": claim.memory_mib,
             "tenant": next(self._serials),
         }
         settings = {name: value.format(**facts) for name, value in self._settings.items()}

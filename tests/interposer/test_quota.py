@@ -73,12 +73,30 @@ def overrun_and_retry(machine, allocator):
     assert accounted_mib(machine) == 1024
     free()
     assert take(GIB)[0] == "SUCCESS"
-    assert peak_bytes(machine) <= QUOTA_BYTES or allocator in GRAPH_ALLOCATORS
+    asked_bytes = CONTEXT_BYTES + 2 * GIB
+    assert peak_bytes(machine) <= (asked_bytes if allocator in GRAPH_ALLOCATORS else QUOTA_BYTES)
 
 
 @pytest.mark.parametrize("allocator", ALLOCATORS)
 def test_each_allocator_is_refused_with_the_standard_error_and_succeeds_after_a_free(tenant, allocator):
     tenant.run(overrun_and_retry, allocator)
+
+
+def overshoot_beside(machine, allocator, kept_bytes):
+    open_context()
+    assert ALLOCATORS[allocator](kept_bytes)[0] == "SUCCESS"
+    for size_bytes in range(QUOTA_BYTES + GIB, ROOM_BYTES - kept_bytes, -32 * MIB):
+        assert ALLOCATORS[allocator](size_bytes)[0] == "OUT_OF_MEMORY"
+        assert accounted_mib(machine) * MIB == kept_bytes
+    return peak_bytes(machine) - QUOTA_BYTES
+
+
+@pytest.mark.parametrize("kept_mib", [32, 512])
+@pytest.mark.parametrize("allocator", GRAPH_ALLOCATORS)
+def test_a_refused_graph_overshoots_by_at_most_what_other_graphs_keep_and_only_within_the_call(
+    tenant, allocator, kept_mib
+):
+    assert tenant.run(overshoot_beside, allocator, kept_mib * MIB) <= kept_mib * MIB
 
 
 def test_each_refusal_is_counted_once(host, admit):

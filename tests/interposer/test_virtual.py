@@ -3,6 +3,7 @@
 import itertools
 import os
 import socket
+from pathlib import Path
 
 from cuda.bindings import driver as cu
 
@@ -70,6 +71,78 @@ def test_closed_descriptors_are_noticed_before_anything_is_refused(machine):
     assert allocate(GIB) == "OUT_OF_MEMORY"
     os.close(descriptor)
     assert allocate(GIB) == "SUCCESS"
+
+
+def exported():
+    """A descriptor that is all that keeps its memory alive."""
+    handle = ok(create_physical(SIZE_BYTES))
+    descriptor = ok(cu.cuMemExportToShareableHandle(handle, DESCRIPTOR, 0))
+    ok(cu.cuMemRelease(handle))
+    return descriptor
+
+
+@in_tenant
+def test_memory_is_refunded_though_its_descriptor_s_number_now_stands_for_another_of_the_same_file(machine):
+    open_context()
+    first, second = exported(), exported()
+    assert os.path.sameopenfile(first, second)
+    os.dup2(second, first)
+    assert accounted_mib(machine) == 512
+    os.close(second)
+    assert accounted_mib(machine) == 512
+    os.close(first)
+    assert accounted_mib(machine) == 0
+
+
+@in_tenant
+def test_a_duplicate_or_a_descriptor_in_a_socket_keeps_its_memory_charged(machine):
+    open_context()
+    ours, theirs = socket.socketpair()
+    original = exported()
+    duplicate = os.dup(original)
+    os.close(original)
+    assert exported() == original
+    assert accounted_mib(machine) == 1024
+    socket.send_fds(ours, [b"!"], [duplicate])
+    os.close(duplicate)
+    assert accounted_mib(machine) == 1024
+    os.close(socket.recv_fds(theirs, 1, 1)[1][0])
+    assert accounted_mib(machine) == 512
+
+
+@in_tenant
+def test_exports_leave_no_descriptor_of_the_interposer_s_behind(machine):
+    open_context()
+    os.close(exported())
+    assert accounted_mib(machine) == 0
+    before = set(Path("/proc/self/fd").iterdir())
+    for _ in range(10):
+        os.close(exported())
+    assert accounted_mib(machine) == 0
+    assert set(Path("/proc/self/fd").iterdir()) == before
+
+
+@in_tenant
+def test_a_process_that_imports_its_own_memory_pays_for_it_until_it_releases_the_import(machine):
+    open_context()
+    descriptor, _ = exported(), exported()
+    handle = ok(cu.cuMemImportFromShareableHandle(descriptor, DESCRIPTOR))
+    os.close(descriptor)
+    assert accounted_mib(machine) == 1024
+    ok(cu.cuMemRelease(handle))
+    assert accounted_mib(machine) == 512
+
+
+@in_tenant
+def test_a_call_that_fails_ends_nothing(machine):
+    open_context()
+    address = mapped(handle := ok(create_physical(SIZE_BYTES)))
+    ok(cu.cuMemRelease(handle))
+    assert error(cu.cuMemUnmap(address, SIZE_BYTES // 2)) == "INVALID_VALUE"
+    assert error(cu.cuMemRelease(handle)) == "INVALID_VALUE"
+    assert accounted_mib(machine) == 512
+    ok(cu.cuMemUnmap(address, SIZE_BYTES))
+    assert accounted_mib(machine) == 0
 
 
 @in_tenant

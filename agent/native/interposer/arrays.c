@@ -66,14 +66,17 @@ CUresult cuMipmappedArrayCreate(CUmipmappedArray *array, const CUDA_ARRAY3D_DESC
     CREATE(array, shape, levels, driver.cuMipmappedArrayCreate(array, shape, levels));
 }
 
+#define DESTROY(call)                                                                                        \
+    struct entry block = block_freeing((uintptr_t)array);                                                    \
+    struct table tiles = virtual_array_ending((uintptr_t)array);                                             \
+    return block_freed(virtual_tiles_freed(call, &tiles), block)
+
 CUresult cuArrayDestroy(CUarray array) {
     REQUIRE(cuArrayDestroy);
-    struct entry block = block_freeing((uintptr_t)array);
-    return block_freed(driver.cuArrayDestroy(array), block);
+    DESTROY(driver.cuArrayDestroy(array));
 }
 
 CUresult cuMipmappedArrayDestroy(CUmipmappedArray array) {
     REQUIRE(cuMipmappedArrayDestroy);
-    struct entry block = block_freeing((uintptr_t)array);
-    return block_freed(driver.cuMipmappedArrayDestroy(array), block);
+    DESTROY(driver.cuMipmappedArrayDestroy(array));
 }

@@ -1,47 +1,27 @@
 #include "driver.h"
 
-#include <dlfcn.h>
-#include <pthread.h>
-
-struct driver driver;
-atomic_bool driver_found;
-
-dlsym_function real_dlsym(void) {
-    static _Atomic(dlsym_function) known;
-    dlsym_function function = PEEK(known);
-    if (!function) {
-        function = (dlsym_function)dlvsym(RTLD_NEXT, "dlsym", FIRST_GLIBC);
-        POKE(known, function);
-    }
-    return function;
-}
-
-void *loaded_symbol(const char *soname, const char *symbol) {
-    /* Never closed, so that what we return outlives the program's own dlclose. */
-    void *library = dlopen(soname, RTLD_LAZY | RTLD_NOLOAD);
-    void *address = library ? real_dlsym()(library, symbol) : NULL;
-    dlerror(); /* a miss of ours is not the program's error */
-    return address;
-}
-
-bool driver_find(void) {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    if (!loaded_symbol("libcuda.so.1", "cuInit"))
-        return false;
-
-    /* Looked up outside the lock: a thread that holds the loader's lock may be waiting for ours. */
-    const struct driver found = {
-#define HOOK(name, suffix, version) .name##suffix = loaded_symbol("libcuda.so.1", #name #suffix),
-#define TWIN(name, suffix, version, twin) HOOK(name, suffix##twin, version)
+static const char *const symbols[] = {
+#define HOOK(name, suffix, version) #name #suffix,
+#define TWIN(name, suffix, version, twin) #name #suffix #twin,
 #define USES HOOK
 #include "hooks.def"
-    };
-    pthread_mutex_lock(&lock);
-    if (!driver_found) {
-        driver = found;
-        driver_found = true;
-    }
-    pthread_mutex_unlock(&lock);
+};
+
+struct driver_copy driver_copies[ROUTES];
+THREAD_LOCAL struct driver_copy *driver_selected = &driver_copies[1];
+
+struct library cuda_library = {.routes = {&driver_copies[LINKED_ROUTE]},
+                               .soname = "libcuda.so.1",
+                               .anchor = "cuInit",
+                               .proof = "cuGetExportTable",
+                               .symbols = symbols,
+                               .symbol_count = COUNT(symbols),
+                               .tables = driver_copies};
+
+bool driver_find(void) {
+    if (driver_route() != LINKED_ROUTE)
+        return false;
+    driver_select(&driver_copies[library_linked_route(&cuda_library)]);
     return true;
 }
 

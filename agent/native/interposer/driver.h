@@ -1,56 +1,70 @@
 /* The real driver's functions. The interposer never links to the driver and never loads it: it finds
- * the copy that the program loaded. */
+ * the copies that the program loaded. */
 #pragma once
 
-#include "base.h"
+#include "library.h"
+
+#include <stdlib.h> /* here, or cuda.h would include it as hidden */
 
 /* Drops the macros that rename cuMemAlloc to cuMemAlloc_v2, so every symbol has its true name. */
 #define __CUDA_API_VERSION_INTERNAL
-#pragma GCC visibility push(default)
+#pragma GCC visibility push(hidden)
 #include <cuda.h>
 #include <cudaTypedefs.h>
 #pragma GCC visibility pop
 
-#define HOOK(name, suffix, version) EXPORT __typeof__(*(PFN_##name##_v##version)0) name##suffix;
+/* A hook is written under the driver's name for it, but that symbol is its entry point's (entries.c). */
+#define HOOK(name, suffix, version)                                                                          \
+    __typeof__(*(PFN_##name##_v##version)0) name##suffix __asm__("hook_" #name #suffix);
 #define TWIN(name, suffix, version, twin)                                                                    \
-    EXPORT __typeof__(*(PFN_##name##_v##version##twin)0) name##suffix##twin;
+    __typeof__(*(PFN_##name##_v##version##twin)0) name##suffix##twin __asm__("hook_" #name #suffix #twin);
 #define USES(name, suffix, version)
 #include "hooks.def"
 
-/* A function that this driver is too old for is NULL. */
-extern struct driver {
+/* One copy of the driver library. A function that it is too old for is NULL. Its handles and its device
+ * ordinals mean nothing to another copy, which may use the same numbers. */
+struct driver_copy {
 #define HOOK(name, suffix, version) PFN_##name##_v##version name##suffix;
 #define TWIN(name, suffix, version, twin) PFN_##name##_v##version##twin name##suffix##twin;
 #define USES HOOK
 #include "hooks.def"
-} driver;
+};
 
-extern atomic_bool driver_found;
-bool driver_find(void);
+extern struct driver_copy driver_copies[ROUTES];
+extern THREAD_LOCAL struct driver_copy *driver_selected;
 
-static inline bool driver_ready(void) {
-    return atomic_load_explicit(&driver_found, memory_order_acquire) || driver_find();
+/* The copy that this thread's call came through. Before REQUIRE, all its functions may be NULL. Since this
+ * is a macro, the type cannot be called `struct driver`. */
+#define driver (*driver_selected)
+
+static inline struct driver_copy *driver_current(void) {
+    return driver_selected;
 }
+
+/* For calls on what another copy owns. A hook must select its own copy again before it goes on. */
+static inline void driver_select(struct driver_copy *copy) {
+    driver_selected = copy;
+}
+
+/* An index for what is kept apart for each copy. */
+static inline int driver_route(void) {
+    return (int)(driver_selected - driver_copies);
+}
+
+/* Whether the copy stays loaded for good, as it does from its first context, memory or launch. */
+static inline bool driver_is_kept(void) {
+    return PEEK(cuda_library.copies[driver_route()].kept);
+}
+
+/* Selects the copy behind the exported symbols, if the call came through one of those. */
+bool driver_find(void);
 
 /* Opens every hook. */
 #define REQUIRE(function)                                                                                    \
     do {                                                                                                     \
-        if (__builtin_expect(!driver_ready() || !driver.function, 0))                                        \
-            return CUDA_ERROR_NOT_FOUND;                                                                     \
+        if (__builtin_expect(!driver.function, 0) && !(driver_find() && driver.function))                    \
+            return driver_route() == REFUSED_ROUTE ? CUDA_ERROR_NOT_PERMITTED : CUDA_ERROR_NOT_FOUND;        \
     } while (0)
-
-/* The version of dlsym that every glibc has. */
-#if defined(__x86_64__)
-#define FIRST_GLIBC "GLIBC_2.2.5"
-#else
-#define FIRST_GLIBC "GLIBC_2.17"
-#endif
-
-typedef void *(*dlsym_function)(void *, const char *);
-dlsym_function real_dlsym(void);
-
-/* A symbol of a library that is already loaded, or NULL. */
-void *loaded_symbol(const char *soname, const char *symbol);
 
 /* In a per-thread twin, stream 0 is the thread's own stream. Our own calls must name it. */
 static inline CUstream own_stream(CUstream stream) {

@@ -13,6 +13,7 @@ struct span {
 struct spans {
     struct span *items;
     size_t count, capacity;
+    size_t frees;
 };
 
 static bool add_allocation(struct spans *spans, CUgraphNode node) {
@@ -46,6 +47,8 @@ static bool collect(struct spans *spans, CUgraph graph) {
         driver.cuGraphNodeGetType(nodes[i], &type);
         if (type == CU_GRAPH_NODE_TYPE_MEM_ALLOC)
             complete = add_allocation(spans, nodes[i]);
+        else if (type == CU_GRAPH_NODE_TYPE_MEM_FREE)
+            spans->frees++;
         else if (type == CU_GRAPH_NODE_TYPE_GRAPH &&
                  driver.cuGraphChildGraphNodeGetGraph(nodes[i], &child) == CUDA_SUCCESS)
             complete = collect(spans, child);
@@ -59,7 +62,7 @@ static int by_start(const void *left, const void *right) {
     return (a->start > b->start) - (a->start < b->start);
 }
 
-bool graph_measure(CUgraph graph, uint64_t bytes[MAX_DEVICES]) {
+bool graph_measure(CUgraph graph, struct graph_need *need) {
     struct spans spans = {0};
     CUstreamCaptureMode mode = capture_relax();
     bool complete = collect(&spans, graph);
@@ -70,10 +73,11 @@ bool graph_measure(CUgraph graph, uint64_t bytes[MAX_DEVICES]) {
     for (size_t i = 0; i < spans.count; i++) {
         const struct span *span = &spans.items[i];
         if (span->end > counted_end) {
-            bytes[span->device] += span->end - (span->start > counted_end ? span->start : counted_end);
+            need->bytes[span->device] += span->end - (span->start > counted_end ? span->start : counted_end);
             counted_end = span->end;
         }
     }
+    need->outlasts = spans.count > spans.frees;
     free(spans.items);
     return complete;
 }

@@ -1,58 +1,44 @@
 /* Programs that look the driver's functions up at run time, as nearly all do, get the hooks too. */
 #include "driver.h"
-#include "nvml_hooks.h"
+#include "entries.h"
+#include "loader.h"
 
-#include <dlfcn.h>
 #include <string.h>
 
-struct hook {
-    const char *soname;
-    const char *symbol; /* as dlsym knows it */
-    const char *name;   /* as cuGetProcAddress knows it, with the version and flags that select it */
-    int version;
-    cuuint64_t flags;
-    void *wrapper;
-};
+/* The program's own handle stands for the global scope, as the two special ones do. */
+static bool is_global(void *handle) {
+    return handle == RTLD_DEFAULT || handle == RTLD_NEXT || !((struct link_map *)handle)->l_name[0];
+}
 
-/* The library is linked with -Bsymbolic, so these are our wrappers even under another interposer. */
-static const struct hook hooks[] = {
-#define HOOK(name, suffix, version)                                                                          \
-    {"libcuda.so.1", #name #suffix, #name, version, CU_GET_PROC_ADDRESS_LEGACY_STREAM, name##suffix},
-#define TWIN(name, suffix, version, twin)                                                                    \
-    {"libcuda.so.1",    #name #suffix #twin, #name, version, CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM,  \
-     name##suffix##twin},
-#define USES(name, suffix, version)
-#include "hooks.def"
-#define NVML_HOOK(name) {NVML_SONAME, #name, NULL, 0, 0, name},
-    NVML_HOOKS(NVML_HOOK)};
-
-static const struct hook *hook_for(const char *symbol) {
-    if (strncmp(symbol, "cu", 2) != 0 && strncmp(symbol, "nvml", 4) != 0)
-        return NULL;
-    for (const struct hook *hook = hooks; hook < hooks + COUNT(hooks); hook++)
-        if (strcmp(hook->symbol, symbol) == 0)
-            return hook;
-    return NULL;
+static int route_for(const struct hook *hook, void *handle) {
+    int route = LINKED_ROUTE;
+    if (!is_global(handle))
+        route = library_route_at(hook->library, loader_symbol(handle, hook->library->anchor))
+                    ?: library_route_at(hook->library, loader_symbol(handle, hook->symbol));
+    return route ?: library_linked_route(hook->library);
 }
 
 static void *dlsym_hooked(void *handle, const char *symbol) {
     const struct hook *hook = hook_for(symbol);
-    void *drivers = loaded_symbol(hook->soname, symbol);
+    int route = route_for(hook, handle);
+    void *drivers = library_function(hook->library, route, symbol);
     if (handle == RTLD_NEXT && drivers)
-        return hook->wrapper;
+        return hook_entry(hook, route);
     /* The real look-up comes last, so that dlerror tells of it. Our export must not stand in for a
      * function that the driver lacks: look past it. `volatile` forbids a tail call, which would make
      * RTLD_NEXT start from our caller. */
     void *volatile found = real_dlsym()(handle, symbol);
-    if (found == hook->wrapper && !drivers)
-        found = real_dlsym()(RTLD_NEXT, symbol);
-    return found && found == drivers ? hook->wrapper : found;
+    if (found == hook_entry(hook, LINKED_ROUTE))
+        found = drivers ?: real_dlsym()(RTLD_NEXT, symbol);
+    return found && (found == drivers || route == REFUSED_ROUTE) ? hook_entry(hook, route) : found;
 }
 
-/* Called by the stub below. */
-__attribute__((used)) dlsym_function dlsym_route(void *handle, const char *symbol) {
+/* Called by the stub below. A copy that passes its calls on to another has been through the hooks already,
+ * so it gets the other's own functions. */
+__attribute__((used)) dlsym_function dlsym_route(void *handle, const char *symbol, const void *caller) {
     (void)handle;
-    return hook_for(symbol) ? dlsym_hooked : real_dlsym();
+    const struct hook *hook = hook_for(symbol);
+    return hook && !library_is_named_at(hook->library, caller) ? dlsym_hooked : real_dlsym();
 }
 
 /* glibc takes the meaning of RTLD_NEXT and RTLD_DEFAULT from dlsym's return address, so we must jump
@@ -66,6 +52,7 @@ __asm__(".pushsection .text\n"
         ".Ldlsym:\n"
 #if defined(__x86_64__)
         "  endbr64\n"
+        "  mov (%rsp), %rdx\n"
         "  push %rdi\n"
         "  push %rsi\n"
         "  sub $8, %rsp\n"
@@ -78,6 +65,7 @@ __asm__(".pushsection .text\n"
         "  hint #34\n" /* bti c */
         "  stp x29, x30, [sp, #-32]!\n"
         "  stp x0, x1, [sp, #16]\n"
+        "  mov x2, x30\n"
         "  bl dlsym_route\n"
         "  mov x16, x0\n"
         "  ldp x0, x1, [sp, #16]\n"
@@ -117,9 +105,9 @@ static void *drivers_pointer(const struct hook *hook) {
 static CUresult substitute(CUresult result, const char *name, void **function) {
     if (result != CUDA_SUCCESS || !name || !function || !*function)
         return result;
-    for (const struct hook *hook = hooks; hook < hooks + COUNT(hooks); hook++) {
+    for (const struct hook *hook = hooks; hook->library; hook++) {
         if (hook->name && strcmp(hook->name, name) == 0 && drivers_pointer(hook) == *function) {
-            *function = hook->wrapper;
+            *function = hook_entry(hook, driver_route());
             break;
         }
     }

@@ -4,6 +4,8 @@
  * block, call the driver, and refund if it succeeds. The block is forgotten first because another
  * thread can be given its address as soon as the driver has it back.
  *
+ * No lock is held while the driver is called. The driver may block with a context's lock held until work on
+ * another card is done, so a thread also never calls it about a card other than the one that it works on.
  * Locks are taken in this order: contexts, pools, graphs, blocks, virtual memory. */
 #pragma once
 
@@ -29,27 +31,21 @@ int current_gpu(void);
 CUresult quota_reserve(int gpu, uint64_t bytes);
 /* One quick try, which counts no refusal. */
 bool quota_try(int gpu, uint64_t bytes);
-/* Takes back what dead processes held, and what this one holds but does not use. */
-void quota_reclaim(void);
+/* Takes back what dead processes held, and what this one holds of the card but does not use. */
+void quota_reclaim(int gpu);
 /* Counts a refusal, and gives the error for it. */
 CUresult quota_refuse(int gpu, uint64_t bytes);
-void quota_charge(int gpu, uint64_t bytes);
+/* Records memory that the process has already, whether or not it fits. False if it has no account there. */
+bool quota_charge(int gpu, uint64_t bytes);
 void quota_refund(int gpu, uint64_t bytes);
+bool quota_is_exceeded(int gpu);
 
-/* Memory that the driver holds for the process in amounts of its own choosing: a pool, or the store behind
- * a device's graphs. It is charged by what the driver says that it holds. The caller locks. */
-struct cache {
-    int gpu;
-    uint64_t charged_bytes;
-};
-
-/* Charges for growth to come, if it fits. */
-bool cache_try(struct cache *cache, uint64_t bytes);
-/* Makes the charge what the cache holds. False if that took the tenant over its quota. */
-bool cache_settle(struct cache *cache, uint64_t held_bytes);
-
-static inline bool lock_if(pthread_mutex_t *lock, bool patient) {
-    return (patient ? pthread_mutex_lock(lock) : pthread_mutex_trylock(lock)) == 0;
+/* A thread that was cancelled in the wait would end with the lock held. */
+static inline void wait_for_change(pthread_cond_t *changed, pthread_mutex_t *lock) {
+    int cancellation;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);
+    pthread_cond_wait(changed, lock);
+    pthread_setcancelstate(cancellation, NULL);
 }
 
 /* The driver backs large blocks with 2 MiB pages of their own, and packs small ones. */
@@ -58,8 +54,9 @@ static inline uint64_t footprint(uint64_t bytes) {
 }
 
 /* Some memory goes back with no call that we see: pools shrink at any synchronisation, and descriptors are
- * closed. These bring the charges up to date; the second never waits for a lock. */
-void memory_refresh(void);
+ * closed. These bring the charges up to date, on one card or on all. The second is for a thread of our own:
+ * it needs no copy of the driver selected, and may wait inside the driver. */
+void memory_refresh(int gpu);
 void memory_refresh_unless_busy(void);
 void memory_forget_after_fork(void);
 
@@ -71,15 +68,15 @@ CUresult block_made(CUresult result, uint64_t key, int gpu, uint64_t bytes);
 /* Brackets a call that frees. The key is 0 if the block is not one of ours. */
 struct entry block_freeing(uint64_t key);
 CUresult block_freed(CUresult result, struct entry block);
-/* Refunds the blocks on `gpu` whose context has ended. */
+/* Refunds the current copy's blocks on `gpu` whose context has ended. */
 void blocks_sweep(int gpu, bool (*ended)(CUcontext, void *), void *argument);
 void blocks_forget(void);
 
 /* pools.c */
 
 void pool_block_freed(const struct entry *block);
-void pools_refresh(bool patient);
-void pools_trim(void);
+void pools_refresh(int gpu);
+void pools_trim(int gpu);
 void pools_forget(void);
 
 /* graphs.c */
@@ -87,19 +84,32 @@ void pools_forget(void);
 extern atomic_bool graphs_allocate; /* false until the process instantiates a graph with memory nodes */
 /* Launches the graph if the memory of its nodes fits. */
 CUresult graph_launch_within_quota(PFN_cuGraphLaunch_v10000 launch, CUgraphExec graph, CUstream stream);
-void graphs_refresh(void);
-void graphs_trim(void);
+void graphs_refresh(int gpu);
+void graphs_trim(int gpu);
 void graphs_forget(void);
 
-/* graph_size.c: adds to each device's entry the least that the graph's memory nodes need there. False if the
- * host is out of memory. */
-bool graph_measure(CUgraph graph, uint64_t bytes[MAX_DEVICES]);
+/* graph_size.c */
+
+struct graph_need {
+    uint64_t bytes[MAX_DEVICES]; /* the least that the graph's memory nodes need on each device */
+    bool outlasts;               /* some of that stays allocated when the graph has run */
+};
+
+/* False if the host is out of memory. */
+bool graph_measure(CUgraph graph, struct graph_need *need);
 
 /* virtual.c */
 
-/* Lets go of the memory that was mapped into an array which has ended. */
+/* Bracket a call that destroys an array, and let go of the memory that was mapped into it. */
+struct table virtual_array_ending(uint64_t array);
+CUresult virtual_tiles_freed(CUresult result, struct table *tiles);
+/* The same for an array that has ended already. */
 void virtual_array_ended(uint64_t array);
-void virtual_refresh(bool patient);
+/* Lets go of the memory whose exported descriptors have been closed. It does not call the driver. */
+void virtual_refresh(void);
 void virtual_forget(void);
 
+/* contexts.c */
+
+uint64_t context_bytes(CUdevice device);
 void contexts_forget(void);

@@ -1,35 +1,46 @@
 /* Stream-ordered allocation. A freed block stays in its pool, where no neighbour can use it, so a
  * process pays for what its pools hold and not for the blocks that are in use. */
+#include "cache.h"
 #include "memory.h"
-
-#include <stdlib.h>
+#include "process.h"
 
 /* A pool grows in steps of about this much. */
 #define STEP_BYTES (32 * MIB)
 
 struct pool {
     struct pool *next;
+    struct driver_copy *copy;
     CUmemoryPool handle; /* NULL once destroyed; its memory then goes with its last block */
     struct cache cache;
-    uint64_t live_bytes; /* in blocks that the program has not freed */
+    uint64_t live_bytes; /* in blocks that the program has not freed, or is being given */
     bool roams;          /* managed memory with no home: it is charged to the first card that it serves */
+    /* The handle must not be used once it is destroyed, so these two exclude each other. */
+    unsigned users;
+    bool destroying;
 };
 
-/* Recursive: an allocation that does not fit trims the pools. */
-static pthread_mutex_t lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static struct pool *pools;
 
+/* The caller of these locks. */
+
+/* While a pool is being destroyed, its handle may be that pool's still, or already another's. */
 static struct pool *find(CUmemoryPool handle) {
-    struct pool *pool = pools;
-    while (pool && (!handle || pool->handle != handle))
-        pool = pool->next;
-    return pool;
+    for (;; wait_for_change(&changed, &lock)) {
+        struct pool *pool = pools;
+        while (pool && (!handle || pool->handle != handle || pool->copy != driver_current()))
+            pool = pool->next;
+        if (!pool || !pool->destroying)
+            return pool;
+    }
 }
 
 static struct pool *add(CUmemoryPool handle, int gpu, CUmemAllocationType type) {
     struct pool *pool = malloc(sizeof *pool);
     if (pool) {
         *pool = (struct pool){.next = pools,
+                              .copy = driver_current(),
                               .handle = handle,
                               .cache.gpu = gpu,
                               .roams = gpu == NO_GPU && type == CU_MEM_ALLOCATION_TYPE_MANAGED};
@@ -45,62 +56,91 @@ static void drop_if_gone(struct pool *pool) {
     while (*link != pool)
         link = &(*link)->next;
     *link = pool->next;
-    cache_settle(&pool->cache, 0);
+    quota_refund(pool->cache.gpu, pool->cache.charged_bytes);
     free(pool);
 }
 
-/* The device whose default pool this is, or CU_DEVICE_INVALID. */
-static CUdevice device_with_default(CUmemoryPool handle) {
-    int device_count = 0;
-    driver.cuDeviceGetCount(&device_count);
-    for (CUdevice device = 0; device < device_count; device++) {
-        CUmemoryPool devices;
-        if (driver.cuDeviceGetDefaultMemPool(&devices, device) == CUDA_SUCCESS && devices == handle)
-            return device;
-    }
-    return CU_DEVICE_INVALID;
+static void stop_using(struct pool *pool) {
+    if (--pool->users == 0 && pool->destroying)
+        pthread_cond_broadcast(&changed);
+}
+
+/* The caller of these does not. */
+
+/* Keeps the pool from being destroyed until `put_back`. NULL if we have not met it. */
+static struct pool *take(CUmemoryPool handle) {
+    pthread_mutex_lock(&lock);
+    struct pool *pool = find(handle);
+    if (pool)
+        pool->users++;
+    pthread_mutex_unlock(&lock);
+    return pool;
+}
+
+static void put_back(struct pool *pool) {
+    pthread_mutex_lock(&lock);
+    stop_using(pool);
+    pthread_mutex_unlock(&lock);
+}
+
+/* Notes a pool unless it is known. False if the host is out of memory. */
+static bool meet(CUmemoryPool handle, int gpu, CUmemAllocationType type, bool is_new) {
+    process_keep_driver();
+    pthread_mutex_lock(&lock);
+    bool known = (!is_new && find(handle)) || add(handle, gpu, type);
+    pthread_mutex_unlock(&lock);
+    return known;
 }
 
 /* False if the pool holds more than the quota has room for. */
 static bool settle(struct pool *pool) {
-    cuuint64_t held_bytes;
+    struct reading reading = cache_begin_reading();
     CUstreamCaptureMode mode = capture_relax();
-    CUresult result =
-        driver.cuMemPoolGetAttribute(pool->handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &held_bytes);
+    reading.failed = driver.cuMemPoolGetAttribute(pool->handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT,
+                                                  &reading.held_bytes) != CUDA_SUCCESS;
     capture_restore(mode);
-    return result != CUDA_SUCCESS || cache_settle(&pool->cache, held_bytes);
+    pthread_mutex_lock(&lock);
+    bool fits = pool->cache.gpu < 0 || cache_note(&pool->cache, reading);
+    pthread_mutex_unlock(&lock);
+    return fits;
 }
 
 static void trim(struct pool *pool) {
     CUstreamCaptureMode mode = capture_relax();
     driver.cuMemPoolTrimTo(pool->handle, 0);
     capture_restore(mode);
-    settle(pool);
 }
 
-static bool holds_device_memory(const struct pool *pool) {
-    return pool->handle && pool->cache.gpu >= 0;
-}
-
-void pools_refresh(bool patient) {
-    if (!lock_if(&lock, patient))
-        return;
-    for (struct pool *pool = pools; pool; pool = pool->next)
-        if (holds_device_memory(pool))
-            settle(pool);
-    pthread_mutex_unlock(&lock);
-}
-
-void pools_trim(void) {
+static void settle_card(int gpu, bool trimming) {
+    struct driver_copy *own = driver_current();
     pthread_mutex_lock(&lock);
-    for (struct pool *pool = pools; pool; pool = pool->next)
-        if (holds_device_memory(pool))
+    for (struct pool *pool = pools; pool; pool = pool->next) {
+        if (!pool->handle || pool->destroying || pool->cache.gpu != gpu || !pool->cache.charged_bytes)
+            continue;
+        pool->users++;
+        pthread_mutex_unlock(&lock);
+        driver_select(pool->copy);
+        if (trimming)
             trim(pool);
+        settle(pool);
+        pthread_mutex_lock(&lock);
+        stop_using(pool);
+    }
     pthread_mutex_unlock(&lock);
+    driver_select(own);
+}
+
+void pools_refresh(int gpu) {
+    settle_card(gpu, false);
+}
+
+void pools_trim(int gpu) {
+    settle_card(gpu, true);
 }
 
 void pools_forget(void) {
-    lock = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+    lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    changed = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
     pools = NULL;
 }
 
@@ -118,58 +158,86 @@ static CUresult forward(const struct request *request) {
                                : driver.cuMemAllocAsync(request->pointer, request->size, request->stream);
 }
 
-/* Calls the driver. False, with the call undone, if the pool grew by more than was foreseen and than fits. */
+/* The least that the pool must grow by is what its spare room lacks. That room includes frees which are
+ * still queued, and which no trim could give back. */
+static bool announce(struct pool *pool, uint64_t size, bool uses_spare_room) {
+    pthread_mutex_lock(&lock);
+    uint64_t spare_bytes = uses_spare_room ? less(pool->cache.charged_bytes, pool->live_bytes) : 0;
+    bool fits = cache_announce(&pool->cache, round_up(size, STEP_BYTES),
+                               round_up(less(size, spare_bytes), STEP_BYTES));
+    pool->live_bytes += fits ? size : 0;
+    pthread_mutex_unlock(&lock);
+    return fits;
+}
+
+/* Makes an announced call. False, with the call undone, if the pool grew by more than was foreseen and than
+ * fits. */
 static bool attempt(struct pool *pool, const struct request *request, CUresult *result) {
     *result = forward(request);
-    bool fits = settle(pool);
-    if (*result != CUDA_SUCCESS)
-        return true;
-    if (!fits) {
+    bool stands = settle(pool) || *result != CUDA_SUCCESS;
+    if (!stands) {
         CUstreamCaptureMode mode = capture_relax();
         driver.cuMemFree_v2(*request->pointer); /* not in stream order, so that the trim can take it */
         capture_restore(mode);
         trim(pool);
-        return false;
+        settle(pool);
     }
-    if (request->size) {
-        pool->live_bytes += request->size;
+    bool given = stands && *result == CUDA_SUCCESS;
+    pthread_mutex_lock(&lock);
+    pool->live_bytes -= given ? 0 : request->size;
+    cache_withdraw(&pool->cache, round_up(request->size, STEP_BYTES));
+    pthread_mutex_unlock(&lock);
+    if (given && request->size)
         block_remember((struct entry){*request->pointer, request->size, (uintptr_t)pool, IN_POOL});
-    }
-    return true;
+    return stands;
 }
 
-/* How much the pool must grow if all its spare room can be used. That includes frees which are still
- * queued, and which no trim could give back. */
-static uint64_t least_growth_bytes(const struct pool *pool, uint64_t size) {
-    return round_up(less(size, less(pool->cache.charged_bytes, pool->live_bytes)), STEP_BYTES);
-}
-
-static CUresult allocate_within_quota(struct pool *pool, const struct request *request) {
+static CUresult allocate_within_quota(struct pool *pool, int gpu, const struct request *request) {
     CUresult result;
-    bool tried = cache_try(&pool->cache, least_growth_bytes(pool, request->size));
+    bool tried = announce(pool, request->size, true);
     if (tried && attempt(pool, request, &result))
         return result;
-    quota_reclaim();
+    quota_reclaim(gpu);
     /* If the driver would not use the spare room once, it is in pieces or tied to another stream. */
-    uint64_t growth_bytes =
-        tried ? round_up(request->size, STEP_BYTES) : least_growth_bytes(pool, request->size);
-    if (cache_try(&pool->cache, growth_bytes) && attempt(pool, request, &result))
+    if (announce(pool, request->size, !tried) && attempt(pool, request, &result))
         return result;
-    return quota_refuse(pool->cache.gpu, request->size);
+    return quota_refuse(gpu, request->size);
 }
 
-static CUresult allocate_locked(const struct request *request) {
+static bool is_default_of(CUdevice device, CUmemoryPool handle) {
+    CUmemoryPool devices;
+    return driver.cuDeviceGetDefaultMemPool(&devices, device) == CUDA_SUCCESS && devices == handle;
+}
+
+/* The device whose default pool this is, or CU_DEVICE_INVALID. It is nearly always the stream's own. */
+static CUdevice device_with_default(const struct request *request) {
     CUdevice device;
-    struct pool *pool = find(request->pool);
-    /* A pool that we have not met is a device's default one, or else one that cannot allocate. */
-    if (!pool && (device = device_with_default(request->pool)) != CU_DEVICE_INVALID &&
-        !(pool = add(request->pool, gpu_of_device(device), CU_MEM_ALLOCATION_TYPE_PINNED)))
-        return CUDA_ERROR_OUT_OF_MEMORY;
-    if (pool && pool->roams && stream_device(request->stream, &device) == CUDA_SUCCESS) {
-        pool->cache.gpu = gpu_of_device(device);
-        pool->roams = false;
+    if (stream_device(request->stream, &device) == CUDA_SUCCESS && is_default_of(device, request->pool))
+        return device;
+    int device_count = 0;
+    driver.cuDeviceGetCount(&device_count);
+    for (device = 0; device < device_count; device++)
+        if (is_default_of(device, request->pool))
+            return device;
+    return CU_DEVICE_INVALID;
+}
+
+/* The card that the pool is charged to, once it serves this stream. */
+static int gpu_of_pool(struct pool *pool, CUstream stream) {
+    CUdevice device;
+    pthread_mutex_lock(&lock);
+    if (pool->roams) {
+        pthread_mutex_unlock(&lock);
+        int first = stream_device(stream, &device) == CUDA_SUCCESS ? gpu_of_device(device) : NO_GPU;
+        pthread_mutex_lock(&lock);
+        if (pool->roams && first != NO_GPU) {
+            pool->cache.gpu = first;
+            pool->roams = false;
+        }
     }
-    return pool && pool->cache.gpu != NO_GPU ? allocate_within_quota(pool, request) : forward(request);
+    int gpu = pool->cache.gpu;
+    pthread_mutex_unlock(&lock);
+    return gpu;
 }
 
 static CUresult allocate(struct request request) {
@@ -181,9 +249,18 @@ static CUresult allocate(struct request request) {
     if (!request.names_pool && ((result = stream_device(request.stream, &device)) != CUDA_SUCCESS ||
                                 (result = driver.cuDeviceGetMemPool(&request.pool, device)) != CUDA_SUCCESS))
         return result;
-    pthread_mutex_lock(&lock);
-    result = allocate_locked(&request);
-    pthread_mutex_unlock(&lock);
+    struct pool *pool = take(request.pool);
+    /* A pool that we have not met is a device's default one, or else one that cannot allocate. */
+    if (!pool && (device = device_with_default(&request)) != CU_DEVICE_INVALID) {
+        if (!meet(request.pool, gpu_of_device(device), CU_MEM_ALLOCATION_TYPE_PINNED, false))
+            return CUDA_ERROR_OUT_OF_MEMORY;
+        pool = take(request.pool);
+    }
+    if (!pool)
+        return forward(&request);
+    int gpu = gpu_of_pool(pool, request.stream);
+    result = gpu != NO_GPU ? allocate_within_quota(pool, gpu, &request) : forward(&request);
+    put_back(pool);
     return result;
 }
 
@@ -217,26 +294,20 @@ void pool_block_freed(const struct entry *block) {
 
 CUresult cuMemPoolCreate(CUmemoryPool *handle, const CUmemPoolProps *properties) {
     REQUIRE(cuMemPoolCreate);
-    pthread_mutex_lock(&lock);
     CUresult result = driver.cuMemPoolCreate(handle, properties);
-    if (result == CUDA_SUCCESS &&
-        !add(*handle, gpu_of_location(&properties->location), properties->allocType)) {
-        driver.cuMemPoolDestroy(*handle);
-        result = CUDA_ERROR_OUT_OF_MEMORY;
-    }
-    pthread_mutex_unlock(&lock);
-    return result;
+    if (result != CUDA_SUCCESS ||
+        meet(*handle, gpu_of_location(&properties->location), properties->allocType, true))
+        return result;
+    driver.cuMemPoolDestroy(*handle);
+    return CUDA_ERROR_OUT_OF_MEMORY;
 }
 
 /* Every location has default pools of its own, which no call creates. */
 static CUresult look_up(PFN_cuMemGetMemPool_v13000 call, CUmemoryPool *handle, CUmemLocation *location,
                         CUmemAllocationType type) {
-    pthread_mutex_lock(&lock);
     CUresult result = call(handle, location, type);
-    if (result == CUDA_SUCCESS && !find(*handle) &&
-        !add(*handle, location ? gpu_of_location(location) : NO_GPU, type))
+    if (result == CUDA_SUCCESS && !meet(*handle, location ? gpu_of_location(location) : NO_GPU, type, false))
         result = CUDA_ERROR_OUT_OF_MEMORY;
-    pthread_mutex_unlock(&lock);
     return result;
 }
 
@@ -253,19 +324,34 @@ CUresult cuMemGetMemPool(CUmemoryPool *handle, CUmemLocation *location, CUmemAll
 CUresult cuMemPoolTrimTo(CUmemoryPool handle, size_t keep_bytes) {
     REQUIRE(cuMemPoolTrimTo);
     CUresult result = driver.cuMemPoolTrimTo(handle, keep_bytes);
-    pools_refresh(true);
+    struct pool *pool = take(handle);
+    if (pool) {
+        settle(pool);
+        put_back(pool);
+    }
     return result;
 }
 
+/* It waits only for threads that are asking the driver about this very pool. */
 CUresult cuMemPoolDestroy(CUmemoryPool handle) {
     REQUIRE(cuMemPoolDestroy);
     pthread_mutex_lock(&lock);
     struct pool *pool = find(handle);
+    if (pool)
+        pool->destroying = true;
+    while (pool && pool->users)
+        wait_for_change(&changed, &lock);
+    pthread_mutex_unlock(&lock);
     CUresult result = driver.cuMemPoolDestroy(handle);
-    if (pool && result == CUDA_SUCCESS) {
+    if (!pool)
+        return result;
+    pthread_mutex_lock(&lock);
+    pool->destroying = false;
+    if (result == CUDA_SUCCESS) {
         pool->handle = NULL;
         drop_if_gone(pool);
     }
+    pthread_cond_broadcast(&changed);
     pthread_mutex_unlock(&lock);
     return result;
 }

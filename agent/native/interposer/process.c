@@ -88,6 +88,13 @@ bool process_join(void) {
     return reach(JOINED);
 }
 
+/* A further copy of the driver has exit handlers of its own, and ours must run before those too. */
+void process_keep_driver(void) {
+    if (!driver_is_kept() && library_keep(&cuda_library, driver_route()) && stage == STARTED)
+        atexit(stop_at_exit);
+}
+
 bool process_start(void) {
+    process_keep_driver();
     return reach(STARTED);
 }

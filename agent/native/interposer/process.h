@@ -10,5 +10,8 @@ extern struct status *process_status;
 /* Reads the limits and joins the ledger. If that fails the process gets no GPU: it never runs unlimited. */
 bool process_join(void);
 
-/* The same, and connects to the arbiter. A program that only asks for sizes never comes this far. */
+/* Keeps the thread's copy of the driver loaded for good. No lock of ours may be held the first time. */
+void process_keep_driver(void);
+
+/* Both of those, and connects to the arbiter. A program that only asks for sizes never comes this far. */
 bool process_start(void);

@@ -24,7 +24,8 @@ static void format_uuid(const CUuuid *uuid, char text[static 41]) {
 
 /* Ordinals follow CUDA_VISIBLE_DEVICES, so only the UUID says which card is meant. */
 int gpu_of_device(CUdevice device) {
-    static atomic_int known[MAX_DEVICES]; /* gpu + 1; 0 until found */
+    static atomic_int known_to[ROUTES][MAX_DEVICES]; /* gpu + 1; 0 until found */
+    atomic_int *known = known_to[driver_route()];
     if (device < 0 || device >= MAX_DEVICES)
         return NO_GPU;
     if (PEEK(known[device]) && process_join())
@@ -36,7 +37,8 @@ int gpu_of_device(CUdevice device) {
         return NO_GPU;
     format_uuid(&uuid, text);
     int gpu = gpu_by_uuid(text);
-    POKE(known[device], gpu + 1);
+    if (driver_is_kept()) /* or the route may come to lead to a copy that sees other cards */
+        POKE(known[device], gpu + 1);
     return gpu;
 }
 
@@ -82,17 +84,17 @@ bool quota_try(int gpu, uint64_t bytes) {
 CUresult quota_reserve(int gpu, uint64_t bytes) {
     if (quota_try(gpu, bytes))
         return CUDA_SUCCESS;
-    quota_reclaim();
+    quota_reclaim(gpu);
     return quota_try(gpu, bytes) ? CUDA_SUCCESS : quota_refuse(gpu, bytes);
 }
 
-void quota_reclaim(void) {
-    if (!process_join())
+void quota_reclaim(int gpu) {
+    if (gpu < 0 || !process_join())
         return;
     ledger_reap();
-    virtual_refresh(true);
-    pools_trim();
-    graphs_trim();
+    virtual_refresh();
+    pools_trim(gpu);
+    graphs_trim(gpu);
 }
 
 CUresult quota_refuse(int gpu, uint64_t bytes) {
@@ -104,11 +106,12 @@ CUresult quota_refuse(int gpu, uint64_t bytes) {
     return CUDA_ERROR_OUT_OF_MEMORY;
 }
 
-void quota_charge(int gpu, uint64_t bytes) {
-    if (gpu >= 0 && bytes) {
-        ledger_charge(gpu, bytes);
-        count_taken(gpu, bytes);
-    }
+bool quota_charge(int gpu, uint64_t bytes) {
+    if (gpu < 0 || !process_start())
+        return false;
+    ledger_charge(gpu, bytes);
+    count_taken(gpu, bytes);
+    return true;
 }
 
 void quota_refund(int gpu, uint64_t bytes) {
@@ -118,34 +121,20 @@ void quota_refund(int gpu, uint64_t bytes) {
     }
 }
 
-bool cache_try(struct cache *cache, uint64_t bytes) {
-    if (bytes && !quota_try(cache->gpu, bytes))
-        return false;
-    cache->charged_bytes += bytes;
-    return true;
+bool quota_is_exceeded(int gpu) {
+    return ledger_used_bytes(gpu) > process_limits.gpus[gpu].quota_bytes;
 }
 
-bool cache_settle(struct cache *cache, uint64_t held_bytes) {
-    bool fits = cache_try(cache, less(held_bytes, cache->charged_bytes));
-    if (fits)
-        quota_refund(cache->gpu, cache->charged_bytes - held_bytes);
-    else if (process_start())
-        quota_charge(cache->gpu, held_bytes - cache->charged_bytes);
-    else
-        return false;
-    cache->charged_bytes = held_bytes;
-    return fits;
-}
-
-void memory_refresh(void) {
-    pools_refresh(true);
-    graphs_refresh();
-    virtual_refresh(true);
+void memory_refresh(int gpu) {
+    pools_refresh(gpu);
+    graphs_refresh(gpu);
+    virtual_refresh();
 }
 
 void memory_refresh_unless_busy(void) {
-    pools_refresh(false);
-    virtual_refresh(false);
+    virtual_refresh();
+    for (int gpu = 0; gpu < process_limits.gpu_count; gpu++)
+        pools_refresh(gpu);
 }
 
 /* Tables are dropped, not freed: another thread may have been changing them at the fork. */

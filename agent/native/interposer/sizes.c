@@ -12,7 +12,7 @@ struct sizes {
 static struct sizes tenants_view(int gpu, struct sizes card) {
     if (gpu < 0)
         return (struct sizes){0};
-    memory_refresh();
+    memory_refresh(gpu);
     ledger_reap();
     uint64_t quota_bytes = process_limits.gpus[gpu].quota_bytes;
     uint64_t total_bytes = quota_bytes < card.total_bytes ? quota_bytes : card.total_bytes;
@@ -42,13 +42,11 @@ CUresult cuDeviceTotalMem_v2(size_t *bytes, CUdevice device) {
     return result;
 }
 
-#define NVML(function) ((__typeof__(function) *)loaded_symbol(NVML_SONAME, #function))
-
 /* NVML also lists cards that CUDA hides. Those that are not the tenant's keep their own figures. */
 #define SHOW_QUOTA(function, also)                                                                           \
-    __typeof__(function) *real = NVML(function);                                                             \
-    nvmlReturn_t result = real ? real(device, memory) : NVML_ERROR_FUNCTION_NOT_FOUND;                       \
-    int gpu = result == NVML_SUCCESS ? gpu_of_handle(device) : NO_GPU;                                       \
+    const struct nvml_copy *nvml = nvml_current();                                                           \
+    nvmlReturn_t result = nvml->function ? nvml->function(device, memory) : NVML_ERROR_FUNCTION_NOT_FOUND;   \
+    int gpu = result == NVML_SUCCESS ? gpu_of_handle(nvml, device) : NO_GPU;                                 \
     if (gpu >= 0) {                                                                                          \
         struct sizes view = tenants_view(gpu, (struct sizes){memory->total, memory->free});                  \
         memory->total = view.total_bytes;                                                                    \
@@ -58,9 +56,9 @@ CUresult cuDeviceTotalMem_v2(size_t *bytes, CUdevice device) {
     }                                                                                                        \
     return result
 
-static int gpu_of_handle(nvmlDevice_t device) {
+static int gpu_of_handle(const struct nvml_copy *nvml, nvmlDevice_t device) {
     char uuid[NVML_DEVICE_UUID_V2_BUFFER_SIZE];
-    return NVML(nvmlDeviceGetUUID)(device, uuid, sizeof uuid) == NVML_SUCCESS ? gpu_by_uuid(uuid) : NO_GPU;
+    return nvml->nvmlDeviceGetUUID(device, uuid, sizeof uuid) == NVML_SUCCESS ? gpu_by_uuid(uuid) : NO_GPU;
 }
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) {

@@ -64,6 +64,11 @@ bool table_take(struct table *table, uint64_t key, struct entry *taken) {
     return true;
 }
 
+void table_clear(struct table *table) {
+    free(table->entries);
+    *table = (struct table){0};
+}
+
 void table_sweep(struct table *table, bool (*remove)(const struct entry *, void *), void *argument) {
     for (size_t place = 0; place < capacity(table); place++)
         while (table->entries[place].key && remove(&table->entries[place], argument))

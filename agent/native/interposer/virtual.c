@@ -1,29 +1,45 @@
 /* Virtual memory management. Memory from cuMemCreate lives until its last handle reference, mapping and
  * exported descriptor are gone, in any order, and outlives its context. Its creator pays for it. */
+#include "descriptor.h"
 #include "memory.h"
 
-#include <stdlib.h>
-#include <sys/stat.h>
+#include <string.h>
 
-/* Held across the driver's call, so that the tables never lag a handle or address that is reused. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 /* In each table the owner is a struct memory. It cannot be the handle, which the driver may give out again
  * once it is released, while the memory lives on. */
-static struct table handles;  /* bytes: the number of references */
-static struct table mappings; /* key: the first address; bytes: the length */
-static struct table tiles;    /* key: a hash of an array and a region of it; bytes: the array */
-static struct table exports;  /* key: the descriptor + 1; bytes: its file's identity */
+static struct tables {
+    struct table handles;  /* bytes: the number of references */
+    struct table mappings; /* key: the first address; bytes: the length */
+    struct table tiles;    /* key: a hash of an array and a region of it; bytes: the array */
+} tables_of[ROUTES];
+
+static struct export {
+    struct export *next;
+    struct descriptor descriptor;
+    uint64_t owner;
+} *exports;
 
 struct memory {
     int gpu;
     uint64_t bytes;
-    size_t holders; /* entries in the tables */
+    size_t holders; /* references, mappings, tiles and exports, also while a call is ending one */
 };
 
-static void let_go(uint64_t owner) {
+static struct tables *tables(void) {
+    return &tables_of[driver_route()];
+}
+
+static uint64_t share(uint64_t owner) {
+    if (owner)
+        ((struct memory *)owner)->holders++;
+    return owner;
+}
+
+static void let_go(uint64_t owner, size_t holders) {
     struct memory *memory = (struct memory *)owner;
-    if (--memory->holders == 0) {
+    if (memory && (memory->holders -= holders) == 0) {
         quota_refund(memory->gpu, memory->bytes);
         free(memory);
     }
@@ -32,35 +48,74 @@ static void let_go(uint64_t owner) {
 static void drop(struct table *table, uint64_t key) {
     struct entry holder;
     if (table_take(table, key, &holder))
-        let_go(holder.owner);
+        let_go(holder.owner, 1);
 }
 
 /* Replaces any holder with the same key. If the host has no room to note it, the memory stays charged. */
 static void hold(struct table *table, uint64_t key, uint64_t bytes, uint64_t owner) {
-    if (!owner)
+    if (!share(owner))
         return;
-    ((struct memory *)owner)->holders++;
     drop(table, key);
     table_put(table, (struct entry){.key = key, .bytes = bytes, .owner = owner});
 }
 
+/* A call that ends holders takes them out of their table first, since their keys can be another thread's as
+ * soon as the driver has them back. This lets go of them, or puts them back if the call failed. */
+struct ending {
+    struct table *table;
+    bool succeeded;
+};
+
+static bool end_holder(const struct entry *holder, void *argument) {
+    const struct ending *ending = argument;
+    if (ending->succeeded || table_find(ending->table, holder->key))
+        let_go(holder->owner, 1);
+    else
+        table_put(ending->table, *holder);
+    return true;
+}
+
+static CUresult end_holders(CUresult result, struct table *taken, struct table *table) {
+    pthread_mutex_lock(&lock);
+    table_sweep(taken, end_holder, &(struct ending){table, result == CUDA_SUCCESS});
+    pthread_mutex_unlock(&lock);
+    table_clear(taken);
+    return result;
+}
+
 /* 0 for memory that another process pays for. */
 static uint64_t memory_of(CUmemGenericAllocationHandle handle) {
-    const struct entry *entry = table_find(&handles, handle);
+    const struct entry *entry = table_find(&tables()->handles, handle);
     return entry ? entry->owner : 0;
+}
+
+/* The caller gives up a holder, which becomes a reference. */
+static void put_reference(CUmemGenericAllocationHandle handle, uint64_t owner) {
+    struct entry *entry = table_find(&tables()->handles, handle), stale;
+    if (entry && entry->owner == owner) {
+        entry->bytes++;
+        return;
+    }
+    if (table_take(&tables()->handles, handle, &stale)) /* released by a call that we did not see */
+        let_go(stale.owner, stale.bytes);
+    if (owner)
+        table_put(&tables()->handles, (struct entry){.key = handle, .bytes = 1, .owner = owner});
+}
+
+/* The reverse. */
+static uint64_t take_reference(CUmemGenericAllocationHandle handle) {
+    struct entry *entry = table_find(&tables()->handles, handle), last;
+    uint64_t owner = entry ? entry->owner : 0;
+    if (entry && --entry->bytes == 0)
+        table_take(&tables()->handles, handle, &last);
+    return owner;
 }
 
 static void note_created(CUmemGenericAllocationHandle handle, int gpu, uint64_t bytes) {
     struct memory *memory = malloc(sizeof *memory);
     if (memory)
-        *memory = (struct memory){.gpu = gpu, .bytes = bytes};
-    hold(&handles, handle, 1, (uintptr_t)memory);
-}
-
-static void note_released(CUmemGenericAllocationHandle handle) {
-    struct entry *entry = table_find(&handles, handle);
-    if (entry && --entry->bytes == 0)
-        drop(&handles, handle);
+        *memory = (struct memory){.gpu = gpu, .bytes = bytes, .holders = 1};
+    put_reference(handle, (uintptr_t)memory);
 }
 
 struct search {
@@ -75,40 +130,36 @@ static bool note_if_covering(const struct entry *mapping, void *argument) {
 }
 
 static uint64_t memory_at(uint64_t address) {
-    const struct entry *mapping = table_find(&mappings, address);
+    const struct entry *mapping = table_find(&tables()->mappings, address);
     struct search search = {address, mapping ? mapping->owner : 0};
     if (!mapping)
-        table_sweep(&mappings, note_if_covering, &search);
+        table_sweep(&tables()->mappings, note_if_covering, &search);
     return search.owner;
 }
 
-/* A further reference. If the handle had been released, `address` says whose it is. */
-static void note_retained(CUmemGenericAllocationHandle handle, uint64_t address) {
-    struct entry *entry = table_find(&handles, handle);
-    if (entry)
-        entry->bytes++;
-    else if (address)
-        hold(&handles, handle, 1, memory_at(address));
-}
+/* Holders that are being taken out of a table. */
+struct taking {
+    uint64_t key, bytes;
+    struct table taken;
+};
 
-static bool unmap_if_within(const struct entry *mapping, void *argument) {
-    const struct entry *range = argument;
-    if (mapping->key < range->key || mapping->key - range->key >= range->bytes)
-        return false;
-    let_go(mapping->owner);
-    return true;
+static bool take_if_within(const struct entry *mapping, void *argument) {
+    struct taking *range = argument;
+    return mapping->key >= range->key && mapping->key - range->key < range->bytes &&
+           table_put(&range->taken, *mapping);
 }
 
 /* One call may cover many mappings. They nearly always lie end to end; a gap needs the whole table. */
-static void unmap(struct entry range) {
+static struct table take_mappings(struct taking range) {
     struct entry mapping;
-    while (range.bytes && table_take(&mappings, range.key, &mapping)) {
-        let_go(mapping.owner);
+    while (range.bytes && table_take(&tables()->mappings, range.key, &mapping)) {
+        table_put(&range.taken, mapping);
         range.key += mapping.bytes;
         range.bytes = less(range.bytes, mapping.bytes);
     }
     if (range.bytes)
-        table_sweep(&mappings, unmap_if_within, &range);
+        table_sweep(&tables()->mappings, take_if_within, &range);
+    return range.taken;
 }
 
 static uint64_t mix(uint64_t hash, uint64_t value) {
@@ -134,67 +185,97 @@ static uint64_t tile_key(const CUarrayMapInfo *tile) {
 static void map_tiles(const CUarrayMapInfo *list, unsigned count) {
     for (const CUarrayMapInfo *tile = list; tile < list + count; tile++) {
         if (tile->memOperationType == CU_MEM_OPERATION_TYPE_MAP)
-            hold(&tiles, tile_key(tile), (uintptr_t)tile->resource.array,
+            hold(&tables()->tiles, tile_key(tile), (uintptr_t)tile->resource.array,
                  memory_of(tile->memHandle.memHandle));
         else
-            drop(&tiles, tile_key(tile));
+            drop(&tables()->tiles, tile_key(tile));
     }
 }
 
-static bool unmap_if_in_array(const struct entry *tile, void *array) {
-    if (tile->bytes != (uintptr_t)array)
-        return false;
-    let_go(tile->owner);
-    return true;
+static bool take_if_in_array(const struct entry *tile, void *argument) {
+    struct taking *array = argument;
+    return tile->bytes == array->key && table_put(&array->taken, *tile);
+}
+
+struct table virtual_array_ending(uint64_t array) {
+    struct taking taking = {.key = array};
+    pthread_mutex_lock(&lock);
+    table_sweep(&tables()->tiles, take_if_in_array, &taking);
+    pthread_mutex_unlock(&lock);
+    return taking.taken;
+}
+
+CUresult virtual_tiles_freed(CUresult result, struct table *tiles) {
+    return end_holders(result, tiles, &tables()->tiles);
 }
 
 void virtual_array_ended(uint64_t array) {
-    pthread_mutex_lock(&lock);
-    table_sweep(&tiles, unmap_if_in_array, (void *)array);
-    pthread_mutex_unlock(&lock);
+    struct table tiles = virtual_array_ending(array);
+    virtual_tiles_freed(CUDA_SUCCESS, &tiles);
 }
 
-/* 0 if the descriptor is closed. close() is not hooked, so this is how we learn of it. */
-static uint64_t file_identity(int fd) {
-    struct stat file;
-    return fstat(fd, &file) == 0 ? mix(mix(0, file.st_dev), file.st_ino) | 1 : 0;
+/* `reused_fd` is a number that the driver has just given out, and so was closed. */
+static void let_go_of_closed(int reused_fd) {
+    for (struct export **link = &exports, *export; (export = *link);) {
+        const struct descriptor *descriptor = &export->descriptor;
+        if ((descriptor->observer || descriptor->fd != reused_fd) && descriptor_is_open(descriptor)) {
+            link = &export->next;
+            continue;
+        }
+        *link = export->next;
+        descriptor_unwatch(descriptor);
+        let_go(export->owner, 1);
+        free(export);
+    }
 }
 
 /* The other kinds of shareable handle are only names, and keep nothing alive. */
 static void note_export(const void *shared, CUmemGenericAllocationHandle handle,
                         CUmemAllocationHandleType type) {
-    if (type != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR)
+    if (type != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR || !memory_of(handle))
         return;
-    int fd = *(const int *)shared;
-    hold(&exports, (uint64_t)fd + 1, file_identity(fd), memory_of(handle));
-}
-
-static bool let_go_if_closed(const struct entry *export, void *unused) {
-    (void)unused;
-    if (file_identity((int)(export->key - 1)) == export->bytes)
-        return false;
-    let_go(export->owner);
-    return true;
-}
-
-void virtual_refresh(bool patient) {
-    if (lock_if(&lock, patient)) {
-        table_sweep(&exports, let_go_if_closed, NULL);
-        pthread_mutex_unlock(&lock);
+    uint64_t owner = share(memory_of(handle));
+    struct descriptor descriptor = descriptor_watch(*(const int *)shared);
+    if (!descriptor.observer)
+        let_go_of_closed(descriptor.fd);
+    struct export *export = malloc(sizeof *export);
+    if (export) {
+        *export = (struct export){exports, descriptor, owner};
+        exports = export;
     }
+}
+
+/* An import costs nothing, but one of the process's own memory keeps that alive, under any handle. */
+static void note_import(CUmemGenericAllocationHandle handle, void *shared, CUmemAllocationHandleType type) {
+    uint64_t owner = memory_of(handle);
+    if (type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR)
+        for (const struct export *export = exports; export && !owner; export = export->next)
+            if (descriptor_is(&export->descriptor, (int)(intptr_t)shared))
+                owner = export->owner;
+    put_reference(handle, share(owner));
+}
+
+void virtual_refresh(void) {
+    pthread_mutex_lock(&lock);
+    let_go_of_closed(-1);
+    pthread_mutex_unlock(&lock);
 }
 
 void virtual_forget(void) {
     lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
-    handles = mappings = tiles = exports = (struct table){0};
+    memset(tables_of, 0, sizeof tables_of);
+    exports = NULL;
+    descriptors_forget();
 }
 
-#define LOCKED(call, on_success)                                                                             \
-    pthread_mutex_lock(&lock);                                                                               \
+/* What a call makes can be noted afterwards, since no other thread knows of it until the hook returns. */
+#define NOTED(call, on_success)                                                                              \
     CUresult result = call;                                                                                  \
-    if (result == CUDA_SUCCESS)                                                                              \
+    if (result == CUDA_SUCCESS) {                                                                            \
+        pthread_mutex_lock(&lock);                                                                           \
         on_success;                                                                                          \
-    pthread_mutex_unlock(&lock)
+        pthread_mutex_unlock(&lock);                                                                         \
+    }
 
 CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CUmemAllocationProp *properties,
                      unsigned long long flags) {
@@ -204,7 +285,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CU
     CUresult refusal = quota_reserve(gpu, size);
     if (refusal != CUDA_SUCCESS)
         return refusal;
-    LOCKED(driver.cuMemCreate(handle, size, properties, flags), note_created(*handle, gpu, size));
+    NOTED(driver.cuMemCreate(handle, size, properties, flags), note_created(*handle, gpu, size));
     if (result != CUDA_SUCCESS)
         quota_refund(gpu, size);
     return result;
@@ -212,54 +293,65 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CU
 
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
     REQUIRE(cuMemRelease);
-    LOCKED(driver.cuMemRelease(handle), note_released(handle));
+    pthread_mutex_lock(&lock);
+    uint64_t owner = take_reference(handle);
+    pthread_mutex_unlock(&lock);
+    CUresult result = driver.cuMemRelease(handle);
+    pthread_mutex_lock(&lock);
+    if (result == CUDA_SUCCESS)
+        let_go(owner, 1);
+    else if (owner)
+        put_reference(handle, owner);
+    pthread_mutex_unlock(&lock);
     return result;
 }
 
 CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle *handle, void *address) {
     REQUIRE(cuMemRetainAllocationHandle);
-    LOCKED(driver.cuMemRetainAllocationHandle(handle, address), note_retained(*handle, (uintptr_t)address));
+    NOTED(driver.cuMemRetainAllocationHandle(handle, address),
+          put_reference(*handle, share(memory_of(*handle) ?: memory_at((uintptr_t)address))));
     return result;
 }
 
 CUresult cuMemExportToShareableHandle(void *shared, CUmemGenericAllocationHandle handle,
                                       CUmemAllocationHandleType type, unsigned long long flags) {
     REQUIRE(cuMemExportToShareableHandle);
-    LOCKED(driver.cuMemExportToShareableHandle(shared, handle, type, flags),
-           note_export(shared, handle, type));
+    NOTED(driver.cuMemExportToShareableHandle(shared, handle, type, flags),
+          note_export(shared, handle, type));
     return result;
 }
 
-/* An import costs nothing, but one of the process's own memory may come back as a handle that we know. */
 CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, void *shared,
                                         CUmemAllocationHandleType type) {
     REQUIRE(cuMemImportFromShareableHandle);
-    LOCKED(driver.cuMemImportFromShareableHandle(handle, shared, type), note_retained(*handle, 0));
+    NOTED(driver.cuMemImportFromShareableHandle(handle, shared, type), note_import(*handle, shared, type));
     return result;
 }
 
 CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset, CUmemGenericAllocationHandle handle,
                   unsigned long long flags) {
     REQUIRE(cuMemMap);
-    LOCKED(driver.cuMemMap(address, size, offset, handle, flags),
-           hold(&mappings, address, size, memory_of(handle)));
+    NOTED(driver.cuMemMap(address, size, offset, handle, flags),
+          hold(&tables()->mappings, address, size, memory_of(handle)));
     return result;
 }
 
 CUresult cuMemUnmap(CUdeviceptr address, size_t size) {
     REQUIRE(cuMemUnmap);
-    LOCKED(driver.cuMemUnmap(address, size), unmap((struct entry){.key = address, .bytes = size}));
-    return result;
+    pthread_mutex_lock(&lock);
+    struct table mappings = take_mappings((struct taking){.key = address, .bytes = size});
+    pthread_mutex_unlock(&lock);
+    return end_holders(driver.cuMemUnmap(address, size), &mappings, &tables()->mappings);
 }
 
 CUresult cuMemMapArrayAsync(CUarrayMapInfo *list, unsigned count, CUstream stream) {
     REQUIRE(cuMemMapArrayAsync);
-    LOCKED(driver.cuMemMapArrayAsync(list, count, stream), map_tiles(list, count));
+    NOTED(driver.cuMemMapArrayAsync(list, count, stream), map_tiles(list, count));
     return result;
 }
 
 CUresult cuMemMapArrayAsync_ptsz(CUarrayMapInfo *list, unsigned count, CUstream stream) {
     REQUIRE(cuMemMapArrayAsync_ptsz);
-    LOCKED(driver.cuMemMapArrayAsync_ptsz(list, count, stream), map_tiles(list, count));
+    NOTED(driver.cuMemMapArrayAsync_ptsz(list, count, stream), map_tiles(list, count));
     return result;
 }

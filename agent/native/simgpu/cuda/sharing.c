@@ -1,8 +1,10 @@
 /* Physical memory shared through file descriptors.
  *
- * An exported descriptor is a small file that describes the memory, with a lock that the kernel keeps for as
- * long as any copy of that descriptor is open, or on its way through a socket. An import keeps a copy. The
- * memory stays on its creator's account, which frees it once it finds the file unlocked. */
+ * NVIDIA documents only that the handle is a descriptor. Here all that a process exports are descriptors of
+ * one file, as they would be of one device file, so the inode does not tell them apart. Each is positioned at
+ * a record that describes the memory, and has a lock on it that the kernel keeps for as long as any copy of
+ * that descriptor is open, or on its way through a socket. An import keeps a copy. The memory stays on its
+ * creator's account, which frees it once it finds the record unlocked. */
 #include <fcntl.h>
 #include <linux/memfd.h>
 #include <stdio.h>
@@ -18,6 +20,7 @@ struct description {
 };
 
 static LIST_HEAD(, physical) lingering;
+static int records_fd = -1;
 
 void sharing_let_go(struct physical *physical) {
     if (physical->imported) {
@@ -32,11 +35,10 @@ void sharing_let_go(struct physical *physical) {
 void sharing_collect(void) {
     for (struct physical *physical = LIST_FIRST(&lingering), *next; physical; physical = next) {
         next = LIST_NEXT(physical, lingering_link);
-        struct flock lock = {.l_type = F_WRLCK};
-        if (fcntl(physical->share_fd, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK)
+        struct flock lock = {.l_type = F_WRLCK, .l_start = physical->record, .l_len = 1};
+        if (fcntl(records_fd, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK)
             continue;
         LIST_REMOVE(physical, lingering_link);
-        close(physical->share_fd);
         physical->exported = false;
         physical_end_if_unused(physical);
     }
@@ -44,13 +46,11 @@ void sharing_collect(void) {
 
 static CUresult describe(struct physical *physical) {
     struct description description = {LEDGER_MAGIC, physical->bytes, physical->properties};
-    int fd = (int)syscall(SYS_memfd_create, "simgpu-shared", MFD_CLOEXEC);
-    REQUIRE_OR(fd >= 0, CUDA_ERROR_OPERATING_SYSTEM);
-    if (write(fd, &description, sizeof description) != sizeof description) {
-        close(fd);
-        return CUDA_ERROR_OPERATING_SYSTEM;
-    }
-    physical->share_fd = fd;
+    if (records_fd < 0)
+        records_fd = (int)syscall(SYS_memfd_create, "simgpu-shared", MFD_CLOEXEC);
+    physical->record = lseek(records_fd, 0, SEEK_END);
+    REQUIRE_OR(write(records_fd, &description, sizeof description) == sizeof description,
+               CUDA_ERROR_OPERATING_SYSTEM);
     physical->exported = true;
     return CUDA_SUCCESS;
 }
@@ -64,10 +64,11 @@ CUresult cuMemExportToShareableHandle(void *shared, CUmemGenericAllocationHandle
     if (!physical->exported)
         TRY(describe(physical));
     char path[sizeof "/proc/self/fd/-2147483648"];
-    snprintf(path, sizeof path, "/proc/self/fd/%d", physical->share_fd);
+    snprintf(path, sizeof path, "/proc/self/fd/%d", records_fd);
     int fd = open(path, O_RDONLY | O_CLOEXEC); /* a duplicate would share its locks with ours */
     REQUIRE_OR(fd >= 0, CUDA_ERROR_OPERATING_SYSTEM);
-    fcntl(fd, F_OFD_SETLK, &(struct flock){.l_type = F_RDLCK});
+    lseek(fd, physical->record, SEEK_SET);
+    fcntl(fd, F_OFD_SETLK, &(struct flock){.l_type = F_RDLCK, .l_start = physical->record, .l_len = 1});
     memcpy(shared, &fd, sizeof fd);
     return CUDA_SUCCESS;
 }
@@ -78,7 +79,8 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, vo
     REQUIRE_OR(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, CUDA_ERROR_NOT_SUPPORTED);
     int fd = (int)(intptr_t)shared;
     struct description description;
-    REQUIRE(handle && pread(fd, &description, sizeof description, 0) == sizeof description &&
+    REQUIRE(handle &&
+            pread(fd, &description, sizeof description, lseek(fd, 0, SEEK_CUR)) == sizeof description &&
             description.magic == LEDGER_MAGIC);
     struct device *device;
     TRY(device_at(&description.properties.location, &device));

@@ -13,7 +13,8 @@ struct physical {
 
     /* See sharing.c. */
     bool exported, imported;
-    int share_fd;
+    off_t record; /* of an export */
+    int share_fd; /* of an import */
     LIST_ENTRY(physical) lingering_link;
 };
 

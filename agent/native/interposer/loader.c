@@ -1,0 +1,84 @@
+#include "loader.h"
+
+#include <string.h>
+
+dlsym_function real_dlsym(void) {
+    static _Atomic(dlsym_function) known;
+    dlsym_function function = PEEK(known);
+    if (!function) {
+        function = (dlsym_function)dlvsym(RTLD_NEXT, "dlsym", FIRST_GLIBC);
+        POKE(known, function);
+    }
+    return function;
+}
+
+void *loader_symbol(void *handle, const char *symbol) {
+    static _Atomic(dlsym_function) known;
+    dlsym_function function = PEEK(known);
+    if (!function) {
+        void *libdl = dlopen("libdl.so.2", RTLD_LAZY | RTLD_NOLOAD) ?: dlopen("libc.so.6", RTLD_LAZY);
+        function = (dlsym_function)dlvsym(libdl, "dlsym", FIRST_GLIBC);
+        POKE(known, function);
+    }
+    void *address = function(handle, symbol);
+    dlerror(); /* a miss of ours is not the program's error */
+    return address;
+}
+
+struct link_map *loader_object_at(const void *address) {
+    Dl_info unused;
+    void *object;
+    return address && dladdr1(address, &unused, &object, RTLD_DL_LINKMAP) ? object : NULL;
+}
+
+/* In glibc a handle is the object's link map, but dlsym takes only one that has been opened. */
+void *loader_open(struct link_map *object) {
+    Lmid_t namespace;
+    void *handle = dlinfo(object, RTLD_DI_LMID, &namespace) == 0
+                       ? dlmopen(namespace, object->l_name, RTLD_LAZY | RTLD_NOLOAD)
+                       : NULL;
+    dlerror();
+    return handle;
+}
+
+uintptr_t loader_value(const struct link_map *object, int64_t tag) {
+    for (const ElfW(Dyn) *entry = object->l_ld; entry && entry->d_tag != DT_NULL; entry++)
+        if (entry->d_tag == tag)
+            return entry->d_un.d_val;
+    return 0;
+}
+
+/* The loader relocates these entries only where the section is writable. */
+const void *loader_address(const struct link_map *object, int64_t tag) {
+    uintptr_t value = loader_value(object, tag);
+    return (const void *)(value && value < object->l_addr ? value + object->l_addr : value);
+}
+
+bool loader_is_named(const struct link_map *object, const char *name) {
+    const char *slash = strrchr(object->l_name, '/'), *strings = loader_address(object, DT_STRTAB);
+    return strcmp(slash ? slash + 1 : object->l_name, name) == 0 ||
+           (strings && strcmp(strings + loader_value(object, DT_SONAME), name) == 0);
+}
+
+struct search {
+    const char *name;
+    const void *address;
+};
+
+static int note_if_named(struct dl_phdr_info *info, size_t size, void *argument) {
+    (void)size;
+    struct search *search = argument;
+    struct link_map object = {.l_addr = info->dlpi_addr, .l_name = (char *)info->dlpi_name};
+    for (int i = 0; i < info->dlpi_phnum; i++)
+        if (info->dlpi_phdr[i].p_type == PT_DYNAMIC)
+            object.l_ld = (ElfW(Dyn) *)(info->dlpi_addr + info->dlpi_phdr[i].p_vaddr);
+    if (object.l_name && loader_is_named(&object, search->name))
+        search->address = object.l_ld;
+    return search->address != NULL;
+}
+
+const void *loader_find(const char *name) {
+    struct search search = {name, NULL};
+    dl_iterate_phdr(note_if_named, &search);
+    return search.address;
+}
