@@ -55,7 +55,7 @@ def build(tmp_path_factory):
 
     @functools.cache
     def build(name, *flags):
-        output = tmp_path_factory.mktemp("built") / name
+        output = tmp_path_factory.mktemp("built") / (f"{name}.so" if "-shared" in flags else name)
         command = [*hatch_build.compiler(), "-fvisibility=default", *hatch_build.nvidia_includes()]
         subprocess.run([*command, PROGRAMS / f"{name}.c", *flags, "-ldl", "-o", output], check=True)
         return str(output)

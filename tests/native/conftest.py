@@ -29,7 +29,8 @@ def sanitized(tmp_path_factory):
         folder = tmp_path_factory.mktemp("sanitized")
         cc = gcc("-O1", "-g", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all")
         # A sanitizer calls dlsym before it can run sanitized code, so ours is exported under another name.
-        (folder / "exports").write_text("SANITIZED { local: dlsym; };")
+        # It has a dlopen of its own too, so ours is hidden.
+        (folder / "exports").write_text("SANITIZED { local: dlsym; dlopen; dlmopen; };")
         renaming = (f"-Wl,--version-script={folder / 'exports'}", "-Wl,--defsym=sanitized_dlsym=dlsym")
         hatch_build.build_interposer([*cc, *renaming], folder)
         return folder / "libfairslice.so", cc

@@ -16,7 +16,9 @@ def library(request):
 def test_it_exports_its_hooks_and_nothing_else(library):
     hooks = {symbol for kind, symbol, _ in hook_table() if kind != "USES"}
     nvml_hooks = {"nvmlDeviceGetMemoryInfo", "nvmlDeviceGetMemoryInfo_v2"}
-    assert elf.exports(library) == {"dlsym", "__asan_default_options"} | hooks | nvml_hooks
+    assert (
+        elf.exports(library) == {"dlsym", "dlopen", "dlmopen", "__asan_default_options"} | hooks | nvml_hooks
+    )
 
 
 def test_it_needs_only_a_glibc_as_old_as_2_17(library):

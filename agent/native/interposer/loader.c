@@ -12,12 +12,21 @@ dlsym_function real_dlsym(void) {
     return function;
 }
 
+/* It moved from libdl to libc in glibc 2.34. */
+dlsym_function loader_dlsym_in(Lmid_t namespace) {
+    void *library = loader_open_named(namespace, "libdl.so.2") ?: loader_open_named(namespace, "libc.so.6");
+    if (!library)
+        return NULL;
+    dlsym_function function = (dlsym_function)dlvsym(library, "dlsym", FIRST_GLIBC);
+    dlclose(library);
+    return function;
+}
+
 void *loader_symbol(void *handle, const char *symbol) {
     static _Atomic(dlsym_function) known;
     dlsym_function function = PEEK(known);
     if (!function) {
-        void *libdl = dlopen("libdl.so.2", RTLD_LAZY | RTLD_NOLOAD) ?: dlopen("libc.so.6", RTLD_LAZY);
-        function = (dlsym_function)dlvsym(libdl, "dlsym", FIRST_GLIBC);
+        function = loader_dlsym_in(LM_ID_BASE);
         POKE(known, function);
     }
     void *address = function(handle, symbol);
@@ -31,14 +40,20 @@ struct link_map *loader_object_at(const void *address) {
     return address && dladdr1(address, &unused, &object, RTLD_DL_LINKMAP) ? object : NULL;
 }
 
-/* In glibc a handle is the object's link map, but dlsym takes only one that has been opened. */
-void *loader_open(struct link_map *object) {
+Lmid_t loader_namespace_of(struct link_map *object) {
     Lmid_t namespace;
-    void *handle = dlinfo(object, RTLD_DI_LMID, &namespace) == 0
-                       ? dlmopen(namespace, object->l_name, RTLD_LAZY | RTLD_NOLOAD)
-                       : NULL;
+    return object && dlinfo(object, RTLD_DI_LMID, &namespace) == 0 ? namespace : LM_ID_BASE;
+}
+
+void *loader_open_named(Lmid_t namespace, const char *name) {
+    void *handle = dlmopen(namespace, name, RTLD_LAZY | RTLD_NOLOAD);
     dlerror();
     return handle;
+}
+
+/* In glibc a handle is the object's link map, but dlsym takes only one that has been opened. */
+void *loader_open(struct link_map *object) {
+    return loader_open_named(loader_namespace_of(object), object->l_name);
 }
 
 uintptr_t loader_value(const struct link_map *object, int64_t tag) {
@@ -81,4 +96,16 @@ const void *loader_find(const char *name) {
     struct search search = {name, NULL};
     dl_iterate_phdr(note_if_named, &search);
     return search.address;
+}
+
+static int note_unloads(struct dl_phdr_info *info, size_t size, void *unloads) {
+    (void)size;
+    *(uint64_t *)unloads = info->dlpi_subs;
+    return true;
+}
+
+uint64_t loader_unloads(void) {
+    uint64_t unloads = 0;
+    dl_iterate_phdr(note_unloads, &unloads);
+    return unloads;
 }

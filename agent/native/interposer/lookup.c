@@ -2,6 +2,8 @@
 #include "driver.h"
 #include "entries.h"
 #include "loader.h"
+#include "rebind.h"
+#include "routed.h"
 
 #include <string.h>
 
@@ -33,50 +35,45 @@ static void *dlsym_hooked(void *handle, const char *symbol) {
     return found && (found == drivers || route == REFUSED_ROUTE) ? hook_entry(hook, route) : found;
 }
 
-/* Called by the stub below. A copy that passes its calls on to another has been through the hooks already,
- * so it gets the other's own functions. */
-__attribute__((used)) dlsym_function dlsym_route(void *handle, const char *symbol, const void *caller) {
-    (void)handle;
-    const struct hook *hook = hook_for(symbol);
-    return hook && !library_is_named_at(hook->library, caller) ? dlsym_hooked : real_dlsym();
+/* The same for a caller in another namespace, whose global scope is not ours. NULL if no copy has it. */
+static void *entry_in(Lmid_t namespace, void *handle, const struct hook *hook) {
+    bool is_special = handle == RTLD_DEFAULT || handle == RTLD_NEXT;
+    void *scope = is_special ? loader_open_named(namespace, hook->library->soname) : handle;
+    if (!scope)
+        return NULL;
+    int route = library_route_at(hook->library, loader_symbol(scope, hook->symbol));
+    if (is_special)
+        dlclose(scope);
+    return route ? hook_entry(hook, route) : NULL;
 }
 
-/* glibc takes the meaning of RTLD_NEXT and RTLD_DEFAULT from dlsym's return address, so we must jump
- * to it, not call it. Only assembly promises that with every compiler and at every optimisation level. */
+static void *dlsym_hooked_apart(void *handle, const char *symbol) {
+    return entry_in(loader_namespace_of(loader_object_at(__builtin_return_address(0))), handle,
+                    hook_for(symbol));
+}
+
+/* A copy that passes its calls on to another has been through the hooks already, so it gets the other's own
+ * functions. */
+__attribute__((used)) dlsym_function dlsym_route(void *handle, const char *symbol, void *unused,
+                                                 const void *caller) {
+    (void)unused;
+    if (!is_global(handle))
+        rebind_if_isolated(handle);
+    const struct hook *hook = hook_for(symbol);
+    bool hooked = hook && !library_is_named_at(hook->library, caller);
+    Lmid_t namespace = rebind_namespace_of(caller);
+    if (namespace == LM_ID_BASE)
+        return hooked ? dlsym_hooked : real_dlsym();
+    return hooked && entry_in(namespace, handle, hook) ? dlsym_hooked_apart
+                                                       : loader_dlsym_in(namespace) ?: real_dlsym();
+}
+
+ROUTED(dlsym, dlsym_route)
+
+/* Another interposer, loaded before us, asks for the next dlsym by version. It must get ours. This is no
+ * mere alias, since linkers would then drop the plain name, which stands for any version. */
 // clang-format off
 __asm__(".pushsection .text\n"
-        ".globl dlsym\n"
-        ".type dlsym, %function\n"
-        ".p2align 4\n"
-        "dlsym:\n"
-        ".Ldlsym:\n"
-#if defined(__x86_64__)
-        "  endbr64\n"
-        "  mov (%rsp), %rdx\n"
-        "  push %rdi\n"
-        "  push %rsi\n"
-        "  sub $8, %rsp\n"
-        "  call dlsym_route\n"
-        "  add $8, %rsp\n"
-        "  pop %rsi\n"
-        "  pop %rdi\n"
-        "  jmp *%rax\n"
-#elif defined(__aarch64__)
-        "  hint #34\n" /* bti c */
-        "  stp x29, x30, [sp, #-32]!\n"
-        "  stp x0, x1, [sp, #16]\n"
-        "  mov x2, x30\n"
-        "  bl dlsym_route\n"
-        "  mov x16, x0\n"
-        "  ldp x0, x1, [sp, #16]\n"
-        "  ldp x29, x30, [sp], #32\n"
-        "  br x16\n"
-#else
-#error "dlsym needs a stub for this processor"
-#endif
-        ".size dlsym, . - dlsym\n"
-        /* Another interposer, loaded before us, asks for the next dlsym by version. It must get ours.
-         * This is no mere alias, since linkers would then drop the plain name, which stands for any version. */
         ".globl versioned_dlsym\n"
         ".type versioned_dlsym, %function\n"
         ".symver versioned_dlsym, dlsym@" FIRST_GLIBC "\n"
