@@ -40,8 +40,8 @@ def allocate(size_mib):
 
 def fill():
     """Allocates until even 2 MiB is refused, and keeps it all."""
-    free, total = ctypes.c_size_t(), ctypes.c_size_t()
-    check(cuda().cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)))
+    total = ctypes.c_size_t()
+    check(cuda().cuDeviceTotalMem_v2(ctypes.byref(total), 0))
     allocated_mib = 0
     for size_mib in (1 << power for power in range(14, 0, -1)):
         while not (refusal := allocate(size_mib)):

@@ -70,8 +70,7 @@ def held_bytes(machine, gpu=0):
 
 def charged_bytes():
     """What the tenant is told that it has of the current context's card."""
-    free_bytes, total_bytes = ok(cu.cuMemGetInfo())
-    return total_bytes - free_bytes
+    return ok(cu.cuDeviceTotalMem(ok(cu.cuCtxGetDevice()))) - ok(cu.cuMemGetInfo())[0]
 
 
 def accounted_mib(machine):

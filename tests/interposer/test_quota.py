@@ -12,7 +12,15 @@ from fairslice.core.units import GIB, MIB
 from fairslice.sim.machine import Card
 from hack.cluster.waiting import wait_until
 from tests.interposer.allocators import ALLOCATORS, create_physical
-from tests.interposer.rig import QUOTA_BYTES, ROOM_BYTES, accounted_mib, charged_bytes, in_tenant, peak_bytes
+from tests.interposer.rig import (
+    QUOTA_BYTES,
+    ROOM_BYTES,
+    accounted_mib,
+    charged_bytes,
+    held_bytes,
+    in_tenant,
+    peak_bytes,
+)
 from tests.simgpu.client import CONTEXT_BYTES, allocate, error, ok, open_context
 
 # A graph that would fit alone is uploaded before it is found not to fit beside another's allocations.
@@ -134,13 +142,13 @@ def test_a_size_that_would_wrap_around_is_refused(machine):
 
 
 def views():
-    """Total, free and used bytes, as each query tells them."""
+    """Total, free and used bytes, as each query tells them. cuMemGetInfo leaves out a context."""
     pynvml.nvmlInit()
     card = pynvml.nvmlDeviceGetHandleByIndex(0)
     memories = [pynvml.nvmlDeviceGetMemoryInfo(card, version) for version in (None, pynvml.nvmlMemory_v2)]
     free_bytes, total_bytes = ok(cu.cuMemGetInfo())
     return {
-        (total_bytes, free_bytes, ok(cu.cuDeviceTotalMem(0)) - free_bytes),
+        (total_bytes + CONTEXT_BYTES, free_bytes, ok(cu.cuDeviceTotalMem(0)) - free_bytes),
         *((memory.total, memory.free, memory.used + getattr(memory, "reserved", 0)) for memory in memories),
     }
 
@@ -153,9 +161,27 @@ def test_every_size_query_shows_the_quota_whatever_a_neighbour_does(admit):
     neighbour.call(fill)
     assert process.call(views) == alone
 
-    assert process.call(allocate, 3686 * MIB) == "SUCCESS"  # 90% of the total, as an inference server asks
+    assert process.call(allocate, 3686 * MIB) == "SUCCESS"
     neighbour.kill()
     assert process.call(views) == {(4 * GIB, 110 * MIB, 4 * GIB - 110 * MIB)}
+
+
+def start_as_a_server(machine):
+    """As vLLM does, it asks that 90% of the total be free and takes that. Then it takes what is left."""
+    open_context()
+    free_bytes, total_bytes = ok(cu.cuMemGetInfo())
+    assert free_bytes >= 0.9 * total_bytes
+    assert allocate(int(0.9 * total_bytes)) == "SUCCESS"
+    left_bytes, same_total_bytes = ok(cu.cuMemGetInfo())
+    assert same_total_bytes == total_bytes
+    assert allocate(left_bytes + 2 * MIB) == "OUT_OF_MEMORY"
+    assert allocate(left_bytes) == "SUCCESS"
+    return held_bytes(machine)
+
+
+@pytest.mark.parametrize("quota_mib", [512, 2048, 8192])
+def test_a_server_that_wants_nine_tenths_of_the_total_starts_and_keeps_to_any_quota(admit, quota_mib):
+    assert admit(f"--memory {quota_mib}Mi --gpu 0").run(start_as_a_server) == quota_mib * MIB
 
 
 def sizes_by_nvml_alone(machine):

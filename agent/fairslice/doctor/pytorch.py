@@ -135,7 +135,8 @@ def train() -> Steps:
                 hoard.append(torch.empty(32 * MIB, dtype=torch.uint8, device="cuda"))
         except torch.cuda.OutOfMemoryError:
             pass
-        yield {"version": str(torch.__version__), "total_bytes": torch.cuda.mem_get_info()[1]}
+        total_bytes = torch.cuda.get_device_properties(0).total_memory
+        yield {"version": str(torch.__version__), "total_bytes": total_bytes}
         hoard.clear()
         torch.cuda.empty_cache()
         eager_loss = [step().item() for _ in range(20)][-1]
@@ -169,5 +170,5 @@ def use_libraries(seconds: float) -> Steps:
         "cuBLAS": calls_per_s(lambda: matrix @ matrix),
         "cuDNN": calls_per_s(lambda: torch.nn.functional.conv2d(images, filters)),
     }
-    free_bytes, total_bytes = torch.cuda.mem_get_info()
+    free_bytes, total_bytes = torch.cuda.mem_get_info()[0], torch.cuda.get_device_properties(0).total_memory
     yield {"calls_per_s": rates, "charged_bytes": total_bytes - free_bytes}

@@ -15,7 +15,7 @@ import math
 import os
 import signal
 import time
-from ctypes import byref, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import byref, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 OUT_OF_MEMORY = 2
@@ -111,9 +111,11 @@ class Gpu:
         return block_bytes * sum(1 for _ in iter(lambda: self.allocate(block_bytes), None))
 
     def memory(self) -> tuple[int, int]:
-        """Free bytes and total bytes."""
-        free, total = c_size_t(), c_size_t()
+        """Free bytes, and the size of the card. A tenant's cuMemGetInfo leaves a context out of that."""
+        free, total, device = c_size_t(), c_size_t(), c_int()
         self.call("cuMemGetInfo_v2", byref(free), byref(total))
+        self.call("cuCtxGetDevice", byref(device))
+        self.call("cuDeviceTotalMem_v2", byref(total), device)
         return free.value, total.value
 
 

@@ -20,17 +20,22 @@ static struct sizes tenants_view(int gpu, struct sizes card) {
     return (struct sizes){total_bytes, free_bytes < card.free_bytes ? free_bytes : card.free_bytes};
 }
 
+/* This total leaves out one context, which no program could allocate. Servers such as vLLM ask that 90% of
+ * the total be free, and under a small quota the context alone takes more than the rest. */
 CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
     REQUIRE(cuMemGetInfo_v2);
     struct sizes card;
-    CUresult result = driver.cuMemGetInfo_v2(&card.free_bytes, &card.total_bytes);
+    CUdevice device;
+    CUresult result =
+        driver.cuMemGetInfo_v2(&card.free_bytes, &card.total_bytes) ?: driver.cuCtxGetDevice(&device);
     if (result != CUDA_SUCCESS)
         return result;
-    struct sizes view = tenants_view(current_gpu(), card);
+    struct sizes view = tenants_view(gpu_of_device(device), card);
+    uint64_t usable_bytes = less(view.total_bytes, context_bytes(device));
     if (free_bytes)
         *free_bytes = view.free_bytes;
     if (total_bytes)
-        *total_bytes = view.total_bytes;
+        *total_bytes = usable_bytes > view.free_bytes ? usable_bytes : view.free_bytes;
     return result;
 }
 

@@ -27,7 +27,7 @@ for block in fill(lambda: cu.cuMemAlloc(BLOCK_BYTES)):
 pooled = fill(lambda: cu.cuMemAllocAsync(BLOCK_BYTES, 0))
 spin = ok(cu.cuModuleGetFunction(ok(cu.cuModuleLoadData(b"any image")), b"spin"))
 
-facts = {"allocated_bytes": len(pooled) * BLOCK_BYTES, "total_bytes": ok(cu.cuMemGetInfo())}
+facts = {"allocated_bytes": len(pooled) * BLOCK_BYTES, "total_bytes": ok(cu.cuDeviceTotalMem(0))}
 print(json.dumps(facts), flush=True)
 while True:
     ok(cu.cuLaunchKernel(spin, 1, 1, 1, 1, 1, 1, 0, 0, ((1_000_000,), (ctypes.c_uint64,)), 0))

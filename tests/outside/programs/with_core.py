@@ -27,7 +27,7 @@ for buffer in fill():
 held = fill()
 spin = ObjectCode.from_cubin(b"any image").get_kernel("spin")
 
-facts = {"allocated_bytes": len(held) * BLOCK_BYTES, "total_bytes": driver.cuMemGetInfo()[2]}
+facts = {"allocated_bytes": len(held) * BLOCK_BYTES, "total_bytes": driver.cuDeviceTotalMem(0)[1]}
 print(json.dumps(facts), flush=True)
 while True:
     launch(stream, LaunchConfig(grid=1, block=1), spin, ctypes.c_uint64(1_000_000))
