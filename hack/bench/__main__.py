@@ -6,11 +6,11 @@ import click
 
 from fairslice.core.units import GIB
 from fairslice.sim.machine import Card
-from hack.bench import cases, patterns
+from hack.bench import cases, patterns, quota
 from hack.bench.systems import Bare, Bench, Fairslice, Peer, System
 from hack.standalone import Node
 
-CASES = cases.CASES | patterns.CASES
+CASES = cases.CASES | patterns.CASES | quota.CASES
 
 
 @click.command()

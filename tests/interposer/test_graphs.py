@@ -6,6 +6,7 @@ from fairslice.core.units import GIB, MIB
 from tests.interposer.allocators import add_allocation, captured
 from tests.interposer.rig import QUOTA_BYTES, accounted_mib, in_both_stream_modes, in_tenant, peak_bytes
 from tests.simgpu.client import MS, allocate, error, ok, open_context, spin, synchronize
+from tests.simgpu.test_graph_nodes import kernel_node
 
 
 def with_scratch(*sizes_bytes, together=False):
@@ -112,3 +113,17 @@ def test_the_memory_of_a_graph_that_is_running_is_not_given_to_anything_else(mac
     )
     ok(cu.cuGraphLaunch(instantiate(graph), 0))
     assert allocate(GIB) == "OUT_OF_MEMORY"
+
+
+@in_tenant
+def test_a_graph_that_is_built_node_by_node_is_still_held_to_the_quota_once_it_is_changed(machine):
+    open_context()
+    graph = ok(cu.cuGraphCreate(0))
+    node = ok(cu.cuGraphAddKernelNode(graph, [add_allocation(graph, GIB)[0]], 1, kernel_node(MS)))
+    executable, block = instantiate(graph), ok(cu.cuMemAlloc(GIB))
+    ok(cu.cuGraphExecKernelNodeSetParams(executable, node, kernel_node(2 * MS)))
+    assert error(cu.cuGraphLaunch(executable, 0)) == "OUT_OF_MEMORY"
+    ok(cu.cuMemFree(block))
+    ok(cu.cuGraphLaunch(executable, 0))
+    assert accounted_mib(machine) == 1024
+    assert peak_bytes(machine) <= QUOTA_BYTES
