@@ -1,5 +1,7 @@
 """Graph memory: charged when it is backed, and never launched over the quota."""
 
+import ctypes
+
 from cuda.bindings import driver as cu
 
 from fairslice.core.units import GIB, MIB
@@ -127,3 +129,13 @@ def test_a_graph_that_is_built_node_by_node_is_still_held_to_the_quota_once_it_i
     ok(cu.cuGraphLaunch(executable, 0))
     assert accounted_mib(machine) == 1024
     assert peak_bytes(machine) <= QUOTA_BYTES
+
+
+@in_tenant
+def test_a_graph_from_the_oldest_calls_that_instantiate_is_held_to_the_quota(machine):
+    open_context()
+    for symbol in ("cuGraphInstantiate", "cuGraphInstantiate_v2"):
+        call, executable = ctypes.CDLL("libcuda.so.1")[symbol], ctypes.c_void_p()
+        graph = ctypes.c_void_p(int(with_scratch(QUOTA_BYTES)))
+        assert call(ctypes.byref(executable), graph, None, None, ctypes.c_size_t()) == 0
+        assert error(cu.cuGraphLaunch(cu.CUgraphExec(executable.value), 0)) == "OUT_OF_MEMORY"
