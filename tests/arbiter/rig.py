@@ -34,7 +34,7 @@ for line in sys.stdin:
 
 
 class Rig:
-    def __init__(self, folder):
+    def __init__(self, folder, **variables):
         self.machine = Machine.create(folder / "driver", [Card(16 * GIB)])
         self.store, self.log_path = store.Store(folder / "state"), folder / "arbiter.log"
         self._programs, self._usages = [], {}
@@ -42,7 +42,10 @@ class Rig:
         with ours, theirs, self.log_path.open("w") as log:
             self._control = ours.makefile("rw")
             self.arbiter = subprocess.Popen(
-                [sys.executable, "-m", "fairslice.arbiter", "{}"], stdin=theirs, stderr=log
+                [sys.executable, "-m", "fairslice.arbiter", "{}"],
+                stdin=theirs,
+                stderr=log,
+                env=os.environ | variables,
             )
 
     def close(self):

@@ -11,6 +11,7 @@ from fairslice.core.units import GIB
 from fairslice.doctor.memory import TAKEN_BYTES, WAYS
 from fairslice.sim.machine import Card, Machine
 from hack.standalone import FAIRSLICE
+from tests.pythons import at_start
 
 
 @pytest.fixture
@@ -81,6 +82,27 @@ def test_a_check_that_cannot_finish_fails_and_the_rest_go_on(doctor, tmp_path):
     found = findings(result)
     assert (result.returncode, found["memory"]["verdict"], found["capture"]["verdict"]) == (1, "fail", "pass")
     assert "cuMemAlloc_v2 failed with CUDA error 2" in found["memory"]["summary"]
+
+
+BREAK_ARBITER = """
+import sys
+if "fairslice.arbiter" in sys.orig_argv:
+    from fairslice.arbiter.tenant import Tenant
+    Tenant.{} = lambda *_: 1 / 0
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("method", "told"), [("serve", "The arbiter died"), ("_greet", "logged an error")])
+def test_an_arbiter_that_dies_or_errs_is_a_failure_that_shows_its_log(
+    doctor, tmp_path, monkeypatch, method, told
+):
+    monkeypatch.setenv("PYTHONPATH", at_start(tmp_path, BREAK_ARBITER.format(method))["PYTHONPATH"])
+    result = doctor("--gpu --simulate --only overhead --seconds 0.2")
+    assert result.returncode == 1
+    for text in (result.stdout, (tmp_path / "fairslice-doctor.md").read_text()):
+        assert told in text
+        assert "Traceback" in text and "ZeroDivisionError: division by zero" in text
 
 
 def test_processes_that_nvml_does_not_list_are_a_failure(doctor, tmp_path):

@@ -46,6 +46,7 @@ class Connection:
     tenant: "Tenant"
     status: wire.StatusPage | None = None  # None until it has said hello
     mps_client: bool = False
+    joined: bool = False  # its queue knows of it
 
     @property
     def turns(self) -> Turns:
@@ -143,7 +144,7 @@ class Tenant:
         if self._connections.pop(connection.sock.fileno(), None) is None:
             return
         self._poller.unregister(connection.sock)
-        if connection.status:
+        if connection.status and connection.joined:
             connection.turns.leave(self.name, connection, time.monotonic_ns())
             last = connection.status.collect(len(self.gpus))
             self._departed = list(map(Usage.beside, self._departed, map(Usage.ended, last)))
@@ -157,10 +158,12 @@ class Tenant:
         for connection in list(self._connections.values()):
             connection.send(wire.pack_observed(gpu, bytes_by_pid.get(str(connection.pid), 0)))
 
-    def warn(self, message: str, *arguments: object) -> None:
+    def warn(self, message: str, *arguments: object, cause: Exception | None = None) -> None:
+        """With a `cause`, it is an error of ours, and its traceback is logged."""
         if (now_ns := time.monotonic_ns()) >= self._quiet_until_ns.get(message, 0):
             self._quiet_until_ns[message] = now_ns + WARNING_INTERVAL_NS
-            log.warning(f"tenant %s: {message}", self.name, *arguments)
+            level = logging.ERROR if cause else logging.WARNING
+            log.log(level, f"tenant %s: {message}", self.name, *arguments, exc_info=cause)
 
     def take_usage(self, now_ns: int) -> list[Usage]:
         """For each of its GPUs, what it has used since the last call."""
@@ -220,6 +223,10 @@ class Tenant:
             self.warn("dropped a process that sent %s", error)
             self._dropped += 1
             self.disconnect(connection)
+        except Exception as error:  # the process would connect to the next arbiter and end that one too
+            self.warn("dropped a process, which takes no turns until it is served", cause=error)
+            self._dropped += 1
+            self.disconnect(connection)
 
     def _greet(self, connection: Connection) -> None:
         data, fds, _, _ = socket.recv_fds(connection.sock, wire.MESSAGE_BYTES + 1, 1)
@@ -240,6 +247,7 @@ class Tenant:
         self._backlog_ns += longer_ns
         self._counted_to_ns -= longer_ns
         connection.turns.join(self.name, connection, time.monotonic_ns())
+        connection.joined = True
         # Figures stop when they come to rest. One that missed the last would stay charged for an older one.
         for gpu, bytes_by_pid in self._observed_bytes.items():
             if connection.status.unseen_bytes(gpu):

@@ -6,6 +6,7 @@ import os
 import struct
 from dataclasses import dataclass
 
+from fairslice import linux
 from fairslice.core.arbitration.gate import Footprint, Order, Progress, Report
 from fairslice.core.units import SECOND
 from fairslice.core.usage import KERNEL_BOUNDS_NS, NO_DURATIONS, NO_TRAITS, Histogram, Traits, Usage
@@ -87,7 +88,7 @@ class StatusPage:
     def __init__(self, fd: int) -> None:
         try:
             # Only files in memory have seals. A read of any other kind might block.
-            fcntl.fcntl(fd, fcntl.F_GET_SEALS)
+            fcntl.fcntl(fd, linux.F_GET_SEALS)
         except OSError:
             raise ProtocolError("a status page that is not in memory") from None
         self._fd = fd

@@ -11,6 +11,7 @@ from pathlib import Path
 import click
 import grpc
 
+from fairslice import linux
 from fairslice._proto import agent_pb2 as pb
 from fairslice._proto.agent_pb2_grpc import AgentStub
 from fairslice.cli import state_dir_option
@@ -107,7 +108,7 @@ def _become(words: tuple[str, ...], admission: pb.AdmitResponse) -> None:
     # This kind of lock passes to children, so the tenant lasts until the last of them has ended.
     with Path(admission.locks_path).open("rb") as locks:
         inherited_fd = fcntl.fcntl(locks, fcntl.F_DUPFD, LOWEST_LOCK_FD)
-    fcntl.fcntl(inherited_fd, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_RDLCK, os.SEEK_SET, 0, 1, 0))
+    fcntl.fcntl(inherited_fd, linux.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_RDLCK, os.SEEK_SET, 0, 1, 0))
 
     environment = prepend_paths({**os.environ, **admission.environment}, admission.search_paths)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):

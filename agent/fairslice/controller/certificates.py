@@ -16,6 +16,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from fairslice import linux
 from fairslice.kube.api import STRATEGIC_MERGE, Api, ApiError
 
 log = logging.getLogger(__name__)
@@ -98,7 +99,7 @@ class Certificates:
     def _serve(self, pair: bytes) -> None:
         if pair != self._served:
             # ssl reads keys only from files.
-            with os.fdopen(os.memfd_create(NAME), "wb", buffering=0) as file:
+            with os.fdopen(linux.memfd_create(NAME), "wb", buffering=0) as file:
                 file.write(pair)
                 self.context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
             self._served = pair

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from datetime import UTC, datetime
 from importlib.metadata import version
 
-from fairslice.doctor import capture, hardware, lookups, memory, processes, pytorch, sharing
+from fairslice.doctor import agent_log, capture, hardware, lookups, memory, processes, pytorch, sharing
 from fairslice.doctor.probe import ProbeError
 from fairslice.doctor.report import Finding, Report, Verdict
 from fairslice.doctor.rig import Rig
@@ -47,3 +47,5 @@ def findings(rig: Rig, only: Collection[str] = ()) -> Iterator[Finding]:
             yield Finding(name, Verdict.FAIL, f"The check could not finish: {error}")
         finally:
             rig.end_probes()
+        if trouble := agent_log.judge(rig.new_log_lines(), name):
+            yield trouble

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 SIMULATED_WARNING = "THE GPU IS SIMULATED. Nothing here says anything about real hardware."
+LOG = "log"  # among a finding's figures, lines that are shown as they are
 
 
 class Verdict(enum.StrEnum):
@@ -64,7 +65,7 @@ def line(finding: Finding) -> str:
     label = f"{finding.verdict.upper():<6}{finding.name:<22}"
     margin = " " * len(label)
     paragraphs = [(label, finding.summary), *([(margin, f"Fix: {finding.fix}")] if finding.fix else [])]
-    return "\n".join(
+    filled = [
         textwrap.fill(
             text,
             110,
@@ -74,7 +75,8 @@ def line(finding: Finding) -> str:
             break_on_hyphens=False,
         )
         for start, text in paragraphs
-    )
+    ]
+    return "\n".join([*filled, *(f"    {each}" for each in finding.figures.get(LOG, ()))])
 
 
 def conclusion(report: Report) -> str:
@@ -93,7 +95,9 @@ def as_markdown(report: Report) -> str:
     parts = ["# fairslice doctor --gpu", heading(report), conclusion(report)]
     for finding in report.findings:
         parts += [f"## {finding.name}: {finding.verdict}", finding.summary]
-        if finding.figures:
+        if LOG in finding.figures:
+            parts.append("\n".join(f"    {each}" for each in finding.figures[LOG]))
+        elif finding.figures:
             rows = [f"| {name} | {_cell(value)} |" for name, value in finding.figures.items()]
             parts.append("\n".join(["| Figure | Value |", "|---|---|", *rows]))
     return "\n\n".join(parts) + "\n"

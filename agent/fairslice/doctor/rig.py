@@ -23,12 +23,14 @@ QUOTA_BYTES = 3 * GIB
 # More than any check takes at once, so that no tenant has the whole card and goes uninterposed.
 NEEDED_BYTES = QUOTA_BYTES + GIB // 2
 AGENT_TIMEOUT_S = 60
+AGENT_LOG = "agent.log"
 
 
 class Rig:
     def __init__(self, folder: Path, index: int, simulated: bool, measurement_s: float) -> None:
         self.simulated, self.measurement_s = simulated, measurement_s
         self._folder = folder
+        self._log_lines_read = 0
         self._probes: list[Probe] = []
         self._agent: subprocess.Popen[bytes] | None = None
         self._config: dict[str, object] = {"version": 1, "gpus": {"include": [index]}}
@@ -76,6 +78,14 @@ class Rig:
         while self._probes:
             self._probes.pop().end()
 
+    def new_log_lines(self) -> list[str]:
+        """The whole lines that the agent and its children have written since the last call."""
+        if not self._agent:
+            return []
+        *lines, _ = (self._folder / AGENT_LOG).read_text(errors="replace").split("\n")
+        read, self._log_lines_read = self._log_lines_read, len(lines)
+        return lines[read:]
+
     def _start(
         self, prefix: Sequence[str], variables: Mapping[str, str], steps: Callable[..., Steps], values: Any
     ) -> Probe:
@@ -83,7 +93,7 @@ class Rig:
         return self._probes[-1]
 
     def _start_agent(self) -> None:
-        config, log, state = (self._folder / name for name in ("config.yaml", "agent.log", "state"))
+        config, log, state = (self._folder / name for name in ("config.yaml", AGENT_LOG, "state"))
         config.write_text(json.dumps(self._config))
         options = [f"--config={config}", f"--state-dir={state}", "--metrics-address=127.0.0.1:0"]
         with log.open("w") as errors:

@@ -17,6 +17,7 @@ from fairslice.node import children
 
 log = logging.getLogger(__name__)
 
+ENDED = "the arbiter ended with status"  # the doctor looks for this in the log
 RESTART_DELAY_S = 0.5
 # Callers wait this long for an answer, and then go on without it.
 PATIENCE_S = 0.5
@@ -64,7 +65,7 @@ class Supervisor:
     async def run(self) -> None:
         while True:
             status = await self._run_once()
-            log.error("the arbiter ended with status %s; tenants pace themselves until it is back", status)
+            log.error("%s %s; tenants pace themselves until it is back", ENDED, status)
             self.restarts += 1
             await asyncio.sleep(RESTART_DELAY_S)
 
