@@ -13,6 +13,8 @@ pytest.register_assert_rewrite(*(f"tests.cluster.{name}" for name in ("explainin
 # A command that a test gives no kubeconfig must find none, least of all somebody's real one.
 os.environ["KUBECONFIG"] = "/nonexistent/kubeconfig"
 os.environ.pop("KUBERNETES_SERVICE_HOST", None)
+# It would choose among the simulated GPUs too.
+os.environ.pop("CUDA_VISIBLE_DEVICES", None)
 
 # Shrinking a failure through runs of the model would take minutes.
 settings.register_profile(

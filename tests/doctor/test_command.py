@@ -75,7 +75,8 @@ def test_it_examines_the_chosen_card_of_the_installed_driver_and_sets_nothing_on
 
 
 @pytest.mark.slow
-def test_a_check_that_cannot_finish_fails_and_the_rest_go_on(doctor, tmp_path):
+def test_a_check_that_cannot_finish_fails_and_the_rest_go_on(doctor, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # only --index chooses
     machine = Machine.create(tmp_path / "machine", [Card(16 * GIB)])
     machine.fail_allocations(0, 1)
     result = doctor("--gpu --only memory --only capture -o json", machine)

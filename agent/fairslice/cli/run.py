@@ -15,6 +15,7 @@ from fairslice import linux
 from fairslice._proto import agent_pb2 as pb
 from fairslice._proto.agent_pb2_grpc import AgentStub
 from fairslice.cli import state_dir_option
+from fairslice.core import visible_devices
 from fairslice.core.edits import prepend_paths
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.request import parse_settings
@@ -32,7 +33,12 @@ LOWEST_LOCK_FD = 200
 @click.option("--time-share", metavar="0.3", help="Guaranteed part of the time.  [default: that of memory]")
 @click.option("--time-limit", metavar="0.5", help="The most it may use, even of an idle GPU.")
 @click.option("--latency-sensitive", is_flag=True, help="Go first while within the share.")
-@click.option("--gpu", metavar="N[,N...]", help="GPUs by index; the quota is on each.  [default: best fit]")
+@click.option(
+    "--gpu",
+    metavar="N[,N...]",
+    help="GPUs by index; the quota is on each.  "
+    "[default: those in CUDA_VISIBLE_DEVICES, or else the best fit]",
+)
 @click.option("--name", help="The `container` label in metrics.  [default: the command and its PID]")
 @click.argument("words", nargs=-1, required=True, metavar="-- COMMAND...")
 def command(
@@ -56,14 +62,23 @@ def command(
     if not shutil.which(words[0]):
         raise InputError(f"cannot run {quoted(words[0])}: no such command, or it is not executable")
     label = os.fsencode(f"{Path(words[0]).name[:200]}-{os.getpid()}" if name is None else name)
+    visible = os.environ.get(visible_devices.VARIABLE) if gpu is None else None
     request = pb.AdmitRequest(
         name=label.decode(errors="replace"),
         memory_bytes=memory_bytes,
         settings=settings,
         gpu_indexes=_parse_indexes(gpu),
         pid=os.getpid(),
+        visible_devices=[] if visible is None else visible_devices.parse(visible),
+        in_bus_order=os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID",
     )
-    _become(words, _admit_from_child(state_dir, request))
+    admission = _admit_from_child(state_dir, request)
+    if request.visible_devices and not admission.knows_visible_devices:
+        raise InputError(
+            f"the agent is of an earlier release, which ignores {visible_devices.VARIABLE}: "
+            "restart the agent, or give --gpu"
+        )
+    _become(words, admission)
 
 
 def _parse_indexes(text: str | None) -> list[int]:

@@ -93,6 +93,7 @@ class Skipped:
     reason: str
     uuid: str | None = None  # None if NVML cannot open it
     examination: Examination | None = None  # if it is skipped for an error of NVML's, what that says of it
+    model: str | None = None
 
 
 def parse_name(value: object) -> int | str:

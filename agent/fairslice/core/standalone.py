@@ -1,6 +1,6 @@
 """Admission on a machine with no kubelet, where the agent must count slices and time itself."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from fairslice.core.cards import Card
@@ -15,15 +15,8 @@ from fairslice.core.units import SLICE_BYTES, format_bytes, slices_for
 _ROUNDING = 1e-9
 
 
-def place(
-    memory_bytes: int,
-    request: TimeRequest,
-    gpu_indexes: Collection[int],
-    cards: Collection[Card],
-    tenants: Collection[Tenant],
-    withheld: Collection[str],
-) -> tuple[list[str], Share]:
-    """That much memory on each GPU named, or else on the fullest with room; and the share to grant."""
+def by_index(gpu_indexes: Collection[int], cards: Collection[Card]) -> list[list[Card]]:
+    """For each index, its GPU or its MIG instances. With no index, one choice among all."""
     healthy = dict.fromkeys(card.index for card in cards if not card.fault)
     unusable = [index for index in gpu_indexes if index not in healthy]
     if unusable or not healthy:
@@ -31,12 +24,24 @@ def place(
         usable = ", ".join(map(str, healthy)) or "none"
         faults = "".join(f". GPU {card.index} is out: {card.fault}" for card in cards if card.fault)
         raise InputError(f"{which} managed by this agent and healthy; those that are: {usable}{faults}")
+    every = [card for card in cards if not card.fault]
+    return [[card for card in every if card.index == index] for index in dict.fromkeys(gpu_indexes)] or [
+        every
+    ]
 
+
+def place(
+    memory_bytes: int,
+    request: TimeRequest,
+    choices: Sequence[Collection[Card]],
+    tenants: Collection[Tenant],
+    withheld: Collection[str],
+) -> tuple[list[str], Share]:
+    """That much memory on the fullest GPU with room of each choice, in order; and the share to grant."""
     count = slices_for(memory_bytes)
     taken = {slice_id for tenant in tenants for slice_id in tenant.slices}.union(withheld)
-    rooms = [_Room.of(card, taken, tenants) for card in cards if not card.fault]
-    choices = [[r for r in rooms if r.card.index == index] for index in dict.fromkeys(gpu_indexes)] or [rooms]
-    chosen = [_best_fit(count, request.time_share or 0, choice) for choice in choices]
+    rooms = [[_Room.of(card, taken, tenants) for card in choice] for choice in choices]
+    chosen = [_best_fit(count, request.time_share or 0, each) for each in rooms]
     if len(chosen) > 1 and any(room.card.instance for room in chosen):
         raise InputError("CUDA uses a MIG instance only by itself: name one GPU")
     default = min(min(count / room.card.slice_count, room.spare_time) for room in chosen)

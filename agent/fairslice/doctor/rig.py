@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -101,7 +102,8 @@ class Rig:
         # Admitting a tenant is the one thing that it is needed for, so that is the test of readiness.
         trial = [*FAIRSLICE, "run", f"--state-dir={state}", "--memory=256Mi", "--", "true"]
         deadline_s = time.monotonic() + AGENT_TIMEOUT_S
-        while not (state / AGENT_SOCKET).exists() or subprocess.run(trial, capture_output=True).returncode:
+        admit = partial(subprocess.run, trial, env=self._environment, capture_output=True)
+        while not (state / AGENT_SOCKET).exists() or admit().returncode:
             if self._agent.poll() is not None or time.monotonic() > deadline_s:
                 last_words = " ".join(log.read_text().splitlines()[-1:])
                 raise InputError(f"the doctor's agent did not start in {state} (set by TMPDIR): {last_words}")

@@ -60,6 +60,11 @@ class Nvml:
         except pynvml.NVMLError as error:
             raise CardError("NVML cannot open it", error) from None
 
+    def model(self, uuid: str) -> str | None:
+        with contextlib.suppress(pynvml.NVMLError):
+            return str(pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByUUID(uuid)))
+        return None
+
     def adopt(self, index: int, uuid: str) -> Card:
         """Describes a card, and begins to listen for its Xids."""
         try:

@@ -92,7 +92,8 @@ class Sampler:
                     index = self._pin(uuid, index)
                     self._adopt(nvml, index, uuid)
             except CardError as error:
-                self._skipped.append(Skipped(index, str(error), uuid, error.examination))
+                model = nvml.model(uuid) if uuid else None
+                self._skipped.append(Skipped(index, str(error), uuid, error.examination, model))
 
     def _pin(self, uuid: str, index: int) -> int:
         """NVML renumbers the cards when one is lost, and the configuration may name them by number."""

@@ -11,7 +11,8 @@ import grpc
 
 from fairslice._proto import agent_pb2 as pb
 from fairslice._proto import agent_pb2_grpc as rpc
-from fairslice.core import standalone
+from fairslice.core import standalone, visible_devices
+from fairslice.core.cards import Card
 from fairslice.core.edits import can_be_preloaded
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.findings import Complaint
@@ -112,8 +113,8 @@ class StandaloneFront(rpc.AgentServicer):
         await self._registry.collect()  # so that the arbiter is listening before the first launch
 
         folder = self._registry.store.folder(tenant.name)
-        response = pb.AdmitResponse(locks_path=str(folder / store.LOCKS))
-        response.environment["CUDA_VISIBLE_DEVICES"] = ",".join(count_by_gpu(tenant.slices))
+        response = pb.AdmitResponse(locks_path=str(folder / store.LOCKS), knows_visible_devices=True)
+        response.environment[visible_devices.VARIABLE] = ",".join(count_by_gpu(tenant.slices))
         if tenant.intercepted:
             response.search_paths["LD_PRELOAD"] = str(folder / store.LIBRARY)
         if driver := self._registry.inventory.driver.files:
@@ -128,8 +129,7 @@ class StandaloneFront(rpc.AgentServicer):
         ids, share = standalone.place(
             request.memory_bytes,
             parse_settings(request.settings, "--"),
-            request.gpu_indexes,
-            self._registry.inventory.cards.values(),
+            self._choices(request),
             self._registry.tenants.values(),
             self._registry.withheld,
         )
@@ -139,6 +139,14 @@ class StandaloneFront(rpc.AgentServicer):
         return self._registry.admit(
             ids, lambda tenant: replace(tenant, share=share, configured=True, owner=owner, runner=runner)
         )
+
+    def _choices(self, request: pb.AdmitRequest) -> list[list[Card]]:
+        inventory = self._registry.inventory
+        if request.visible_devices:
+            return visible_devices.resolve(
+                request.visible_devices, inventory.cards.values(), inventory.skipped, request.in_bus_order
+            )
+        return standalone.by_index(request.gpu_indexes, inventory.cards.values())
 
     async def _sweep(self) -> None:
         await self._registry.release([name for name, t in self._registry.tenants.items() if self._is_over(t)])
