@@ -174,6 +174,16 @@ def test_a_driver_that_will_do_for_turns_can_be_too_old_for_mps(doctor, key):
     assert run(**{key: "all"})["driver"]["fix"].startswith("Upgrade it to 545 or later")
 
 
+@pytest.mark.slow
+def test_a_driver_whose_mps_daemon_serves_one_user_is_a_warning(doctor):
+    run, machine, _ = doctor
+    assert machine.unload_driver()
+    machine.load_driver("550.163.01")
+    assert "driver" not in run()
+    finding = run(mps="all")["driver"]
+    assert finding["verdict"] == "warn" and "only root" in finding["summary"]
+
+
 def test_a_container_that_reaches_a_gpu_without_asking_is_flagged(tmp_path):
     machine = Machine.create(tmp_path, [Card(16 * GIB)])
     code = "from fairslice.doctor.cluster.inside import bystander; print(next(bystander()).verdict)"

@@ -188,3 +188,48 @@ def test_a_keeper_of_its_own_serves_the_agent_and_tells_it_of_a_clients_fatal_fa
     assert "a client's fatal fault" in node.log_path.read_text()
     culprit.end()
     wait_until("MPS is up", lambda: node.metric("agent_up", part="mps") == 1)
+
+
+# Given any options but those that it knows, NVIDIA's program of drivers 535 and 550 becomes a client.
+OTHER_CONTROL = """#!/bin/sh
+case "$*" in
+"" | -d) exec {real} "$@" ;;
+"-d {multiuser}") exec {real} -d -multiuser-server ;;
+esac
+echo Cannot find MPS control daemon process
+exit 1
+"""
+AS_NOBODY = f"""
+import ctypes, os
+from fairslice.sim.workload import Gpu, say
+os.setuid(65534)
+gpu = Gpu()
+gpu.launch(1000)
+gpu.synchronize()
+say(client={ATTRIBUTE.format(MPS_ENABLED)}, total_bytes=gpu.memory()[1])
+input()
+"""
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root's daemon can serve other users")
+@pytest.mark.timeout(90)
+@pytest.mark.parametrize("multiuser", ["-multiuser-server", "-M", "none"])
+def test_the_daemon_starts_with_the_options_that_it_has_and_no_user_waits_for_another(node, multiuser):
+    program = node.machine.root / "bin/nvidia-cuda-mps-control"
+    real = program.rename(program.with_name("real"))
+    program.write_text(OTHER_CONTROL.format(real=real, multiuser=multiuser))
+    for path in (program, node.state_dir.parent):
+        path.chmod(0o755)
+    node.start_agent()
+    assert node.metric("agent_up", part="mps") == 1, node.log_path.read_text()
+    first = puppet(node, "--gpu 0 --memory 2Gi --time-share 0.5")
+    assert standing(first) == [1, 50]
+
+    other = node.tenant("--gpu 0 --memory 1Gi --name other", sys.executable, "-c", AS_NOBODY)
+
+    assert other.hear() == {"client": multiuser != "none", "total_bytes": GIB}
+    assert works(first)
+    if multiuser == "none":
+        logged(node, "MPSSingleUser: MPS on GPU 0")
+        logged(node, "MPSMissed: container other")
+    assert node.log_path.read_text().count("MPSSingleUser") == (multiuser == "none")

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import stat
 import subprocess
 from pathlib import Path
 
@@ -12,6 +13,8 @@ PROGRAM = "nvidia-cuda-mps-control"
 SERVER_NAME = "nvidia-cuda-mps-server"
 PATIENCE_S = 20.0
 LONGEST_LOG_BYTES = 1 << 20
+# The option that lets one server take every user's clients, as drivers spell it. 550 and earlier have none.
+_MULTIUSER_OPTIONS = ("-multiuser-server", "-M")
 _LONGEST_PIPES_BYTES = 107 - len("/control_privileged")  # a socket's address holds no more
 
 
@@ -37,19 +40,23 @@ class Daemon:
             self._environment["PATH"] = str(driver.programs or "")
 
     def start(self) -> None:
-        """It leaves our session, and outlives us."""
+        """It leaves our session, and outlives us.
+
+        The program's help lists no options, so they are tried. A daemon that serves one user at a time would
+        keep another's clients waiting in `cuInit` until the first's have all ended. Its folder is therefore
+        closed to other users, whose processes then find no daemon and take turns.
+        """
         if len(bytes(self._pipes)) > _LONGEST_PIPES_BYTES:
             raise MpsError(f"{self._pipes} is too long a path for its sockets: use a shorter --state-dir")
         for folder in (self._pipes, self._logs):
             folder.mkdir(parents=True, exist_ok=True)
             folder.chmod(0o755)
-        # Without this option, one user's clients wait until another's have all ended.
-        options = ["-d", "-multiuser-server"] if os.geteuid() == 0 else ["-d"]
-        with (self._logs / "start.log").open("w+b") as output:  # the daemon might keep a pipe open
-            if status := self._run(options, b"", output.fileno()).returncode:
-                output.seek(0)
-                said = output.read(200).decode(errors="replace").strip()
-                raise MpsError(f"{PROGRAM} {' '.join(options)} ended with status {status}: {said}")
+        for option in _MULTIUSER_OPTIONS if os.geteuid() == 0 else ():
+            if not self._try_start("-d", option):
+                return
+        self._pipes.chmod(0o700)
+        if failure := self._try_start("-d"):
+            raise MpsError(failure)
 
     def server(self) -> int | None:
         return next(iter(self._pids("get_server_list")), None)
@@ -73,6 +80,15 @@ class Daemon:
         for path in self._logs.glob("*.log"):
             if path.stat().st_blocks * 512 > LONGEST_LOG_BYTES:
                 os.truncate(path, 0)
+
+    def _try_start(self, *options: str) -> str | None:
+        """Why it failed, if it did."""
+        with (self._logs / "start.log").open("w+b") as output:  # the daemon might keep a pipe open
+            if status := self._run(list(options), b"", output.fileno()).returncode:
+                output.seek(0)
+                said = output.read(200).decode(errors="replace").strip()
+                return f"{PROGRAM} {' '.join(options)} ended with status {status}: {said}"
+        return None
 
     def _pids(self, command: str) -> list[int]:
         words = self._ask(command).split()
@@ -100,6 +116,14 @@ class Daemon:
             )
         except subprocess.TimeoutExpired:
             raise MpsError("its daemon does not answer") from None
+
+
+def serves_only_root(pipes: Path) -> bool:
+    """Whether the daemon in this folder is root's, and had to be closed to other users."""
+    with contextlib.suppress(OSError):
+        folder = pipes.stat()
+        return folder.st_uid == 0 and not folder.st_mode & stat.S_IXOTH
+    return False
 
 
 def is_server(pid: int) -> bool:

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from fairslice.core.cards import Card
 from fairslice.core.findings import Complaint
+from fairslice.gpu.mps import serves_only_root
 from fairslice.node.config import Config
 from fairslice.node.front import Front
-from fairslice.node.keeper import problem_file
+from fairslice.node.keeper import pipes_of, problem_file
 from fairslice.node.records import MpsRecord
 from fairslice.node.registry import Registry
 
@@ -26,6 +27,7 @@ class Mps:
         self.settled = not self.in_use
         self._since_s: dict[str, float] = {}  # by GPU, since when it has had a problem
         self._told: dict[str, str] = {}
+        self._only_root: set[str] = set()  # the GPUs of which that has been told
 
     def conditions(self) -> dict[str, bool]:
         return {"mps": not self._since_s} if self.in_use else {}
@@ -51,6 +53,18 @@ class Mps:
                 self._told[gpu] = problem
                 self._front.complain(None, Complaint("MPSUnavailable", f"MPS fails on {card}: {problem}"))
         self.settled |= self._told.keys() == problems.keys()
+        self._tell_of_single_users([card for card in wanted if card.has_mps_server])
+
+    def _tell_of_single_users(self, served: list[Card]) -> None:
+        state_dir = self._registry.store.state_dir
+        closed = {card.uuid: card for card in served if serves_only_root(pipes_of(state_dir, card.uuid))}
+        for gpu in closed.keys() - self._only_root:
+            message = (
+                f"MPS on {closed[gpu]} serves only root, as this driver's daemon cannot serve several users at "
+                "once. Other users' processes take turns: upgrade the driver, or run them as root"
+            )
+            self._front.complain(None, Complaint("MPSSingleUser", message))
+        self._only_root = set(closed)
 
     def _list(self, wanted: list[Card]) -> None:
         gpus = dict.fromkeys(self._record.gpus if self._record else (), False)

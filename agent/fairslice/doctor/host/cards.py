@@ -22,6 +22,9 @@ from fairslice.node.config import Config
 
 OLDEST_DRIVER = 510
 OLDEST_DRIVER_FOR_MPS = 545  # of CUDA 12.3, which first tells a process whether it is an MPS client
+NEWEST_SINGLE_USER_MPS = (
+    550  # the newest whose daemon is known to lack the option; the agent tries each driver's
+)
 
 _FIXES = {
     "hardware": "Drain the card and reset it, or replace it.",
@@ -54,6 +57,11 @@ def judge(report: Report) -> Iterator[Finding]:
     if major.isdecimal() and int(major) < oldest:
         fix = f"Upgrade it to {oldest} or later{', which `mps` and `hybrid` need' * uses_mps}."
         yield Finding("driver", Verdict.FAIL, f"Driver {version} is too old.", fix=fix)
+    elif uses_mps and major.isdecimal() and int(major) <= NEWEST_SINGLE_USER_MPS:
+        summary = (
+            f"The MPS daemon of driver {version} can serve only root. Other users' processes take turns."
+        )
+        yield Finding("driver", Verdict.WARN, summary, fix="Upgrade the driver, or run MPS clients as root.")
     else:
         yield Finding("driver", Verdict.PASS, f"NVML starts, with driver {version}.")
     yield from _cards(report)
