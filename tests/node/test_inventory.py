@@ -16,14 +16,14 @@ def test_each_card_is_sized_by_itself_or_skipped_with_its_reason(make_node):
     cards = [Card(16 * GIB, reserved_bytes=450 * MIB), Card(40 * GIB, mig=True), *[Card(24 * GIB)] * 4]
     node = make_node(*cards, gpus={"exclude": [5]})
     node.machine.fail_nvml(2, "handle", pynvml.NVML_ERROR_NO_PERMISSION)
-    node.machine.fail_nvml(3, "memory", pynvml.NVML_ERROR_NOT_SUPPORTED)
+    node.machine.fail_nvml(3, "memory", pynvml.NVML_ERROR_UNKNOWN)
     node.start_agent()
     assert by_index(node, "gpu_slices") == {0: 62, 4: 95}
     reasons = {sample.labels["index"]: sample.labels["reason"] for sample in node.samples("gpu_skipped")}
     assert reasons == {
         "1": "MIG is on: set `mig: true` to share its instances",
         "2": "NVML cannot open it: Insufficient Permissions",
-        "3": "NVML cannot read its memory: Not Supported",
+        "3": "NVML cannot read its memory: Unknown Error",
         "5": "the configuration leaves it out",
     }
     node.machine.fail_nvml(2, "handle", 0)

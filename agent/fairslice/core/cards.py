@@ -21,6 +21,9 @@ Sharing = Literal["turns", "mps", "hybrid"]
 # Kept back for the context of an MPS server.
 MPS_SERVER_BYTES = 2 * SLICE_BYTES
 
+# The part of the host's memory that integrated GPUs offer. The rest is left to the programs that use them.
+INTEGRATED_FRACTION = 0.5
+
 
 @dataclass(frozen=True)
 class Instance:
@@ -62,6 +65,9 @@ class Card:
     instance: Instance | None = None
     sharing: Sharing = "turns"
     has_mps_server: bool = False
+    integrated: bool = False  # it has no memory of its own, and `usable_bytes` is a part of the host's
+    numa_node: int | None = None  # its memory is this NUMA node, which Linux may use too
+    host_bytes: int = 0  # of `usable_bytes`, what Linux has taken, in whole slices
 
     @property
     def whole_uuid(self) -> str:
@@ -73,6 +79,10 @@ class Card:
 
     def __str__(self) -> str:
         return f"GPU {self.index} ({self.uuid})"
+
+    def less_host(self, taken_bytes: int) -> "Card":
+        """Rounded down, or a few stray pages would keep a whole GPU from being given out."""
+        return replace(self, host_bytes=max(0, taken_bytes) // SLICE_BYTES * SLICE_BYTES)
 
     def beside_server(self, sharing: Sharing, server: int | None) -> "Card":
         """What its MPS server leaves. Only what that takes beyond its allowance still shows as in use."""

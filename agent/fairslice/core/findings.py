@@ -75,8 +75,8 @@ def lapses(tenant: Tenant, usages: Mapping[str, Usage], long_kernel_s: float) ->
     if missed := max(usage.outside_mps for usage in usages.values()):
         if tenant.mps_gpu:
             cause = (
-                "they could not reach its daemon when they started. Once that runs, delete the pod. If the node "
-                "has the Event MPSSingleUser, only root can reach it"
+                "they could not reach its daemon when they started. Once that runs, delete the pod. If the "
+                "node has the Event MPSSingleUser, only root can reach it"
             )
         else:
             cause = "that serves only containers with one GPU"

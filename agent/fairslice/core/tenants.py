@@ -51,6 +51,7 @@ class Tenant:
     granted_bytes: tuple[tuple[str, int], ...] | None = None
     finished: bool = False  # an init container that has done its work
     sharing: Sharing = "turns"
+    integrated: bool = False  # one of its GPUs takes its memory from the host
 
     @cached_property
     def slice_set(self) -> frozenset[str]:
@@ -71,8 +72,8 @@ class Tenant:
     @property
     def exempt(self) -> bool:
         """A tenant with whole GPUs and no limit has nothing to be held to, and NVML tells its use; but not
-        that of a MIG instance."""
-        whole = self.memory_part == 1 and not any(map(is_instance, self.quota_bytes))
+        that of a MIG instance. All the slices of an integrated GPU are only a part of what it could take."""
+        whole = self.memory_part == 1 and not (self.integrated or any(map(is_instance, self.quota_bytes)))
         return self.configured and whole and self.share.limit == 1
 
     @property

@@ -42,6 +42,7 @@ def redeem(
         in_queue(tenant, pod),
         granted_bytes=tuple(sorted(quotas_bytes.items())),
         memory_part=min(quotas_bytes[gpu] / size for gpu, size in sizes_bytes.items()),
+        integrated=any(cards[gpu].integrated for gpu in gpus),
     )
 
 

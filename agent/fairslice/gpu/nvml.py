@@ -12,10 +12,10 @@ from typing import Any
 
 import pynvml
 
-from fairslice.core.cards import Card, Instance, Sensors
+from fairslice.core.cards import INTEGRATED_FRACTION, Card, Instance, Sensors
 from fairslice.core.health import Examination
 from fairslice.core.units import SLICE_BYTES, format_bytes
-from fairslice.gpu import mig, readings
+from fairslice.gpu import host_memory, mig, readings
 from fairslice.gpu.driver_files import DriverError, DriverMismatchError
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class CardError(Exception):
 
 
 class Nvml:
-    def __init__(self, library: Path | None) -> None:
+    def __init__(self, library: Path | None, integrated_fraction: float = INTEGRATED_FRACTION) -> None:
         try:
             if library:
                 # pynvml asks for the library by name, and is given the copy that is already loaded.
@@ -47,6 +47,8 @@ class Nvml:
         self._handles: dict[str, Any] = {}  # of whole cards
         self._instances: dict[str, tuple[Any, Instance]] = {}
         self._events: Any = None
+        self._integrated_fraction = integrated_fraction
+        self._integrated_count = 1  # of the GPUs that divide the host's memory
 
     def count(self) -> int:
         """The last that NVML has told."""
@@ -74,11 +76,26 @@ class Nvml:
             minor, model = pynvml.nvmlDeviceGetMinorNumber(handle), pynvml.nvmlDeviceGetName(handle)
         except pynvml.NVMLError as error:
             raise CardError("NVML cannot describe it", error) from None
-        usable_bytes, used_bytes = _memory(handle)
-        if usable_bytes < SLICE_BYTES:
-            raise CardError(f"its {format_bytes(usable_bytes)} of memory is less than one slice")
+        if _is_integrated(handle):
+            card = Card(uuid, index, minor, model, self._part_of_host_bytes(), integrated=True)
+        else:
+            usable_bytes, used_bytes = _memory(handle)
+            card = Card(uuid, index, minor, model, usable_bytes, used_bytes=used_bytes)
+            card = replace(card, numa_node=_numa_node(handle))
+        if card.usable_bytes < SLICE_BYTES:
+            raise CardError(f"its {format_bytes(card.usable_bytes)} of memory is less than one slice")
         self._listen(index, uuid, handle)
-        return Card(uuid, index, minor, model, usable_bytes, used_bytes=used_bytes)
+        return card
+
+    def _part_of_host_bytes(self) -> int:
+        if (total_bytes := host_memory.total_bytes()) is None:
+            raise CardError("it has no memory of its own, and the host's cannot be read from /proc/meminfo")
+        count = 0
+        for index in range(self.count()):
+            with contextlib.suppress(pynvml.NVMLError):
+                count += _is_integrated(pynvml.nvmlDeviceGetHandleByIndex(index))
+        self._integrated_count = max(count, 1)
+        return int(total_bytes * self._integrated_fraction) // self._integrated_count
 
     def adopt_instances(self, index: int, uuid: str) -> list[Card] | None:
         """The same for the MIG instances that a card has now. None if MIG is off."""
@@ -119,7 +136,17 @@ class Nvml:
         sensors, processes = readings.sensors(self._handles[card.whole_uuid]), readings.processes(handle)
         if card.instance:  # the other readings are sums over the whole card
             sensors = Sensors(temperature_celsius=sensors.temperature_celsius, slowdowns=sensors.slowdowns)
-        return replace(card, used_bytes=used_bytes, sensors=sensors, processes=processes, xids=xids)
+        if card.integrated and processes is not None:
+            used_bytes = sum(processes.values())
+        card = replace(card, used_bytes=used_bytes, sensors=sensors, processes=processes, xids=xids)
+        return card.less_host(self._taken_by_host_bytes(card))
+
+    def _taken_by_host_bytes(self, card: Card) -> int:
+        if card.numa_node is not None:
+            return host_memory.held_on_node_bytes(card.numa_node) or 0
+        if card.integrated and (available_bytes := host_memory.available_bytes()) is not None:
+            return card.usable_bytes - (card.used_bytes or 0) - available_bytes // self._integrated_count
+        return 0
 
     def is_at_rest(self, sampled: Card) -> bool:
         """Whether it was idle when it was sampled and still is, with the same memory in use."""
@@ -174,6 +201,22 @@ class Nvml:
 
 def _address(handle: Any) -> int | None:
     return ctypes.cast(handle, ctypes.c_void_p).value
+
+
+def _is_integrated(handle: Any) -> bool:
+    """NVML's header gives this answer to a GPU that has no memory of its own, such as GB10."""
+    try:
+        pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
+    except pynvml.NVMLError as error:
+        return isinstance(error, pynvml.NVMLError_NotSupported)
+    return False
+
+
+def _numa_node(handle: Any) -> int | None:
+    """Only a GPU whose memory is itself a NUMA node has one, as GH200 and GB200 have by default."""
+    with contextlib.suppress(pynvml.NVMLError):
+        return int(pynvml.nvmlDeviceGetNumaNodeId(handle))
+    return None
 
 
 def _memory(handle: Any) -> tuple[int, int]:

@@ -6,6 +6,7 @@ from pathlib import Path
 import pynvml
 
 from fairslice.core.errors import InputError
+from fairslice.gpu import host_memory
 from fairslice.gpu.nvml import CardError, Nvml
 
 
@@ -22,6 +23,8 @@ class Survey:
         self._handle = pynvml.nvmlDeviceGetHandleByUUID(self.card.uuid)
 
     def free_bytes(self) -> int:
+        if self.card.integrated:
+            return host_memory.available_bytes() or 0
         return int(pynvml.nvmlDeviceGetMemoryInfo(self._handle).free)
 
     def processes(self) -> dict[int, int | None]:

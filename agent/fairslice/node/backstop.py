@@ -60,7 +60,8 @@ class Backstop:
     def _has_work(self) -> bool:
         """Going through a full node's tenants would be a third of what an idle agent does."""
         registry, before = self._registry, self._judged
-        self._judged = registry.meter.changes, list(registry.tenants.values()), registry.strays
+        host_bytes = [card.host_bytes for card in self._cards.values()]
+        self._judged = registry.meter.changes, list(registry.tenants.values()), registry.strays, host_bytes
         return self._judged != before or bool(registry.strays) or self._herald.is_waiting
 
     def _pass_on_changes(self, before: Mapping[str, Card]) -> None:
@@ -107,7 +108,8 @@ class Backstop:
         return {gpu: self._registry.meter.latest(tenant, gpu) for gpu in tenant.quota_bytes}
 
     def _withhold(self) -> None:
-        registry, unpromised_bytes = self._registry, Counter[str]()
+        registry = self._registry
+        unpromised_bytes = Counter({gpu: card.host_bytes for gpu, card in self._cards.items()})
         for stray in registry.strays:
             unpromised_bytes[stray.gpu] += 0 if stray.tenant else stray.used_bytes
         for tenant in registry.tenants.values():

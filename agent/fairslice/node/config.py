@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from fairslice.core.accounting.bills import LONGEST_SCRAPE_INTERVAL_S, USUAL_SCRAPE_INTERVAL_S
 from fairslice.core.arbitration.gates import DEFAULT_WINDOW_NS
 from fairslice.core.arbitration.turns import Policy
-from fairslice.core.cards import Card, Sharing, is_named, parse_name
+from fairslice.core.cards import INTEGRATED_FRACTION, Card, Sharing, is_named, parse_name
 from fairslice.core.tenants import Enforcement
 from fairslice.core.units import MS
 from fairslice.documents import Section, Version
@@ -57,6 +57,7 @@ class Config(Section):
     cdi_kind: str = Field(default="nvidia.com/gpu", pattern=r"^[\w.-]+/[\w.-]+$")
     driver_root: HostPath | None = None
     gpus: GpuChoice = GpuChoice()
+    integrated_memory_fraction: float = Field(default=INTEGRATED_FRACTION, gt=0, le=0.95)
     mig: bool = False
     mps: GpuList = ()
     hybrid: GpuList = ()

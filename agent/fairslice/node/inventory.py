@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fairslice.core.cards import Card, Outage, Sensors, Skipped, is_chosen, is_named
 from fairslice.core.health import Examination, Health
+from fairslice.core.host_memory import host_memory_caution
 from fairslice.core.maintenance import CORDON, RELEASE_DRIVER, Maintenance
 from fairslice.core.units import SECOND
 from fairslice.gpu import mps
@@ -37,6 +38,7 @@ class Inventory:
         self.settled = asyncio.Event()  # the driver has answered, failed, or been silent for too long
         self._choice, self._store = config.gpus, store
         self._mig, self._sharing_of, self._named = config.mig, config.sharing_of, config.named_gpus
+        self._integrated_fraction = config.integrated_memory_fraction
         self._news = asyncio.Event()
         self._on_change: Callable[[], None] = lambda: None
         self._offered: object = None
@@ -121,6 +123,7 @@ class Inventory:
             self._indexes,
             self._limits,
             SAMPLE_INTERVAL_S,
+            self._integrated_fraction,
         )
 
     def _hear(self, sample: Sample | None) -> None:
@@ -144,6 +147,8 @@ class Inventory:
         for card in map(self._as_shared, sample.cards):
             if (last := cards.get(card.uuid)) is None:
                 log.info("%s, %s, has %d slices", card, card.model, card.slice_count)
+                if caution := host_memory_caution(card):
+                    log.warning("%s %s", *caution)
                 last = replace(card, xids={})
             for xid in card.xids.keys() - last.xids.keys():
                 log.info("%s reported Xid %d", card, xid)

@@ -60,8 +60,8 @@ class Mps:
         closed = {card.uuid: card for card in served if serves_only_root(pipes_of(state_dir, card.uuid))}
         for gpu in closed.keys() - self._only_root:
             message = (
-                f"MPS on {closed[gpu]} serves only root, as this driver's daemon cannot serve several users at "
-                "once. Other users' processes take turns: upgrade the driver, or run them as root"
+                f"MPS on {closed[gpu]} serves only root, as this driver's daemon cannot serve several users "
+                "at once. Other users' processes take turns: upgrade the driver, or run them as root"
             )
             self._front.complain(None, Complaint("MPSSingleUser", message))
         self._only_root = set(closed)

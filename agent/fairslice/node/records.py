@@ -33,6 +33,7 @@ class KnownCard(BaseModel):
     usable_bytes: int
     instance: Instance | None = None
     sharing: Sharing = "turns"
+    integrated: bool = False
 
 
 class GpuRecord(Record):

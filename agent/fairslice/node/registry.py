@@ -92,7 +92,10 @@ class Registry:
             part = min(
                 (size / cards[gpu].usable_bytes for gpu, size in granted.items() if gpu in cards), default=0
             )
-            tenant = replace(tenant, granted_bytes=tuple(granted.items()), memory_part=part)
+            integrated = any(cards[gpu].integrated for gpu in granted if gpu in cards)
+            tenant = replace(
+                tenant, granted_bytes=tuple(granted.items()), memory_part=part, integrated=integrated
+            )
         self._create(
             replace(tenant, share=Share.of_time(tenant.memory_part, limits.time_limit if limits else 1))
         )
@@ -206,6 +209,7 @@ class Registry:
             part,
             share,
             enforcement=self._enforcement,
+            integrated=any(cards[gpu].integrated for gpu in gpus if gpu in cards),
         )
         return replace(tenant, sharing=self.sharing_of(tenant))
 

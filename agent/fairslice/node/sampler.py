@@ -41,7 +41,7 @@ class Sampler:
     def run(self) -> None:
         threading.Thread(target=self._listen, daemon=True).start()
         try:
-            nvml = Nvml(self._brief.library)
+            nvml = Nvml(self._brief.library, self._brief.integrated_fraction)
         except DriverError as error:
             self._agent.sendall(frame(error))
             return

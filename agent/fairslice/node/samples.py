@@ -25,6 +25,7 @@ class Brief:
     indexes: Mapping[str, int]  # by UUID, those that were given out since boot
     limits: frozenset[Limit]
     interval_s: float
+    integrated_fraction: float
 
 
 @dataclass(frozen=True)

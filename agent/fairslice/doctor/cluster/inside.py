@@ -76,7 +76,7 @@ def _sharing(gpu: Gpu) -> Iterator[Finding]:
         is_client = ctypes.c_int()
         gpu.library.cuDeviceGetAttribute(ctypes.byref(is_client), _MPS_ENABLED, 0)  # older drivers refuse
         if not is_client:
-            fix = "See the node's Event MPSUnavailable or MPSSingleUser, and the log of its pod of fairslice-mps."
+            fix = "See the node's Event MPSUnavailable or MPSSingleUser, and its fairslice-mps pod's log."
             yield Finding("mps", Verdict.FAIL, "A pod did not reach its GPU's MPS daemon.", fix=fix)
         else:
             summary = f"It ran under MPS, and was given {ceiling_percent}% of the multiprocessors."

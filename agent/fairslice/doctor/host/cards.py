@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from fairslice.core import rivals
 from fairslice.core.cards import Card, is_chosen
 from fairslice.core.errors import InputError
+from fairslice.core.host_memory import host_memory_caution
 from fairslice.core.reports import GpuReport, Report, SkippedGpu
 from fairslice.core.request import RESOURCE
 from fairslice.doctor.host.files import Host
@@ -35,7 +36,7 @@ _FIXES = {
 
 
 def check(host: Host) -> Iterator[Finding]:
-    report, knows_rivals = _survey(host)
+    report, cards, knows_rivals = _survey(host)
     for finding in judge(report):
         if finding.name == "rivals" and not knows_rivals:
             yield Finding(
@@ -43,6 +44,8 @@ def check(host: Host) -> Iterator[Finding]:
             )
         else:
             yield finding
+    for summary, fix in filter(None, map(host_memory_caution, cards)):
+        yield Finding("host-memory", Verdict.WARN, summary, fix=fix)
 
 
 def judge(report: Report) -> Iterator[Finding]:
@@ -98,14 +101,14 @@ def _cards(report: Report) -> Iterator[Finding]:
         yield Finding("gpus", Verdict.PASS, summary)
 
 
-def _survey(host: Host) -> tuple[Report, bool]:
-    """Also returns whether it is known what other plugins offer."""
+def _survey(host: Host) -> tuple[Report, list[Card], bool]:
+    """Also returns the GPUs, and whether it is known what other plugins offer."""
     config, now = host.config, datetime.now(UTC)
     try:
         files = DriverFiles.find(host.path(config.driver_root)) if config.driver_root else None
-        nvml = Nvml(files.libraries / NVML_LIBRARY if files else None)
+        nvml = Nvml(files.libraries / NVML_LIBRARY if files else None, config.integrated_memory_fraction)
     except InputError as error:
-        return Report(reported_at=now, driver_problem=str(error)), False
+        return Report(reported_at=now, driver_problem=str(error)), [], False
     cards: list[Card] = []
     skipped = []
     for index in range(nvml.count()):
@@ -135,7 +138,7 @@ def _survey(host: Host) -> tuple[Report, bool]:
             )
         )
     report = Report(reported_at=now, driver_version=nvml.driver_version, gpus=(*gpus,), skipped=(*skipped,))
-    return report, taken is not None
+    return report, cards, taken is not None
 
 
 def _as_offered(nvml: Nvml, index: int, uuid: str, config: Config) -> list[Card]:
