@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,10 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from fairslice.sim.machine import Machine
 from hack.cluster.waiting import wait_until
 from tests.cluster.pods import MIB
-
-SETTLE_TIMEOUT_S = 60
-# A thread that is late leaves its turn empty, so busy CPUs can cost a container this much of its part.
-MOST_LOST = 1 / 3
+from tests.splits import LIMIT_WITHIN, SETTLE_TIMEOUT_S, assert_settles, assert_split_settles, limit_faults
 
 
 class Ledger:
@@ -45,20 +43,14 @@ class Ledger:
                 )
         return parts
 
-    def assert_time_settles_at(self, expected, within=0.05, window_s=3):
-        """Shows which settings hold; `make bench` measures how exactly. Busy CPUs never add to a part, so
-        only the bound above is tight. Settings take a moment to apply, so early windows may miss."""
-        deadline = time.monotonic() + SETTLE_TIMEOUT_S
-        while True:
-            parts = self.time_parts(window_s)
-            misses = [
-                f"{name} has {parts[name]:.3f}, not {part:.3f}"
-                for name, part in expected.items()
-                if not part * (1 - MOST_LOST) - within <= parts[name] <= part + within
-            ]
-            if not misses or time.monotonic() > deadline:
-                break
-        assert not misses, "; ".join(misses)
+    def assert_split(self, shares):
+        """The containers, which have no limits, come to divide a busy GPU in this ratio."""
+        assert_split_settles(self.time_parts, shares)
+
+    def assert_limits(self, limits, within=LIMIT_WITHIN, window_s=3, settle_window_s=1.5):
+        """Each container comes to get its limit. One whose limit is 1 gets the rest."""
+        faults = partial(limit_faults, limits=limits, within=within)
+        assert_settles(self.time_parts, faults, window_s, settle_window_s=settle_window_s)
 
     def _processes(self, snapshot):
         for process in snapshot.processes:

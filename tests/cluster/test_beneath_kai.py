@@ -74,14 +74,14 @@ def test_kais_requests_hold_on_the_gpu_that_kai_reserved(agent, namespace, reser
     wait_until("their statuses name them", lambda: len(namespace.container_ids()) == 2)
     ledger = Ledger(agent, namespace)
     assert ledger.memory_mib(1)["size"] == 4000
-    ledger.assert_time_settles_at({"part": 0.75, "size": 0.25})
+    ledger.assert_split({"part": 0.75, "size": 0.25})
     used = samples(agent, namespace, "gpu_seconds_total")
     assert {each.labels["pod"]: each.labels["pool"] for each in used} == {"part": "vision", "size": "speech"}
 
     namespace.kubectl(
         "annotate", "--overwrite", "pod", "size", "gpu-memory=9000", "fairslice.io/time-limit=0.1"
     )
-    ledger.assert_time_settles_at({"part": 0.9, "size": 0.1})
+    ledger.assert_limits({"part": 1, "size": 0.1})
     assert metric(agent, namespace, "memory_limit_bytes")["size"] == 4000 << 20
 
 

@@ -52,4 +52,4 @@ def test_a_pod_with_a_whole_gpu_is_held_to_its_time_limit(agent, namespace):
     namespace.start(pod("whole", container(63, "look spin"), settings={"time-limit": "0.3"}))
 
     assert namespace.report("whole")["intercepted"]
-    Ledger(agent, namespace).assert_time_settles_at({"whole": 0.3})
+    Ledger(agent, namespace).assert_limits({"whole": 0.3})

@@ -144,7 +144,7 @@ def test_in_observe_mode_a_pod_is_measured_and_reported_but_no_longer_held(agent
     assert_metric_becomes(agent, namespace, "memory_used_bytes", {"greedy": (held_mib + CONTEXT_MIB) * MIB})
     assert metric(agent, namespace, "fairslice_gpu_unenforced_processes") == {}
     # This takes longer than evictAfter allows.
-    Ledger(agent, namespace).assert_time_settles_at({"greedy": 1}, within=0.3)
+    Ledger(agent, namespace).assert_limits({"greedy": 1})
     assert namespace.warned("GPUEviction") == set()
     assert namespace.undisturbed() == {"greedy"}
 

@@ -60,7 +60,7 @@ def test_a_running_init_container_gets_its_pods_settings_and_name(agent, namespa
     namespace.report("slow", "init")
     wait_until("its status shows it", namespace.container_ids)
 
-    Ledger(agent, namespace).assert_time_settles_at({"slow/init": 0.3})
+    Ledger(agent, namespace).assert_limits({"slow/init": 0.3})
     assert metric(agent, namespace, "memory_limit_bytes")["slow/init"] == 4 * SLICE_MIB * MIB
 
 

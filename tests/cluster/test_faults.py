@@ -53,7 +53,7 @@ def server(namespace):
 
 def assert_is_held(agent, namespace, name):
     assert namespace.report(name) == filled(4)
-    Ledger(agent, namespace).assert_time_settles_at({name: 0.3}, window_s=1, within=0.08)
+    Ledger(agent, namespace).assert_limits({name: 0.3})
 
 
 def wait_for_offer(agent, slices):
@@ -175,11 +175,11 @@ def test_a_container_whose_files_are_gone_does_not_start_until_they_are_rebuilt(
 def test_a_pod_frozen_through_its_cgroup_loses_its_turns_and_keeps_its_memory(cluster, agent, namespace):
     namespace.start(pod("frozen", container(32, "hold=512 spin")), pod("neighbour", container(8, "spin")))
     ledger, shares = Ledger(agent, namespace), {"frozen": 0.8, "neighbour": 0.2}
-    ledger.assert_time_settles_at(shares, window_s=0.5, within=0.1)
+    ledger.assert_split(shares)
     with cluster.node.frozen(namespace.container_ids()["frozen"]):
-        ledger.assert_time_settles_at({"frozen": 0, "neighbour": 1}, window_s=0.5, within=0.1)
+        ledger.assert_limits({"frozen": 0, "neighbour": 1})
         assert metric(agent, namespace, "memory_used_bytes")["frozen"] == 812 * MIB
-    ledger.assert_time_settles_at(shares, window_s=0.5, within=0.1)
+    ledger.assert_split(shares)
 
 
 @pytest.mark.parametrize("gpu_pod_arrives", [False, True], ids=["by the probe", "by its own timer"])

@@ -21,7 +21,6 @@ OLD, NEW = "0.1.0", "0.1.1"
 
 # Out of proportion to their memory, so that the split shows that the plans are still obeyed.
 SHARES = {"small": 0.2, "large": 0.6}
-SPLIT = {"small": 0.25, "large": 0.75}
 
 
 @pytest.fixture
@@ -60,12 +59,12 @@ def test_install_use_upgrade_roll_back_and_remove(cluster, agent, namespace):
         )
     )
     tenants, ledger = namespace.container_ids(), Ledger(agent, namespace)
-    ledger.assert_time_settles_at(SPLIT)
+    ledger.assert_split(SHARES)
 
     for heading, version in [("Upgrade", NEW), ("Roll back", OLD)]:
         follow(cluster, heading, NEW)
         wait_for_version(agent, version)
-        ledger.assert_time_settles_at(SPLIT)
+        ledger.assert_split(SHARES)
         namespace.start(pod(f"after-{version}", container(4, "fill")))
         assert namespace.report(f"after-{version}") == filled(4)
         assert namespace.container_ids().items() >= tenants.items()
@@ -81,7 +80,7 @@ def test_install_use_upgrade_roll_back_and_remove(cluster, agent, namespace):
             None,
         )
     wait_until("the agent and its offer are gone", agent.is_gone)
-    ledger.assert_time_settles_at(dict.fromkeys(SHARES, 0.5))
+    ledger.assert_split(dict.fromkeys(SHARES, 0.5))
     assert namespace.execute("small", *PROGRAM, "fill") == filled(8, others_mib=512 + CONTEXT_MIB)
     assert namespace.container_ids() == tenants
     namespace.start(pod("plain", container(0, "look"), settings={"time-limit": "0.5"}))

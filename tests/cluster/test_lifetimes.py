@@ -38,13 +38,13 @@ def test_a_killed_container_comes_back_with_its_whole_quota_and_its_limit(cluste
 
     assert namespace.report("server", number=1) == filled(4)
     wait_until("its status shows it", lambda: namespace.container_ids().get("server", first) != first)
-    Ledger(agent, namespace).assert_time_settles_at({"server": 0.3})
+    Ledger(agent, namespace).assert_limits({"server": 0.3})
 
 
 def test_a_pod_made_again_under_the_same_name_inherits_nothing(agent, namespace):
     for settings, part in [({"time-limit": "0.2"}, 0.2), ({}, 1)]:
         namespace.start(pod("member-0", container(4, "fill spin"), settings=settings))
 
-        Ledger(agent, namespace).assert_time_settles_at({"member-0": part})
+        Ledger(agent, namespace).assert_limits({"member-0": part})
         assert_metric_becomes(agent, namespace, "time_limit_ratio", {"member-0": part})
         namespace.delete("member-0")

@@ -29,7 +29,7 @@ def test_fifty_pods_created_at_once_each_get_their_own_quota_settings_and_card(a
 
     assert {name: namespace.report(name) for name in names} == {name: filled(sizes[name]) for name in names}
     ledger = Ledger(agent, namespace)
-    ledger.assert_time_settles_at(limits, within=0.004, window_s=8)
+    ledger.assert_limits(limits, within=0.004, window_s=8, settle_window_s=8)
 
     real = {
         name: (uuid, used_mib * MIB)

@@ -22,7 +22,6 @@ from tests.cluster.pods import (
 pytestmark = pytest.mark.cluster
 
 SHARES = {"small": 0.1, "medium": 0.2, "large": 0.4}
-SPLIT = {"small": 1 / 7, "medium": 2 / 7, "large": 4 / 7}
 # Out of proportion to the shares: a split by memory, which is the default, must not pass for 1:2:4.
 SIZES = {"small": 18, "medium": 14, "large": 26}
 HELD_MIB = 1024
@@ -71,7 +70,7 @@ def test_the_node_offers_each_cards_memory_less_the_drivers_reserve(agent):
 
 
 def test_shares_of_one_two_and_four_tenths_split_the_time_1_2_4(ledger):
-    ledger.assert_time_settles_at(SPLIT)
+    ledger.assert_split(SHARES)
 
 
 def test_a_fourth_pod_is_refused_at_its_quota_and_the_others_notice_nothing(agent, ledger, namespace):
@@ -83,7 +82,7 @@ def test_a_fourth_pod_is_refused_at_its_quota_and_the_others_notice_nothing(agen
     on_the_trios_card = ledger.machine.snapshot(0).processes
     assert 4 * SLICE_MIB * MIB in [process.peak_memory_bytes for process in on_the_trios_card]
     assert ledger.memory_mib() == dict.fromkeys(SHARES, USED_MIB)
-    ledger.assert_time_settles_at(SPLIT)
+    ledger.assert_split(SHARES)
 
 
 def test_a_scrape_shows_each_pod_under_its_own_name(agent, trio, ledger):
@@ -98,7 +97,7 @@ def test_a_scrape_shows_each_pod_under_its_own_name(agent, trio, ledger):
 
 
 def test_the_time_that_a_scrape_charges_agrees_with_the_gpus_ledger(agent, trio, ledger):
-    ledger.assert_time_settles_at(SPLIT)
+    ledger.assert_split(SHARES)
 
     first = metric(agent, trio, "gpu_seconds_total")
     real = ledger.time_parts(window_s=5)
@@ -120,7 +119,7 @@ def test_after_a_kubelet_restart_the_slices_are_back_and_the_pods_still_run(
 
     wait_until("the slices are back", lambda: agent.offered_slices() == 63 + 95)
     assert_a_new_pod_gets_its_quota(namespace)
-    ledger.assert_time_settles_at(SPLIT)
+    ledger.assert_split(SHARES)
 
 
 def test_a_killed_agent_is_replaced_by_one_that_carries_on(cluster, agent, ledger, namespace):
@@ -130,7 +129,7 @@ def test_a_killed_agent_is_replaced_by_one_that_carries_on(cluster, agent, ledge
 
     wait_until("the kubelet restarts it", lambda: agent_status(agent)["restartCount"] > restarts)
     agent.wait_until_serving()
-    ledger.assert_time_settles_at(SPLIT)
+    ledger.assert_split(SHARES)
     assert_a_new_pod_gets_its_quota(namespace)
 
 
@@ -140,11 +139,11 @@ def test_pods_keep_their_quotas_without_an_agent_and_get_their_shares_from_the_n
     agent.stop()
     try:
         assert trio.execute("medium", *PROGRAM, "fill") == filled(SIZES["medium"], others_mib=USED_MIB)
-        ledger.assert_time_settles_at(dict.fromkeys(SHARES, 1 / 3))
+        ledger.assert_split(dict.fromkeys(SHARES, 1 / 3))
     finally:
         agent.install(agent.setup)
 
-    ledger.assert_time_settles_at(SPLIT)
+    ledger.assert_split(SHARES)
     assert_metric_becomes(agent, trio, "memory_used_bytes", dict.fromkeys(SHARES, USED_MIB * MIB))
     assert_a_new_pod_gets_its_quota(namespace)
 
@@ -161,4 +160,4 @@ def test_the_agent_stops_cleanly_on_sigterm(cluster, agent, ledger):
 
     assert wait_until("the agent has ended", its_end)["exitCode"] == 0
     agent.wait_until_serving()
-    ledger.assert_time_settles_at(SPLIT)
+    ledger.assert_split(SHARES)

@@ -132,7 +132,7 @@ def test_a_planned_share_above_the_memory_part_holds_and_cannot_be_raised_afterw
         pod("small", container(8, "spin"), settings={"time-share": "0.75"}, **ON_FIRST),
         pod("large", container(48, "spin"), settings={"time-share": "0.25"}, **ON_FIRST),
     )
-    Ledger(agent, namespace).assert_time_settles_at({"small": 0.75, "large": 0.25})
+    Ledger(agent, namespace).assert_split({"small": 0.75, "large": 0.25})
 
     namespace.annotate("large", "time-share", "0.9")
     namespace.warning("large", "is guaranteed only 0.25, what it was scheduled with")
@@ -159,7 +159,7 @@ def test_after_restarts_in_any_order_plans_hold_and_no_room_is_lost_or_booked_tw
 
     agent.wait_until_serving()
     agent.wait_for_controller()
-    Ledger(agent, namespace).assert_time_settles_at({"small": 0.75, "large": 0.25}, window_s=1)
+    Ledger(agent, namespace).assert_split({"small": 0.75, "large": 0.25})
     namespace.kubectl.apply(asking("eager", "0.3"))
     wait_until(
         "it is told that only 0.2 is free",

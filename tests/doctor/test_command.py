@@ -12,6 +12,7 @@ from fairslice.doctor.memory import TAKEN_BYTES, WAYS
 from fairslice.sim.machine import Card, Machine
 from hack.standalone import FAIRSLICE
 from tests.pythons import at_start
+from tests.splits import assert_limits, assert_split
 
 
 @pytest.fixture
@@ -36,25 +37,27 @@ def findings(result):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_every_check_runs_on_the_simulated_gpu_and_the_report_says_that_it_is_simulated(doctor, tmp_path):
-    result = doctor("--gpu --simulate --seconds 1 -o json")
+    result = doctor("--gpu --simulate --seconds 2 -o json")
     report, found = json.loads(result.stdout), findings(result)
     verdicts = {name: finding["verdict"] for name, finding in found.items()}
     assert report["simulated"] and report["finished"]
-    assert result.returncode == ("fail" in verdicts.values())
+    assert result.returncode == 0, [each["summary"] for each in found.values() if each["verdict"] == "fail"]
 
     assert {verdicts[name] for name in ("lookups", "memory", "quota", "capture", "pids")} == {"pass"}
     assert all(found["memory"]["figures"][way]["held_bytes"] >= TAKEN_BYTES for way in WAYS)
     assert verdicts["pytorch"] == "skip" and "simulated" in found["pytorch"]["summary"]
 
-    # The verdicts on time need a quiet machine. These bounds hold on a loaded one.
+    assert {verdicts[name] for name in ("shares", "time-limit", "sole-speed")} == {"pass"}
     assert found["hand-over"]["figures"]["visits_per_s"] > 0
     density = found["density"]["figures"]
     assert density["kernels of 200 us"]["sampled"] < density["kernels of 1000 us"]["sampled"]
     shares = found["shares"]["figures"]
-    assert 0 < shares["share 0.1"]["received"] < shares["share 0.2"]["received"] < 1
-    assert 0 < found["time-limit"]["figures"]["busy"] < 0.4
-    assert found["sole-speed"]["figures"]["speed"] > 0
+    assert_split([shares[f"share {share}"]["received"] for share in (0.1, 0.2, 0.4)], [1, 2, 4])
+    assert_limits([found["time-limit"]["figures"]["busy"]], [0.3])
+    print(found["sole-speed"]["summary"])
+    assert 0.8 < found["sole-speed"]["figures"]["speed"] < 1.1
     assert found["call-cost"]["figures"]["a launch"]["bare_ns"] > 0
 
     written = (tmp_path / "fairslice-doctor.md").read_text()

@@ -7,9 +7,10 @@ from pathlib import Path
 from fairslice import cli
 from fairslice.core import owners
 from fairslice.kube import mirror, pods
-from fairslice.node import alarms, disk, driver, inventory, reconciler, registry, rivals
+from fairslice.node import alarms, clock, disk, driver, inventory, reconciler, registry, rivals
 from hack.soak.agent import Conditions
 from tests.faults import UNCLAIMED_S
+from tests.faults.uptime import Uptime
 
 inventory.SAMPLE_INTERVAL_S, inventory.SILENT_NS = 0.1, 10**9
 driver.FIRST_RETRY_S, driver.LONGEST_RETRY_S = 0.1, 0.3
@@ -20,4 +21,5 @@ mirror.FIRST_RETRY_S, mirror.LONGEST_RETRY_S, pods.WRITE_INTERVAL_S = 0.1, 0.3, 
 
 conditions = Path(sys.argv.pop(1))
 Conditions(conditions).impose(conditions.with_name("state"))
+clock._uptime_s = Uptime(conditions.with_name("uptime")).now_s
 cli.main()

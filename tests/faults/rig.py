@@ -12,6 +12,8 @@ from hack.cluster.waiting import wait_until
 from hack.kubernetes_node import NODE_NAME, KubernetesNode, owner_of
 from hack.soak.agent import Conditions
 from hack.standalone import WORKLOAD
+from tests.faults.uptime import Uptime
+from tests.splits import assert_split_settles
 
 SLICES = 63  # of each card
 
@@ -21,6 +23,7 @@ class Rig(KubernetesNode):
         super().__init__(folder, [Card(16 * GIB)] * card_count, **settings)
         self.folders = {}
         self.conditions = Conditions(folder / "conditions")
+        self.uptime = Uptime(folder / "uptime")
         self.agent_command = [sys.executable, "-m", "tests.faults.hurried", str(folder / "conditions")]
         self.agent_environment["PYTHONPATH"] = str(Path(__file__).parents[2])
         self.agent_environment.pop("PYTHONDONTWRITEBYTECODE", None)  # it starts dozens of times
@@ -99,12 +102,6 @@ class Rig(KubernetesNode):
                 "the Xid is counted", lambda seen=seen: (self.metric("gpu_xids_total", xid="43") or 0) > seen
             )
 
-    def see_split(self, programs, parts, within=0.12):
-        """Waits until the programs get these parts of the time that they get together."""
-
-        def is_split():
-            received = self.measure(0.5, [[program.pid] for program in programs])
-            total = sum(received) or 1
-            return all(abs(got / total - part) < within for got, part in zip(received, parts, strict=True))
-
-        wait_until(f"the time is split {parts}", is_split)
+    def see_split(self, programs, shares):
+        pids = [[program.pid] for program in programs]
+        assert_split_settles(lambda seconds: self.measure(seconds, pids), shares, window_s=2)

@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import time
 from contextlib import contextmanager
 
 import pytest
@@ -14,7 +13,6 @@ from fairslice.kubelet.channel import KubeletError
 from hack.api_server import ApiServer
 from hack.cluster.waiting import wait_until
 from hack.kubernetes_node import owner_of
-from tests.faults import UNCLAIMED_S
 from tests.faults.rig import SLICES
 
 pytestmark = pytest.mark.slow
@@ -149,16 +147,18 @@ def test_a_clock_that_jumps_releases_nobody_early_or_late_and_bills_nothing(rig)
         return rig.metric("pool_reserved_gpu_seconds_total") or 0
 
     rig.pod("idle", SLICES)
-    began_s, before_s = time.monotonic(), billed_s()
-    early = admit_unheard_of(rig, "early")
-    rig.conditions.set_clock_ahead(3600)
-    witness = rig.pod("witness")
-    rig.delete_pod("witness")
-    wait_until("a pod that ended later is released", lambda: not witness.exists())
-    assert early.exists() or time.monotonic() - began_s > UNCLAIMED_S
+    before_s = billed_s()
+    # However slow the machine is, no true time passes for the agent in here.
+    with rig.uptime.stopped():
+        early = admit_unheard_of(rig, "early")
+        rig.conditions.set_clock_ahead(3600)
+        witness = rig.pod("witness")
+        rig.delete_pod("witness")
+        wait_until("a pod that ended later is released", lambda: not witness.exists())
+        assert early.exists()
 
-    late = admit_unheard_of(rig, "late")
-    rig.conditions.set_clock_ahead(0)
+        late = admit_unheard_of(rig, "late")
+        rig.conditions.set_clock_ahead(0)
     wait_until("their own time is up", lambda: not (early.exists() or late.exists()))
     assert wait_until("it is billed", lambda: billed_s() - before_s) < 600
 

@@ -10,6 +10,7 @@ from fairslice.core.units import GIB, MIB
 from fairslice.sim.machine import Card
 from hack.cluster.waiting import wait_until
 from hack.standalone import WORKLOAD
+from tests.splits import assert_limits
 
 pytestmark = pytest.mark.slow
 
@@ -98,6 +99,7 @@ def test_a_tenants_own_processes_are_never_taken_for_strays(make_node):
     assert node.metric("gpu_unenforced_processes") == 1
 
 
+@pytest.mark.alone
 def test_when_nvml_lists_no_processes_that_shows_and_limits_still_hold(make_node):
     node = make_node()
     node.start_agent()
@@ -107,7 +109,7 @@ def test_when_nvml_lists_no_processes_that_shows_and_limits_still_hold(make_node
     wait_until("the gap shows", lambda: node.metric("gpu_processes_known") == 0, 20)
     program = node.tenant("--memory 1Gi --time-limit 0.3 --name blind", *WORKLOAD, "--kernel-us=5000")
     program.hear()
-    assert 0 < node.measure(2, [[program.pid]])[0] < 0.4
+    assert_limits(node.measure(3, [[program.pid]]), [0.3])
     assert node.metric("container_memory_used_bytes", container="blind") == 300 * MIB
 
 

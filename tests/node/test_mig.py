@@ -16,6 +16,7 @@ from hack.cluster.waiting import wait_until
 from hack.standalone import WORKLOAD
 from tests.node.test_backstops import ask, puppet
 from tests.node.test_inventory import by_index
+from tests.splits import assert_split_settles
 
 CARDS = parse_cards("2Gi,40Gi:3g.20Gi+1g.5Gi")  # the instances are GPUs 2 and 3 of the machine
 
@@ -36,7 +37,7 @@ def test_each_instance_has_its_own_memory_queue_and_health(make_node):
 
     pair = [node.tenant(f"--memory 4Gi --time-share {n}", *WORKLOAD, "--kernel-us=1000") for n in (0.8, 0.2)]
     pids = [[program.hear()["pid"]] for program in pair]
-    wait_until("they take turns", lambda: (parts := node.measure(1, pids, gpu=2))[0] > 2 * parts[1] > 0)
+    assert_split_settles(lambda seconds: node.measure(seconds, pids, gpu=2), [0.8, 0.2], window_s=2)
     ask(whole, "gpu.launch(10**8) or gpu.synchronize()")
     wait_until("it is metered", lambda: node.metric("container_gpu_seconds_total", container="whole") > 0.05)
     assert node.metric("container_wait_seconds_total", container="whole") == 0

@@ -16,6 +16,7 @@ from hack.cluster.waiting import wait_until
 from hack.standalone import FAIRSLICE, WORKLOAD, Node
 from tests.node.test_backstops import ask, logged, puppet
 from tests.simgpu.daemon import Control
+from tests.splits import assert_limits
 
 pytestmark = pytest.mark.slow
 
@@ -134,6 +135,7 @@ def test_clients_outlive_the_agent_and_a_daemon_that_dies_is_replaced(node):
     assert node.control.run("get_server_list").returncode == 1
 
 
+@pytest.mark.alone
 def test_a_tenant_that_misses_the_daemon_is_reported_and_held_to_its_share_and_quota(node):
     program = node.machine.root / "bin/nvidia-cuda-mps-control"
     hidden = program.rename(program.with_name("hidden"))
@@ -145,7 +147,7 @@ def test_a_tenant_that_misses_the_daemon_is_reported_and_held_to_its_share_and_q
         assert late.hear()["allocated_bytes"] == 2 * GIB - 300 * MIB
         late.hear()
         logged(node, "MPSMissed: container late has processes (1) that take turns")
-        assert 0 < node.measure(2, [[late.pid]])[0] < 0.3
+        assert_limits(node.measure(3, [[late.pid]]), [0.2])
         assert canary(node) == {"quota": "pass", "mps": "fail", "time-limit": "pass"}
         logged(node, "nvidia-cuda-mps-control is missing")
         assert node.metric("agent_up", part="mps") == 0
@@ -232,4 +234,4 @@ def test_the_daemon_starts_with_the_options_that_it_has_and_no_user_waits_for_an
     if multiuser == "none":
         logged(node, "MPSSingleUser: MPS on GPU 0")
         logged(node, "MPSMissed: container other")
-    assert node.log_path.read_text().count("MPSSingleUser") == (multiuser == "none")
+    assert node.log_path.read_text().count("MPSSingleUser:") == (multiuser == "none")

@@ -8,9 +8,9 @@ import pytest
 from fairslice.core.plans import Place, Plan
 from fairslice.core.units import GIB
 from fairslice.sim.machine import Card
-from hack.cluster.waiting import wait_until
 from hack.kubernetes_node import CONTAINER, KubernetesNode
 from hack.standalone import WORKLOAD
+from tests.splits import assert_split_settles
 
 
 @pytest.mark.slow
@@ -30,12 +30,12 @@ def test_a_plans_pool_weight_divides_the_gpu_even_after_a_restart_with_no_api_se
         for program in programs:
             program.hear()
 
-        def the_lone_pod_has_most():
-            parts = node.measure(1, [[program.pid] for program in programs])
-            return parts[2] > 2 * (parts[0] + parts[1]) > 0  # 4 times as much; with no pools, half
+        def parts(seconds):
+            return node.measure(seconds, [[program.pid] for program in programs])
 
-        wait_until("the pools' weights hold", the_lone_pod_has_most)
+        shares = [0.5, 0.5, 4]  # with no pools, they would be equal
+        assert_split_settles(parts, shares, window_s=2)
         node.api.down()
         node.stop_agent()
         node.start_agent()
-        wait_until("they hold again", the_lone_pod_has_most)
+        assert_split_settles(parts, shares, window_s=2)

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.splits import assert_split
+from tests.splits import assert_limits, assert_settles, assert_split, assert_split_settles, split_faults
 
 SHARES = [0.1, 0.2, 0.4]
 
@@ -43,3 +43,50 @@ def test_a_tenant_that_was_not_measured_received_nothing():
 def test_a_comparison_that_could_not_fail_is_a_mistake(received, shares):
     with pytest.raises(ValueError, match="shares"):
         assert_split(received, shares)
+
+
+def test_limits_that_are_met_pass():
+    assert_limits([0.29], [0.3])
+    assert_limits({"capped": 0.11, "free": 0.85}, {"capped": 0.1, "free": 1, "frozen": 0})
+
+
+@pytest.mark.parametrize(
+    ("received", "limits", "fault"),
+    [
+        pytest.param([0.35], [0.3], "has 0.350", id="exceeded"),
+        pytest.param([0.2], [0.3], "has 0.200", id="a third lost"),
+        pytest.param({}, {"capped": 0.3}, "has 0.000", id="not measured"),
+        pytest.param([float("nan")], [0.3], "has nan", id="not a number"),
+        pytest.param([0.1, 0.5], [0.1, 1], "busy for 0.600", id="held with no limit"),
+    ],
+)
+def test_a_missed_limit_is_rejected(received, limits, fault):
+    with pytest.raises(AssertionError, match=fault):
+        assert_limits(received, limits)
+
+
+def test_a_limit_smaller_than_its_tolerance_is_a_mistake():
+    with pytest.raises(ValueError, match="never ran"):
+        assert_limits([0], [0.01])
+
+
+RIGHT, EVEN = [0.14, 0.27, 0.55], [0.33] * 3
+
+
+def windows(*each):
+    remaining = iter(each)
+    return lambda _: next(remaining)
+
+
+def test_windows_may_be_wrong_until_the_split_has_settled():
+    assert_split_settles(windows(EVEN, EVEN, RIGHT, RIGHT), SHARES)
+
+
+def test_one_lucky_window_is_not_enough_and_there_is_no_second_try():
+    with pytest.raises(AssertionError, match="received no more than"):
+        assert_split_settles(windows(EVEN, RIGHT, EVEN, RIGHT, RIGHT), SHARES)
+
+
+def test_a_split_that_never_settles_fails_with_its_last_window():
+    with pytest.raises(AssertionError, match=r"did not settle.*tenant 0: 0\.330"):
+        assert_settles(windows(EVEN), lambda received: split_faults(received, SHARES), 3, timeout_s=0)
