@@ -1,8 +1,11 @@
 """Ordinary programs always start, whatever their C library and driver, and those on glibc are enforced."""
 
+import functools
+import itertools
 import os
 import platform
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +25,7 @@ from tests.native.tools import (
 LIMITS = "--memory 2Gi --time-limit 0.25 --gpu 0"
 OUT_OF_MEMORY = 2
 CUDA_10_2 = 10020
+PLUGIN = Path(__file__).parents[1] / "interposer/programs/plugin.c"
 
 
 def ask(tenant, command):
@@ -39,6 +43,17 @@ def assert_enforced(node, tenant):
     ask(tenant, "saturate")
     (busy,) = node.measure(1, [[tenant.pid]])
     assert 0.02 < busy < 0.35
+
+
+def assert_enforced_in_isolation(node, cc, driver, folder, wrap):
+    """Rebinding reads the loader's tables, which differ between processors and versions of glibc."""
+    plugin, isolator = folder / "plugin.so", compile_program(cc, "isolator", folder, "-ldl")
+    flags = ("-shared", "-fvisibility=default", *hatch_build.nvidia_includes(), "-ldl")
+    subprocess.run([*cc, PLUGIN, *flags, driver / "libcuda.so.1", "-o", plugin], check=True)
+    for how, route in itertools.product(["RTLD_DEEPBIND", "dlmopen"], ["call", "dlsym"]):
+        tenant = node.tenant(LIMITS, *wrap(isolator, str(plugin), how, route))
+        assert GIB < tenant.hear() <= 2 * GIB, (how, route)
+        assert tenant.wait() == 0
 
 
 def build_driver(cc, folder, machine):
@@ -77,12 +92,15 @@ def test_a_program_on_this_machines_glibc_is_enforced_with_no_variable_set(node,
     assert_enforced(node, node.tenant(LIMITS, *as_in_a_container(client)))
 
 
-def test_a_program_on_glibc_2_17_is_enforced(node, client, as_in_a_container):
+def test_a_program_on_glibc_2_17_is_enforced(node, client, as_in_a_container, tmp_path):
     glibc = unpacked("old-glibc/x86_64-conda-linux-gnu/sysroot/lib64")
     loader = (str(glibc / "ld-2.17.so"), "--library-path", f"{glibc}:{node.machine.library_dir}")
     tenant = node.tenant(LIMITS, *as_in_a_container(*loader, client))
     assert ask(tenant, "loader")["c_library"] == "2.17"
     assert_enforced(node, tenant)
+    node.end_programs()
+    wrap = functools.partial(as_in_a_container, *loader)
+    assert_enforced_in_isolation(node, zig(platform.machine()), node.machine.library_dir, tmp_path, wrap)
 
 
 @pytest.mark.slow
@@ -91,8 +109,10 @@ def test_a_program_on_arm64_is_enforced(node, arm64_interposer, tmp_path):
     driver = build_driver(zig("aarch64"), tmp_path, node.machine)
     client = compile_program(zig("aarch64"), "client", tmp_path, "-ldl")
     variables = ("-E", f"LD_PRELOAD={arm64_interposer}", "-E", f"LD_LIBRARY_PATH={driver}")
-    command = with_interposer(arm64_interposer, str(qemu), "-L", str(glibc), *variables, client)
-    assert_enforced(node, node.tenant(LIMITS, *command))
+    wrap = functools.partial(with_interposer, arm64_interposer, str(qemu), "-L", str(glibc), *variables)
+    assert_enforced(node, node.tenant(LIMITS, *wrap(client)))
+    node.end_programs()
+    assert_enforced_in_isolation(node, zig("aarch64"), driver, tmp_path, wrap)
 
 
 @pytest.mark.slow

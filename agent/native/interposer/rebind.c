@@ -59,9 +59,10 @@ static void rebind_import(const struct import *import, void *argument) {
         import_redirect(import, address);
 }
 
+/* In another namespace, an old glibc stands in for the loader with an object that has no dynamic section. */
 static void add(struct walk *walk, struct link_map *object) {
     uint64_t mark = mark_of(walk, object);
-    if (*place_of(mark) == mark)
+    if (!object->l_ld || *place_of(mark) == mark)
         return;
     for (size_t i = 0; i < walk->count; i++)
         if (walk->objects[i] == object)
