@@ -1,6 +1,7 @@
 """The interposer over NVIDIA's own libraries, as far as they work with no card beneath them."""
 
 import json
+import os
 import re
 import sys
 from dataclasses import dataclass
@@ -115,14 +116,16 @@ def test_the_runtime_answers_the_same_with_and_without_the_interposer(driver, ru
     ],
     indirect=True,
 )
-def test_the_runtime_is_handed_each_hook_in_place_of_the_drivers_function(driver, runtime):
+@pytest.mark.parametrize("mode", [os.RTLD_LOCAL, os.RTLD_DEEPBIND], ids=["plainly", "deeply"])
+def test_the_runtime_is_handed_each_hook_in_place_of_the_drivers_function(driver, runtime, mode):
     # With no card, the runtime would unload the old driver before its table could be read.
-    holding = "import ctypes, runpy, sys; ctypes.CDLL('libcuda.so.1'); runpy.run_path(sys.argv[2])"
+    holding = "import ctypes, runpy, sys; ctypes.CDLL('libcuda.so.1')"
+    holding += f"; ctypes.CDLL(sys.argv[1], {mode}); runpy.run_path(sys.argv[2])"
     bare, tenant = driver.run(
         "-c", holding, runtime, PROGRAMS.parents[1] / "outside/programs/with_runtime.py"
     )
 
     looked_up = set(bare["libcuda.so.1"])
     assert looked_up >= {"cuMemAlloc_v2", "cuLaunchKernel", "cuLaunchKernel_ptsz"}
-    assert set(tenant["libfairslice.so"]) - {"dlsym"} == looked_up & HOOKS
+    assert set(tenant["libfairslice.so"]) - {"dlsym", "dlopen", "dlmopen"} == looked_up & HOOKS
     assert set(tenant["libcuda.so.1"]) == looked_up - HOOKS

@@ -40,5 +40,5 @@ def test_the_runtime_is_handed_every_hook_in_place_of_the_drivers_function(node)
 
     hooks = looked_up & exports(INTERPOSER)
     assert hooks >= {"cuMemAlloc_v2", "cuLaunchKernel", "cuLaunchKernel_ptsz", "cuDevicePrimaryCtxRelease"}
-    assert set(handed["libfairslice.so"]) - {"dlsym"} == hooks
+    assert set(handed["libfairslice.so"]) - {"dlsym", "dlopen", "dlmopen"} == hooks
     assert set(handed["libcuda.so.1"]) == looked_up - hooks

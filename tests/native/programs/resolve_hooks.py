@@ -18,7 +18,8 @@ def owner(address: int | None) -> list[str | None] | None:
     info = SymbolInfo()
     if not address or not ctypes.CDLL(None).dladdr(c_void_p(address), byref(info)):
         return None
-    exported = info.name and info.address == address
+    # The symbol of a hook spans its entry points, one for each copy of the driver.
+    exported = info.name and (info.address == address or b"libfairslice" in info.library)
     return [Path(info.library.decode()).name.partition(".")[0], info.name.decode() if exported else None]
 
 

@@ -31,6 +31,8 @@ ctypes.CDLL(runtime).cudaGetDeviceCount(byref(c_int()))
 
 functions, info, dladdr = defaultdict(list), SymbolInfo(), ctypes.CDLL(None).dladdr
 for word in set(static_words(runtime)):
-    if dladdr(c_void_p(word), byref(info)) and info.name and info.address == word:
+    named = dladdr(c_void_p(word), byref(info)) and info.name
+    # The symbol of a hook spans its entry points, one for each copy of the driver.
+    if named and (info.address == word or b"libfairslice" in info.library):
         functions[Path(info.library.decode()).name].append(info.name.decode())
 print(json.dumps(functions))
