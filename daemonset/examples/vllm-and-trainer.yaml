@@ -18,7 +18,7 @@ spec:
       containers:
         - name: main
           image: vllm/vllm-openai:latest
-          # The part is of the quota, which is all of the GPU that vLLM sees.
+          # The part is of the quota less one CUDA context, which is all of the GPU that vLLM sees.
           args: [Qwen/Qwen2.5-1.5B-Instruct, --gpu-memory-utilization=0.85, --max-model-len=8192]
           ports:
             - containerPort: 8000
