@@ -1,12 +1,13 @@
 """Graphs that are built node by node, and changed once instantiated. The machine's clock is held."""
 
 import ctypes
+import time
 
 from cuda.bindings import driver as cu
 
 from fairslice.sim.machine import Machine
 from tests.simgpu.children import in_child
-from tests.simgpu.client import MS, US, error, kernel, ok, open_context
+from tests.simgpu.client import MS, US, error, kernel, new_flag, ok, open_context
 
 MB = 1_000_000
 
@@ -103,3 +104,31 @@ def test_a_copy_node_takes_as_long_as_the_copy_and_keeps_its_cards_and_one_dimen
         copy_node(to, source, 0),
     ):
         assert update(refused) == "INVALID_VALUE"
+
+
+@in_child
+def test_a_kernel_that_waits_for_the_host_cannot_be_a_node(machine: Machine) -> None:
+    open_context()
+    waiting = kernel_node(0, b"wait")
+    waiting.kernelParams = ((ctypes.addressof(new_flag()), MS), (ctypes.c_uint64, ctypes.c_uint64))
+    graph = ok(cu.cuGraphCreate(0))
+    node = ok(cu.cuGraphAddKernelNode(graph, None, 0, kernel_node(MS)))
+    executable = ok(cu.cuGraphInstantiate(graph, 0))
+
+    assert error(cu.cuGraphAddKernelNode(graph, None, 0, waiting)) == "NOT_SUPPORTED"
+    assert error(cu.cuGraphExecKernelNodeSetParams(executable, node, waiting)) == "NOT_SUPPORTED"
+
+
+@in_child
+def test_launching_a_graph_costs_the_host_as_much_as_launching_a_kernel(machine: Machine) -> None:
+    open_context()
+    graph = ok(cu.cuGraphCreate(0))
+    ok(cu.cuGraphAddKernelNode(graph, None, 0, kernel_node(US)))
+    executable = ok(cu.cuGraphInstantiate(graph, 0))
+
+    def launch_ns() -> int:
+        began_ns = time.monotonic_ns()
+        cu.cuGraphLaunch(executable, 0)
+        return time.monotonic_ns() - began_ns
+
+    assert min(launch_ns() for _ in range(200)) >= 4 * US

@@ -99,7 +99,7 @@ static CUresult upload(CUgraphExec handle, CUstream stream_handle) {
 }
 
 static CUresult launch(CUgraphExec handle, CUstream stream_handle) {
-    ENTER();
+    ENTER_FOR(stream_handle, LAUNCH_CALL_NS);
     FIND_OR(graph, KIND_GRAPH_EXEC, handle, CUDA_ERROR_INVALID_VALUE);
     USE_STREAM(stream_handle);
     TRY(capture_forbid_on(stream));

@@ -11,7 +11,7 @@ void graph_extend(struct work *whole, struct work more) {
 }
 
 static CUresult add_node(struct graph *graph, CUgraphNodeType type, struct work work, CUgraphNode *handle) {
-    REQUIRE_OR(!work.meeting.party_count, CUDA_ERROR_NOT_SUPPORTED);
+    REQUIRE_OR(!work.meeting.party_count && !work.flag, CUDA_ERROR_NOT_SUPPORTED);
     CREATE(graph_node, KIND_GRAPH_NODE, &graph->object);
     graph_node->type = type;
     graph_node->index = graph->node_count++;

@@ -5,7 +5,7 @@
 static CUresult update(CUgraphExec handle, const struct graph_node *node, struct work work) {
     FIND_OR(graph, KIND_GRAPH_EXEC, handle, CUDA_ERROR_INVALID_VALUE);
     REQUIRE(node->index < graph->node_count && graph->nodes[node->index].original == node->object.handle);
-    REQUIRE_OR(!work.meeting.party_count, CUDA_ERROR_NOT_SUPPORTED);
+    REQUIRE_OR(!work.meeting.party_count && !work.flag, CUDA_ERROR_NOT_SUPPORTED);
     graph->nodes[node->index].work = work;
     graph->updated = true;
     return CUDA_SUCCESS;
