@@ -9,13 +9,13 @@ C_FILES := $(shell find agent/native tests hack -name '*.[ch]')
 demo: .venv/built
 	$(BIN)/fairslice demo
 
-test: .venv/built .venv/extra-test
+test: .venv/built .venv/extra-test .venv/extra-frameworks
 	$(BIN)/python -m tests.lanes $(ARGS)
 
 quick: .venv/built .venv/extra-test
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'not cluster and not slow and not alone' $(ARGS)
 
-bench: .venv/built
+bench: .venv/built .venv/extra-frameworks
 	$(BIN)/python -m hack.bench $(ARGS)
 
 bench-density: .venv/built

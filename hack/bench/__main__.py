@@ -6,11 +6,12 @@ import click
 
 from fairslice.core.units import GIB
 from fairslice.sim.machine import Card
-from hack.bench import cases, patterns, quota
+from hack.bench import cases, frameworks, patterns, quota
+from hack.bench.outside import NotInstalledError
 from hack.bench.systems import Bare, Bench, Fairslice, Peer, System
 from hack.standalone import Node
 
-CASES = cases.CASES | patterns.CASES | quota.CASES
+CASES = frameworks.CASES | cases.CASES | patterns.CASES | quota.CASES
 
 
 @click.command()
@@ -37,6 +38,8 @@ def main(words: tuple[str, ...], seconds: float, peer: Path | None, peer_env: tu
                         figures = "   ".join(
                             f"{what} {value:.2f}" for what, value in case(bench, system).items()
                         )
+                    except NotInstalledError as error:
+                        figures = str(error)
                     except EOFError:
                         if not isinstance(system, Peer):
                             raise

@@ -1,0 +1,90 @@
+"""A small transformer in tinygrad: `train` takes steps, `decode` makes tokens, `fill` runs out of memory.
+
+tinygrad reads its own settings from the environment: DEV=CUDA, and JIT=2 to do without CUDA graphs.
+"""
+
+import itertools
+import sys
+
+from tinygrad import Context, Tensor, TinyJit, UOp, Variable, nn
+
+from hack.bench.programs.steps import fill, repeat
+
+LAYERS, WIDTH, HEADS, VOCABULARY = 4, 512, 8, 2048
+BATCH, CONTEXT = 16, 256
+JIT_WARM_UP = 3  # TinyJit runs a function once, records it the second time, and replays it from then on
+
+
+class Layer:
+    def __init__(self) -> None:
+        self.norms = [nn.RMSNorm(WIDTH) for _ in range(2)]
+        self.query, self.key, self.value, self.mix, self.up, self.down = (
+            nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(6)
+        )
+
+    def __call__(self, x: Tensor, cache: Tensor | None, position: UOp | int) -> Tensor:
+        normal = self.norms[0](x)
+        query, key, value = (
+            part(normal).unflatten(-1, (HEADS, -1)).transpose(1, 2)
+            for part in (self.query, self.key, self.value)
+        )
+        if cache is not None:
+            cache[:, :, :, position : position + 1].assign(key.stack(value)).realize()
+            key, value = (cache[half, :, :, : position + 1] for half in range(2))
+        attended = query.scaled_dot_product_attention(key, value, is_causal=cache is None)
+        x = x + self.mix(attended.transpose(1, 2).flatten(2))
+        return (x + self.down(self.up(self.norms[1](x)).relu())).contiguous()
+
+
+class Transformer:
+    def __init__(self) -> None:
+        self.embedding = nn.Embedding(VOCABULARY, WIDTH)
+        self.layers = [Layer() for _ in range(LAYERS)]
+        self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
+        for weights in nn.state.get_parameters(self):
+            weights.realize()
+
+    def __call__(self, tokens: Tensor, caches: list[Tensor] | None = None, position: UOp | int = 0) -> Tensor:
+        x = self.embedding(tokens)
+        for layer, cache in zip(self.layers, caches or [None] * LAYERS, strict=True):
+            x = layer(x, cache, position)
+        return self.head(x)
+
+
+def train() -> None:
+    model = Transformer()
+    optimizer = nn.optim.SGD(nn.state.get_parameters(model), lr=0.01)
+    text = Tensor.randint(BATCH, CONTEXT + 1, high=VOCABULARY).realize()
+
+    def learn(tokens: Tensor) -> Tensor:
+        optimizer.zero_grad()
+        loss = model(tokens[:, :-1]).sparse_categorical_crossentropy(tokens[:, 1:]).backward()
+        return loss.realize(*optimizer.schedule_step())
+
+    step = TinyJit(learn)
+    with Context(TRAINING=1):
+        repeat(lambda: step(text).item(), JIT_WARM_UP)
+
+
+def decode() -> None:
+    model = Transformer()
+    caches = [
+        Tensor.zeros(2, 1, HEADS, CONTEXT, WIDTH // HEADS).contiguous().realize() for _ in range(LAYERS)
+    ]
+    token = Tensor([[0]]).contiguous().realize()
+    positions = itertools.cycle(range(1, CONTEXT))
+
+    def predict(position: UOp) -> Tensor:
+        return token.assign(model(token, caches, position).argmax(-1)).realize()
+
+    step = TinyJit(predict)
+    repeat(lambda: step(Variable("position", 1, CONTEXT - 1).bind(next(positions))).item(), JIT_WARM_UP)
+
+
+def fill_memory() -> None:
+    fill(lambda: Tensor.ones(16 << 20).contiguous().realize(), MemoryError)
+    sys.stdin.read()
+
+
+if __name__ == "__main__":
+    {"train": train, "decode": decode, "fill": fill_memory}[sys.argv[1]]()
