@@ -16,13 +16,15 @@ BASE = "localhost/fairslice-base:test"
 AGENT = "localhost/fairslice:test"
 TENANT = "localhost/fairslice-tenant:test"
 SCHEDULER = "localhost/fairslice-scheduler:test"
-ALL = (AGENT, TENANT, SCHEDULER)
+TINYGRAD = "localhost/fairslice-tinygrad:test"
+ALL = (AGENT, TENANT, SCHEDULER, TINYGRAD)
 
 HERE = tools.CHECKOUT / "hack/cluster"
 RECIPES = {  # a Dockerfile, and its context
     AGENT: (tools.CHECKOUT / "Dockerfile", tools.CHECKOUT),
     TENANT: (HERE / "tenant/Dockerfile", HERE / "tenant"),
     SCHEDULER: (HERE / "scheduler/Dockerfile", tools.KUBERNETES / "bin"),
+    TINYGRAD: (HERE / "tinygrad/Dockerfile", HERE / "tinygrad"),
 }
 CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
 
@@ -68,6 +70,7 @@ def public_names() -> dict[str, str]:
         BASE: "docker.io/library/python:3.12-slim",
         AGENT: f"docker.io/library/fairslice:{metadata.version('fairslice')}",
         SCHEDULER: f"registry.k8s.io/kube-scheduler:v{version}",
+        TINYGRAD: "docker.io/library/python:3.13-slim",
     }
 
 

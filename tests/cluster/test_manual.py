@@ -18,7 +18,8 @@ from tests.cluster.pods import PROGRAM_SOURCE, Namespace, filled, fresh_namespac
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("agent")]
 
 EXAMPLES = helm.CHART.parent / "examples"
-# The slices of each pod that an example makes, on two cards of 63. test_lifecycle.py runs the first pod.
+RUN_AS_THEY_ARE = {"first-pod", "tinygrad"}  # by test_lifecycle.py and test_tinygrad.py
+# The slices of each pod that an example makes, on two cards of 63.
 SIZES = {"notebook": [16], "vllm-and-trainer": [24, 32], "gang": [63, 63], "two-pools": [31, 31, 31]}
 POOL_KEYS = {"guarantee", "maximum", "namespaces", "parent", "schedules", "weight"}
 
@@ -39,7 +40,7 @@ def pools_have_status(cluster):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted({path.stem for path in EXAMPLES.iterdir()} - {"first-pod"}))
+@pytest.mark.parametrize("name", sorted({path.stem for path in EXAMPLES.iterdir()} - RUN_AS_THEY_ARE))
 def test_each_pod_of_an_example_gets_its_memory(cluster, name):
     objects = list(yaml.safe_load_all((EXAMPLES / f"{name}.yaml").read_text()))
     with fresh_namespace(cluster, profile="baseline") as home:
