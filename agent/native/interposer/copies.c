@@ -68,7 +68,7 @@ static uint64_t batch_3d_bytes(const CUDA_MEMCPY3D_BATCH_OP *copies, size_t coun
     CUresult function parameters {                                                                           \
         REQUIRE(function);                                                                                   \
         uint64_t on_card_bytes = bytes, kernel = kernel_key(&driver.function, on_card_bytes);                \
-        if (on_card_bytes == 0 || gate_waves_through(kernel))                                                \
+        if (on_card_bytes == 0 || batch_takes(kernel, stream))                                               \
             return driver.function arguments;                                                                \
         struct pass pass = gate_enter(kernel, no_grid(), stream);                                            \
         return gate_leave(pass, driver.function arguments);                                                  \

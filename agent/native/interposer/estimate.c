@@ -3,16 +3,31 @@
 /* Timing costs two events that stall the stream, so short kernels are timed only now and then. */
 #define SAMPLE_EVERY_NS (500 * US)
 #define SAMPLE_EVERY_LAUNCHES 16
+#define SAMPLE_EVERY_BATCHES 4
+
+#define FIRST_MARKS 4
+/* A mark costs about 2 us, so a doubt costs a sixteenth of the time that raised it. */
+#define EXCESS_PER_MARK_NS (32 * US)
+#define MOST_MARKS 4096
+#define LEAST_EXCESS_NS (1 * MS)
 
 struct estimate estimates[(1 << ESTIMATE_BITS) + ESTIMATE_PROBES];
 
-bool estimate_wants_sample(struct estimate *estimate) {
-    estimate->untimed++;
+bool estimate_wants_sample(struct estimate *estimate, bool ends_batch) {
+    if (PEEK(estimate->to_mark))
+        POKE(estimate->to_mark, PEEK(estimate->to_mark) - 1);
+    estimate->untimed += ends_batch ? SAMPLE_EVERY_LAUNCHES / SAMPLE_EVERY_BATCHES : 1;
     if (estimate->untimed < SAMPLE_EVERY_LAUNCHES &&
         estimate->untimed * PEEK(estimate->mean_ns) < SAMPLE_EVERY_NS)
         return false;
     estimate->untimed = 0;
     return true;
+}
+
+void estimate_doubt(struct estimate *estimate, int64_t excess_ns) {
+    int64_t marks = earlier(excess_ns / EXCESS_PER_MARK_NS, MOST_MARKS);
+    if (estimate && excess_ns >= LEAST_EXCESS_NS && marks > PEEK(estimate->to_mark))
+        POKE(estimate->to_mark, (uint32_t)marks);
 }
 
 /* An empty place if there is one. Otherwise the victims rotate, so that no two kernels keep evicting
@@ -31,8 +46,11 @@ void estimate_learn(uint64_t kernel, int64_t took_ns) {
     if (!estimate) {
         estimate = make_room(kernel);
         POKE(estimate->mean_ns, took_ns);
+        POKE(estimate->to_mark, FIRST_MARKS);
         POKE(estimate->kernel, kernel);
         estimate->low_ns = took_ns;
+        estimate->untimed =
+            SAMPLE_EVERY_LAUNCHES; /* a first run is seldom typical, so the next is timed too */
         return;
     }
     int64_t mean_ns = PEEK(estimate->mean_ns);

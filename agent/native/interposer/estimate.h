@@ -1,7 +1,8 @@
 /* How long each kernel takes, learnt by timing some of its launches.
  *
  * Estimates bound how much is queued, and divide a turn that several share. A turn alone is charged by the
- * arbiter's clock, whatever they say. Changes need the gate's lock; `estimate_find` and `mean_ns` do not. */
+ * arbiter's clock, whatever they say. Changes need the gate's lock; `estimate_find` and atomic fields do not.
+ */
 #pragma once
 
 #include "base.h"
@@ -12,8 +13,9 @@
 struct estimate {
     _Atomic uint64_t kernel;
     _Atomic int64_t mean_ns;
-    int64_t low_ns;   /* about its shortest recent run: how long it is safe to sleep on it */
-    uint32_t untimed; /* launches since the last one timed */
+    int64_t low_ns;           /* about its shortest recent run: how long it is safe to sleep on it */
+    uint32_t untimed;         /* launches since the last one timed */
+    _Atomic uint32_t to_mark; /* so many more launches must be marked, however short it seems */
 };
 
 extern struct estimate estimates[(1 << ESTIMATE_BITS) + ESTIMATE_PROBES];
@@ -31,6 +33,9 @@ static inline struct estimate *estimate_find(uint64_t kernel) {
     return NULL;
 }
 
-/* Counts a launch, and says whether to time it. */
-bool estimate_wants_sample(struct estimate *estimate);
+/* Counts a marked launch, and says whether to time it. */
+bool estimate_wants_sample(struct estimate *estimate, bool ends_batch);
+/* The kernel may have run this much longer than its estimate. It is marked for a while, in case it does
+ * again. */
+void estimate_doubt(struct estimate *estimate, int64_t excess_ns);
 void estimate_learn(uint64_t kernel, int64_t took_ns);

@@ -1,54 +1,69 @@
 #include "flight.h"
 
-#include "estimate.h"
+#include "batch.h"
 #include "process.h"
-
-#include <pthread.h>
-#include <stdlib.h>
+#include "stall.h"
 
 #define SHORTEST_PAUSE_NS (40 * US)
 #define LONGEST_PAUSE_NS (2 * MS) /* bounds the loss when a long kernel suddenly runs short */
 #define STUCK_NS (100 * MS)
-
-struct marker {
-    struct marker *next;
-    CUevent begin, end; /* only timed markers have `begin` */
-    CUcontext context;
-    CUstream stream;
-    struct work work;
-};
-
-/* A stream with work on it. Its markers finish in order. */
-struct track {
-    struct track *next;
-    CUstream stream;
-    pthread_t thread; /* tells per-thread streams apart: they share one handle */
-    struct marker *first, *last;
-    int64_t cost_ns, low_ns; /* summed over the markers */
-    int launches;
-    int64_t began_ns;  /* when the first marker's work began to run */
-    int64_t polled_ns; /* when it was last seen unfinished */
-};
-
-/* Events belong to a context, so each context has its own spares. */
-struct site {
-    struct site *next;
-    CUcontext context;
-    struct capacity capacity;
-    bool suspended;
-    struct track *tracks;
-    struct marker *spares[2]; /* by `timed` */
-};
+/* Work that is this late is asked whether it has started. */
+#define LATE_NS (5 * MS)
+/* A poll that lasts this long is blocked behind a call that holds the context's lock. */
+#define BLOCKED_NS (1 * MS)
 
 static struct site *sites;
 static int64_t emptied_ns;
-static int64_t progressed_ns; /* when work last finished, or was last seen to be absent */
+static int64_t progressed_ns; /* when work last finished, or began after none */
 
-static struct site *site_of(CUcontext context) {
+struct site *site_find(CUcontext context) {
     struct site *site = sites;
-    while (site && site->context != context)
+    while (site && !(site->context == context && site->copy == driver_current()))
         site = site->next;
     return site;
+}
+
+void site_add(struct site *site) {
+    site->next = sites;
+    sites = site;
+}
+
+void site_end(struct site *site) {
+    struct site **link = &sites;
+    while (*link != site)
+        link = &(*link)->next;
+    *link = site->next;
+    site->ended = true;
+}
+
+static void free_markers(struct marker *marker) {
+    for (struct marker *next; marker; marker = next) {
+        next = marker->next;
+        free(marker);
+    }
+}
+
+void site_free(struct site *site) {
+    for (struct track *track = site->tracks, *next; track; track = next) {
+        next = track->next;
+        free_markers(track->first);
+        free(track);
+    }
+    free_markers(site->spares[false]);
+    free_markers(site->spares[true]);
+    free(site);
+}
+
+struct marker *site_take_spare(struct site *site, bool timed) {
+    struct marker *marker = site->spares[timed];
+    if (marker)
+        site->spares[timed] = marker->next;
+    return marker;
+}
+
+static void keep_spare(struct site *site, struct marker *marker) {
+    marker->next = site->spares[marker->work.timed];
+    site->spares[marker->work.timed] = marker;
 }
 
 static struct track *track_of(const struct site *site, CUstream stream) {
@@ -59,168 +74,75 @@ static struct track *track_of(const struct site *site, CUstream stream) {
     return track;
 }
 
-static void push(struct marker **list, struct marker *marker) {
-    marker->next = *list;
-    *list = marker;
+static bool has_tracks(void) {
+    const struct site *site = sites;
+    while (site && !site->tracks)
+        site = site->next;
+    return site;
 }
 
-static void free_markers(struct marker *marker) {
-    for (struct marker *next; marker; marker = next) {
-        next = marker->next;
-        free(marker);
-    }
-}
-
-/* Events are made and read with their context current, and in a way that spoils no thread's capture. */
-struct visit {
-    bool pushed;
-    CUstreamCaptureMode mode;
-};
-
-static struct visit visit(CUcontext context) {
-    CUcontext current = NULL;
-    driver.cuCtxGetCurrent(&current);
-    return (struct visit){current != context && driver.cuCtxPushCurrent_v2(context) == CUDA_SUCCESS,
-                          capture_relax()};
-}
-
-static void end_visit(struct visit before) {
-    CUcontext popped;
-    capture_restore(before.mode);
-    if (before.pushed)
-        driver.cuCtxPopCurrent_v2(&popped);
-}
-
-static struct marker *new_marker(CUcontext context, bool timed) {
-    struct marker *marker = calloc(1, sizeof *marker);
-    if (!marker)
-        return NULL;
-    struct visit before = visit(context);
-    bool made = driver.cuEventCreate(&marker->end, timed ? 0 : CU_EVENT_DISABLE_TIMING) == CUDA_SUCCESS &&
-                (!timed || driver.cuEventCreate(&marker->begin, 0) == CUDA_SUCCESS);
-    end_visit(before);
-    if (made)
-        return marker;
-    free(marker);
-    return NULL;
-}
-
-struct marker *flight_prepare(CUcontext context, CUstream stream, struct work work) {
-    struct site *site = site_of(context);
-    if (!site && (site = malloc(sizeof *site))) {
-        struct visit before = visit(context);
-        *site = (struct site){.next = sites, .context = context, .capacity = capacity_read()};
-        end_visit(before);
-        sites = site;
-    }
-    if (!site)
-        return NULL;
-    struct marker *marker = site->spares[work.timed];
-    if (marker)
-        site->spares[work.timed] = marker->next;
-    else if (!(marker = new_marker(context, work.timed)))
-        return NULL;
-    *marker = (struct marker){NULL, marker->begin, marker->end, context, stream, work};
-    return marker;
-}
-
-void marker_begin(struct marker *marker) {
-    if (marker->work.timed)
-        driver.cuEventRecord(marker->begin, marker->stream);
-}
-
-bool marker_end(struct marker *marker) {
-    return driver.cuEventRecord(marker->end, marker->stream) == CUDA_SUCCESS;
-}
-
-static void count(struct track *track, const struct work *work, int sign) {
-    track->cost_ns += sign * (work->unmarked_ns + work->cost_ns);
-    track->low_ns += sign * (work->unmarked_ns + work->low_ns);
-    track->launches += sign * work->launches;
-}
-
-void flight_add(struct marker *marker, bool recorded, int64_t now) {
-    struct site *site = site_of(marker->context);
+void flight_add(struct marker *marker, bool recorded) {
+    struct site *site = site_find(marker->context);
     if (!site) {
         free(marker);
         return;
     }
+    if (!has_tracks())
+        progressed_ns = marker->launched_ns;
     struct track *track = track_of(site, marker->stream);
     if (recorded && !track && (track = malloc(sizeof *track))) {
-        *track =
-            (struct track){site->tracks, marker->stream, pthread_self(), .began_ns = now, .polled_ns = now};
+        *track = (struct track){.next = site->tracks, .stream = marker->stream, .thread = pthread_self()};
         site->tracks = track;
+        stall_begin(track);
     }
-    if (!recorded || !track) {
-        push(&site->spares[marker->work.timed], marker);
-        return;
-    }
-    *(track->first ? &track->last->next : &track->first) = marker;
-    track->last = marker;
-    count(track, &marker->work, +1);
+    if (recorded && track)
+        track_append(track, marker);
+    else
+        keep_spare(site, marker);
 }
 
-/* Counts launches for the metrics. Those that went unmarked are known only by their mean. */
-static void tally(int launches, int64_t all_ns) {
-    struct sums *total = &process_status->total;
-    int bucket = 0;
-    for (int64_t most_ns = launches * SHORTEST_BUCKET_NS; all_ns > most_ns && bucket < KERNEL_BUCKETS - 1;
-         most_ns *= 10)
-        bucket++;
-    RAISE(total->kernels[bucket], (uint64_t)launches);
-    RAISE(total->kernel_ns, (uint64_t)all_ns);
-}
-
-/* A marked launch stands for the unmarked ones before it. */
-static void tally_width(double width, int64_t all_ns) {
-    if (width > 0) {
-        RAISE(process_status->total.sized_ns, (uint64_t)all_ns);
-        RAISE(process_status->total.filled_ns, (uint64_t)(width * (double)all_ns));
-    }
-}
-
-/* Returns the GPU time of the marker's work, measured where it was timed. */
-static int64_t retire_first(struct site *site, struct track *track, bool learning) {
-    struct marker *marker = track->first;
-    int64_t took_ns = marker->work.cost_ns, length_ns = took_ns;
-    float took_ms;
-    if (marker->work.timed &&
-        driver.cuEventElapsedTime(&took_ms, marker->begin, marker->end) == CUDA_SUCCESS) {
-        took_ns = later(1, (int64_t)(took_ms * (double)MS));
-        if (!estimate_find(marker->work.kernel) || (learning && !marker->work.beside)) {
-            estimate_learn(marker->work.kernel, length_ns = took_ns);
-        } else if (marker->work.beside) {
-            RAISE(process_status->beside_ns, took_ns);
-            RAISE(process_status->beside_alone_ns, length_ns);
+/* Runs without the lock. Other threads only add tracks before these, and markers after `last_polled`. */
+static void query(struct track *tracks, CUcontext context) {
+    struct visit before = visit(context);
+    for (struct track *track = tracks; track; track = track->next) {
+        struct marker *marker = track->first;
+        for (; marker && marker_has_finished(marker);
+             marker = marker == track->last_polled ? NULL : marker->next) {
+            marker->span_ns = marker_span_ns(marker);
+            marker->finished = true;
         }
+        track->seen_started = track->ask_started && marker == track->first && marker_has_started(marker);
     }
-    tally_width(grid_width(marker->work.grid, site->capacity), marker->work.unmarked_ns + length_ns);
-    tally(1, length_ns);
-    tally(marker->work.launches - 1, marker->work.unmarked_ns);
-    track->first = marker->next;
-    count(track, &marker->work, -1);
-    push(&site->spares[marker->work.timed], marker);
-    return marker->work.unmarked_ns + took_ns;
+    end_visit(before);
 }
 
-/* An event that fails has nothing left to wait for. */
-static int64_t retire(struct site *site, struct track *track, int64_t now, bool learning) {
-    int64_t finished_ns = 0;
-    while (track->first && driver.cuEventQuery(track->first->end) != CUDA_ERROR_NOT_READY)
-        finished_ns += retire_first(site, track, learning);
-    /* It finished some time between the last poll and this one; the estimates say when. */
-    if (finished_ns)
-        track->began_ns = earlier(now, later(track->polled_ns, track->began_ns + finished_ns));
-    track->polled_ns = now;
-    return finished_ns;
-}
+int64_t site_poll(struct site *site, pthread_mutex_t *lock, bool learning, const int64_t *counted_until_ns) {
+    struct track *polled = site->tracks;
+    if (!polled || site->polling_ns || site->suspended)
+        return 0;
+    int64_t asked_ns = site->polling_ns = now_ns(), counted_ns = 0;
+    for (struct track *track = polled; track; track = track->next) {
+        track->last_polled = track->last;
+        track->ask_started = !track->started && asked_ns - track->began_ns > LATE_NS;
+    }
+    pthread_mutex_unlock(lock);
+    query(polled, site->context);
+    pthread_mutex_lock(lock);
+    site->polling_ns = 0;
 
-static int64_t retire_site(struct site *site, int64_t now, bool learning) {
-    struct visit before = visit(site->context);
-    int64_t finished_ns = 0;
-    for (struct track **link = &site->tracks, *track; (track = *link);) {
-        finished_ns += retire(site, track, now, learning);
+    int64_t now = now_ns();
+    struct track **link = &site->tracks;
+    while (*link != polled)
+        link = &(*link)->next;
+    for (struct track *track; (track = *link);) {
+        track->started |= track->seen_started;
+        for (struct marker *marker; (marker = track->first) && marker->finished; keep_spare(site, marker)) {
+            struct run run = track_retire(track, site->capacity, learning, now);
+            counted_ns += later(0, earlier(run.took_ns, *counted_until_ns - run.began_ns));
+            progressed_ns = now;
+        }
         if (track->first) {
+            track->polled_ns = later(track->polled_ns, asked_ns);
             link = &track->next;
             continue;
         }
@@ -228,71 +150,100 @@ static int64_t retire_site(struct site *site, int64_t now, bool learning) {
         *link = track->next;
         free(track);
     }
-    end_visit(before);
-    return finished_ns;
+    return counted_ns;
 }
 
-static void add_load(struct load *load, const struct track *track, int64_t now) {
+static bool is_blocked(const struct site *site, int64_t now) {
+    return site->polling_ns && now - site->polling_ns > BLOCKED_NS;
+}
+
+bool flight_can_be_polled(void) {
+    const struct site *site = sites;
+    while (site && (site->polling_ns || site->suspended))
+        site = site->next;
+    return site;
+}
+
+/* While a copy or a load holds the context's lock, only the estimates can say that the work ahead of it has
+ * ended. They cannot for a tenant with several GPUs, whose kernels wait for each other. */
+static bool has_surely_ended(const struct site *site, const struct track *track, int64_t now) {
+    return is_blocked(site, now) && !track->unknown && !track->started && process_limits.gpu_count == 1 &&
+           now - track->began_ns > 2 * track->cost_ns + BLOCKED_NS &&
+           track->polled_ns - track->began_ns < track->cost_ns;
+}
+
+static int64_t elapsed_ns(const struct track *track, int64_t now) {
+    return later(0, now - track->began_ns);
+}
+
+static int64_t remaining_ns(const struct track *track, int64_t now) {
+    return track->cost_ns - earlier(elapsed_ns(track, now), work_ns(&track->first->work));
+}
+
+static int64_t overrun_ns(const struct track *track, int64_t now) {
+    return later(0, elapsed_ns(track, now) - work_ns(&track->first->work));
+}
+
+static void add_track(struct load *load, const struct track *track, int64_t now) {
     const struct work *running = &track->first->work;
-    int64_t elapsed_ns = later(0, now - track->began_ns),
-            expected_ns = running->unmarked_ns + running->cost_ns;
+    int64_t ran_ns = elapsed_ns(track, now), low_ns = running->unmarked_ns + running->low_ns;
     load->launches += track->launches;
-    load->running_ns = later(load->running_ns, elapsed_ns);
-    load->remaining_ns += track->cost_ns - earlier(elapsed_ns, expected_ns);
-    load->overrun_ns += later(0, elapsed_ns - expected_ns);
+    load->running_ns = later(load->running_ns, ran_ns);
+    load->remaining_ns += remaining_ns(track, now);
+    load->overrun_ns += overrun_ns(track, now);
     /* Sleep through half of what is sure to remain. Past that, look less often the longer it has run. */
-    int64_t sure_ns = track->low_ns - earlier(elapsed_ns, running->unmarked_ns + running->low_ns);
-    int64_t unsure_ns = elapsed_ns - running->unmarked_ns - running->low_ns;
+    int64_t sure_ns = track->low_ns - earlier(ran_ns, low_ns), unsure_ns = ran_ns - low_ns;
     load->sure_ns = later(load->sure_ns, sure_ns);
     load->pause_ns = earlier(load->pause_ns, later(SHORTEST_PAUSE_NS, later(sure_ns / 2, unsure_ns / 16)));
 }
 
-struct load flight_poll(int64_t now, bool learning) {
-    struct load load = {.pause_ns = LONGEST_PAUSE_NS};
+static void add_tail(struct load *load, struct tail tail, int64_t now) {
+    if (!tail.cost_ns)
+        return;
+    load->emptied_ns = later(tail.ends_ns, load->emptied_ns + tail.cost_ns);
+    if (load->launches) {
+        load->remaining_ns += tail.cost_ns;
+    } else if (load->emptied_ns > now) {
+        load->launches = 1;
+        load->sure_ns = load->remaining_ns = load->emptied_ns - now;
+        load->pause_ns = later(SHORTEST_PAUSE_NS, load->sure_ns / 2);
+    }
+}
+
+struct load flight_load(int64_t now) {
+    struct load load = {.pause_ns = LONGEST_PAUSE_NS, .emptied_ns = emptied_ns};
     int64_t longest_ns = 0;
-    for (struct site *site = sites; site; site = site->next) {
-        if (site->tracks && !site->suspended)
-            load.finished_ns += retire_site(site, now, learning);
+    for (const struct site *site = sites; site; site = site->next) {
         for (const struct track *track = site->tracks; track; track = track->next) {
-            add_load(&load, track, now);
-            longest_ns = later(longest_ns, track->first->work.unmarked_ns + track->first->work.cost_ns);
+            if (has_surely_ended(site, track, now))
+                continue;
+            add_track(&load, track, now);
+            longest_ns = later(longest_ns, work_ns(&track->first->work));
         }
     }
-    if (load.finished_ns || !load.launches)
-        progressed_ns = now;
     /* Twice its estimate, because between turns it shares the GPU with the holder. */
-    load.stuck = now - progressed_ns > STUCK_NS + 2 * longest_ns;
-    load.emptied_ns = emptied_ns;
+    load.stuck = load.launches && now - progressed_ns > STUCK_NS + 2 * longest_ns;
+    add_tail(&load, batch_tail(), now);
     return load;
 }
 
-bool flight_has(CUcontext context, CUstream stream) {
-    return track_of(site_of(context), stream) != NULL;
-}
-
-void flight_suspend(CUcontext context) {
-    struct site *site = site_of(context);
-    if (site)
-        site->suspended = true;
-}
-
-void flight_resume(CUcontext context, bool ended) {
-    struct site **link = &sites, *site;
-    while ((site = *link) && site->context != context)
-        link = &site->next;
-    if (site)
-        site->suspended = false;
-    if (!site || !ended)
-        return;
-    *link = site->next;
-    for (struct track *track = site->tracks, *next; track; track = next) {
-        next = track->next;
-        free_markers(track->first);
-        free(track);
+struct outlook flight_outlook(const struct site *own_site, CUstream stream, int64_t now) {
+    struct outlook outlook = {.track = track_of(own_site, stream)};
+    for (const struct site *site = sites; site; site = site->next) {
+        for (const struct track *track = site->tracks; track; track = track->next) {
+            int64_t stalled_ns =
+                stall_ns(track, site->capacity, is_blocked(site, now) ? now : track->polled_ns);
+            if (track == outlook.track) {
+                outlook.remaining_ns = remaining_ns(track, now);
+                outlook.overrun_ns = overrun_ns(track, now);
+                outlook.stalled_ns = stalled_ns;
+            } else {
+                outlook.others_running += !stalled_ns;
+                outlook.awaited |= stall_opens_gate(track, stalled_ns);
+            }
+        }
     }
-    free_markers(site->spares[false]);
-    free_markers(site->spares[true]);
-    free(site);
+    return outlook;
 }
 
 void flight_forget(void) {

@@ -1,21 +1,40 @@
-/* The work that this process has on the GPU, followed by events of our own recorded behind it.
- * Nothing here synchronises or waits. The caller holds the gate's lock, except where noted. */
+/* The work that this process has on the GPU, in each context and on each stream, as its markers show it.
+ * The caller holds the gate's lock. Only `site_poll` calls the driver, and it lets the lock go meanwhile. */
 #pragma once
 
-#include "grid.h"
+#include "track.h"
 
-/* One launch, with any that went unmarked before it. */
-struct work {
-    uint64_t kernel;
-    struct grid grid;
-    int64_t cost_ns;     /* of the marked launch, estimated */
-    int64_t low_ns;      /* the least that it is likely to take */
-    int64_t unmarked_ns; /* of those before it */
-    int launches;
-    bool timed;
-    bool beside; /* launched beside others' kernels: its time tells of them, and not of itself */
+/* One context. Events belong to a context, so each has its own spares. */
+struct site {
+    struct site *next;
+    struct driver_copy *copy;
+    CUcontext context;
+    struct capacity capacity;
+    struct track *tracks;
+    struct marker *spares[2]; /* by `timed` */
+    int64_t polling_ns;       /* when the poll that is under way began, or 0 */
+    int suspended;            /* while the context may be ending, its events must not be touched */
+    bool ended;
 };
 
+/* Of this thread's copy of the driver. NULL if there is none. */
+struct site *site_find(CUcontext context);
+void site_add(struct site *site);
+/* Takes it off the list. It is freed later, when nobody polls it. */
+void site_end(struct site *site);
+void site_free(struct site *site);
+
+/* NULL if the site has none. */
+struct marker *site_take_spare(struct site *site, bool timed);
+void flight_add(struct marker *marker, bool recorded);
+
+/* Retires the markers that have finished, and returns the part of their GPU time that came before
+ * `counted_until_ns`. It does nothing if another thread is at it. */
+int64_t site_poll(struct site *site, pthread_mutex_t *lock, bool learning, const int64_t *counted_until_ns);
+/* Whether some context could be polled now. */
+bool flight_can_be_polled(void);
+
+/* All the process's work, as last polled. */
 struct load {
     int launches;
     int64_t remaining_ns; /* estimated */
@@ -25,23 +44,16 @@ struct load {
     int64_t pause_ns;     /* how long one can sleep without leaving the GPU idle */
     bool stuck;           /* nothing has finished for far longer than any of it should take */
     int64_t emptied_ns;   /* when the last work finished, as nearly as we know */
-    int64_t finished_ns;  /* GPU time of the work that this poll found finished */
 };
+struct load flight_load(int64_t now);
 
-struct marker;
+/* What lies ahead of a launch on one stream. */
+struct outlook {
+    struct track *track; /* NULL if nothing does */
+    int64_t remaining_ns, overrun_ns, stalled_ns;
+    int others_running; /* streams with work that have not stalled */
+    bool awaited;       /* another stream may be waiting for this launch */
+};
+struct outlook flight_outlook(const struct site *site, CUstream stream, int64_t now);
 
-/* NULL if the driver gives no events; the launch is then not followed. */
-struct marker *flight_prepare(CUcontext context, CUstream stream, struct work work);
-/* These two go either side of the launch, without the lock. */
-void marker_begin(struct marker *marker);
-bool marker_end(struct marker *marker);
-void flight_add(struct marker *marker, bool recorded, int64_t now);
-
-/* Estimates are revised only if `learning`; a kernel that has none gets one regardless. */
-struct load flight_poll(int64_t now, bool learning);
-bool flight_has(CUcontext context, CUstream stream);
-
-/* While a context may be ending, its events must not be touched. */
-void flight_suspend(CUcontext context);
-void flight_resume(CUcontext context, bool ended);
 void flight_forget(void);

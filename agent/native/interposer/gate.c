@@ -5,12 +5,21 @@
 #include "ledger.h"
 #include "mps.h"
 #include "process.h"
+#include "stall.h"
 
 /* A kernel that is believed short may turn out long, so the number queued is bounded too. */
 #define TURN_LAUNCHES 64
 #define FREE_LAUNCHES 256
-/* The queued work may be waiting for this very launch. Past its estimate by this much, let it go. */
+/* However plain it seems that queued work is just long, past its estimate by this much a launch goes. */
 #define PATIENCE_NS (1 * SECOND)
+/* In a turn, a new kernel waits this long for its stream to empty, so that the turn can end while it loads.
+ */
+#define LOAD_NS (2 * MS)
+/* The most estimated work in a batch: for a tenant that is alone, and in a turn. */
+#define FREE_BATCH_NS (2 * MS)
+#define TURN_BATCH_NS (250 * US)
+/* A thread at a closed gate looks this often whether its work has stalled. */
+#define STALL_POLL_NS (5 * MS)
 /* A tenant that is alone spins through shorter waits, as the driver does when its own queue is full. */
 #define SPIN_NS (1 * MS)
 /* With no arbiter, the GPU time that a limited tenant may use at once after a rest. */
@@ -23,12 +32,33 @@
 #define PAUSE_NS (10 * MS)
 
 struct gate gate = {.lock = PTHREAD_MUTEX_INITIALIZER};
-atomic_bool gate_is_free;
-THREAD_LOCAL struct unmarked gate_unmarked;
-THREAD_LOCAL bool gate_is_inside;
+/* This thread is in a gated call. The driver may launch through its own exports, which are ours. */
+static THREAD_LOCAL bool is_inside;
+
+static bool is_unarbitrated(void) {
+    return gate.state == GATE_FREE || gate.state == GATE_UNKEPT;
+}
 
 bool gate_paces_itself(void) {
     return gate.state == GATE_UNKEPT && gate.time_limit_ppm < WHOLE_PPM;
+}
+
+bool gate_is_free(void) {
+    return is_unarbitrated() && !gate_paces_itself();
+}
+
+void gate_set(int state, int64_t window_ns) {
+    gate.state = state;
+    gate.window_ns = window_ns;
+    gate.shared &= state == GATE_TURN || state == GATE_CLOSED || state == GATE_STEP;
+    gate.unarbitrated_until_ns =
+        is_unarbitrated() ? INT64_MAX : earlier(gate.unarbitrated_until_ns, now_ns());
+    POKE(batch_is_in_turn, state == GATE_TURN);
+    POKE(batch_limit_ns, gate_is_free()       ? FREE_BATCH_NS
+                         : state == GATE_TURN ? earlier(window_ns / 4, TURN_BATCH_NS)
+                                              : 0);
+    pthread_cond_broadcast(&gate.changed);
+    pthread_cond_broadcast(&gate.watch);
 }
 
 static int64_t at_limit_ns(int64_t work_ns) {
@@ -44,34 +74,81 @@ static void pay_for(int64_t work_ns, int64_t now) {
     }
 }
 
+void gate_poll(struct site *site) {
+    int64_t counted_ns = site ? site_poll(site, &gate.lock, !gate.shared, &gate.unarbitrated_until_ns) : 0;
+    process_status->total.unarbitrated_ns += (uint64_t)counted_ns;
+    if (counted_ns && gate_paces_itself())
+        pay_for(counted_ns, now_ns());
+}
+
 struct load gate_load(int64_t now) {
-    struct load load = flight_poll(now, !gate.shared);
+    struct load load = flight_load(now);
     POKE(process_status->running_ns, load.running_ns);
-    if (load.finished_ns && (gate.state == GATE_FREE || gate.state == GATE_UNKEPT))
-        process_status->total.unarbitrated_ns += (uint64_t)load.finished_ns;
-    if (load.finished_ns && gate_paces_itself())
-        pay_for(load.finished_ns, now);
     return load;
 }
 
-static void pause_until(int64_t wake_ns, int64_t now) {
-    if (PEEK(gate_is_free) && wake_ns - now < SPIN_NS) {
+void gate_sleep(pthread_cond_t *condition, int64_t wake_ns) {
+    struct timespec wake = as_timespec(wake_ns);
+    pthread_cond_timedwait(condition, &gate.lock, &wake);
+}
+
+static void pause_until(int64_t wake_ns) {
+    if (gate_is_free() && wake_ns - now_ns() < SPIN_NS) {
         pthread_mutex_unlock(&gate.lock);
         while (now_ns() < wake_ns) {
         }
         pthread_mutex_lock(&gate.lock);
-        return;
+    } else {
+        gate_sleep(&gate.changed, wake_ns);
     }
-    struct timespec wake = as_timespec(wake_ns);
-    pthread_cond_timedwait(&gate.changed, &gate.lock, &wake);
 }
 
-static bool has_room(struct load load, CUcontext context, CUstream stream) {
-    int64_t overrun_ns = later(0, load.overrun_ns - (gate.shared ? OTHERS_SLICES_NS : 0));
-    /* An empty stream always takes one launch, so that streams overlap and can wait for each other. */
-    return !flight_has(context, stream) ||
-           (load.remaining_ns + overrun_ns < gate.window_ns &&
-            load.launches < (PEEK(gate_is_free) ? FREE_LAUNCHES : TURN_LAUNCHES));
+/* A launch at the gate. */
+struct launch {
+    CUcontext context;
+    CUstream stream;
+    uint64_t kernel;
+    struct grid grid;
+    struct batch batch; /* the unmarked launches before it */
+    bool ends_batch;
+    bool queues; /* behind marked work */
+    int64_t arrived_ns;
+};
+
+/* A gate that is closed has no window, but some launches pass it. */
+static int64_t window_ns(void) {
+    return gate.window_ns ? gate.window_ns : PACED_WINDOW_NS;
+}
+
+static struct work describe_batch(const struct launch *launch) {
+    return (struct work){.grid = launch->grid,
+                         .unmarked = launch->batch.launches,
+                         .unmarked_ns = launch->batch.cost_ns,
+                         .unmarked_since_ns = launch->batch.since_ns};
+}
+
+static struct work describe(const struct launch *launch) {
+    const struct estimate *estimate = estimate_find(launch->kernel);
+    struct work work = describe_batch(launch);
+    work.kernel = launch->kernel;
+    work.unknown = !estimate;
+    work.cost_ns = estimate ? PEEK(estimate->mean_ns) : window_ns() / 2;
+    work.low_ns = estimate ? estimate->low_ns : 0;
+    work.beside = estimate && gate.shared && mps_is_client();
+    return work;
+}
+
+/* The streams that are making progress divide the window. One that waits takes nothing from the others. */
+static bool has_room(const struct outlook *ahead, const struct work *work, int64_t waited_ns) {
+    if (!ahead->track) /* an empty stream always takes a launch, so that streams can wait for each other */
+        return true;
+    if (work->unknown && gate.state == GATE_TURN && waited_ns < LOAD_NS)
+        return false;
+    int streams = 1 + ahead->others_running;
+    int64_t overrun_ns = later(0, ahead->overrun_ns - (gate.shared ? OTHERS_SLICES_NS : 0));
+    return ahead->track->unknown < 2 &&
+           (ahead->remaining_ns + work->unmarked_ns + overrun_ns) * streams < window_ns() &&
+           ahead->track->launches * streams <= (gate_is_free() ? FREE_LAUNCHES : TURN_LAUNCHES);
 }
 
 static void note_gap(struct load load, int64_t now) {
@@ -91,77 +168,129 @@ static void note_pause(struct load load, int64_t unmarked_ns, int64_t now) {
     }
 }
 
-static void wait_for_admission(CUcontext context, CUstream stream, int64_t unmarked_ns) {
+static void note_arrival(const struct launch *launch, struct load load, int64_t now) {
+    note_gap(load, now);
+    note_pause(load, gate_is_free() ? launch->batch.cost_ns : 0, now);
+    /* No event followed the batch, so what seemed a pause may have been its last kernel running long. */
+    if (!load.launches)
+        estimate_doubt(launch->batch.last, now - load.emptied_ns);
+}
+
+/* Returns with the lock let go. NULL if the driver gives no events; the work is then not followed. */
+static struct marker *unlock_with_marker(const struct launch *launch, struct work work) {
+    struct site *site = gate.stopped ? NULL : site_find(launch->context);
+    struct marker *marker = site ? site_take_spare(site, work.timed) : NULL;
+    if (gate.state == GATE_TURN || launch->batch.last)
+        RAISE(process_status->work_ns, known_work_ns(&work));
+    pthread_mutex_unlock(&gate.lock);
+    if (site && !marker)
+        marker = marker_create(launch->context, work.timed);
+    if (marker)
+        *marker = (struct marker){.begin = marker->begin,
+                                  .end = marker->end,
+                                  .context = launch->context,
+                                  .stream = launch->stream,
+                                  .work = work};
+    return marker;
+}
+
+static void lock_with_marker(struct marker *marker, bool launched) {
+    bool recorded = marker && launched && marker_end(marker);
+    pthread_mutex_lock(&gate.lock);
+    if (marker)
+        flight_add(marker, recorded);
+}
+
+static bool is_closed(int64_t now) {
+    return gate.state == GATE_CLOSED || gate.state == GATE_STEP ||
+           (gate_paces_itself() && *ledger_paced_until_ns() > now);
+}
+
+static bool may_pass(struct launch *launch, int64_t now) {
+    struct outlook ahead = flight_outlook(site_find(launch->context), launch->stream, now);
+    struct work work = describe(launch);
+    launch->queues |= ahead.track != NULL;
+    if (gate.state == GATE_STEP && !ahead.track) {
+        gate_set(GATE_CLOSED, 0);
+        return true;
+    }
+    return ((!is_closed(now) || ahead.awaited) && has_room(&ahead, &work, now - launch->arrived_ns)) ||
+           (ahead.track && stall_releases(ahead.track, &work, ahead.stalled_ns, ahead.others_running, now));
+}
+
+static void wait_for_admission(struct launch *launch) {
     int64_t give_up_ns = 0;
-    for (bool first = true; !gate.stopped; first = false) {
+    while (!gate.stopped) {
+        gate_poll(site_find(launch->context));
         int64_t now = now_ns();
         struct load load = gate_load(now);
-        if (first) {
-            note_gap(load, now);
-            note_pause(load, unmarked_ns, now);
+        if (!launch->arrived_ns) {
+            launch->arrived_ns = now;
+            note_arrival(launch, load, now);
         }
         if (gate.state == GATE_PERMIT)
             keeper_use_permit(now);
-        if (gate.state == GATE_STEP && !flight_has(context, stream)) {
-            gate.state = GATE_CLOSED;
+        if (may_pass(launch, now))
             return;
-        }
-        if (gate.state == GATE_CLOSED || gate.state == GATE_STEP) {
-            keeper_ask_for_turn(now);
-            pthread_cond_wait(&gate.changed, &gate.lock); /* the keeper opens it if the arbiter goes */
-        } else if (gate_paces_itself() && *ledger_paced_until_ns() > now) {
-            pause_until(earlier(*ledger_paced_until_ns(), now + (load.launches ? load.pause_ns : SECOND)),
-                        now);
-        } else {
+        if (launch->batch.launches) { /* there is time for a marker, which shows when the batch really ends */
+            lock_with_marker(unlock_with_marker(launch, describe_batch(launch)), true);
+            batch_forget_tail(now);
+            launch->batch = (struct batch){0};
+            if (is_closed(now))
+                pthread_cond_broadcast(&gate.watch);
+        } else if (!is_closed(now)) {
             give_up_ns = give_up_ns ? give_up_ns : now + load.remaining_ns + PATIENCE_NS;
-            if (has_room(load, context, stream) || now >= give_up_ns)
+            if (now >= give_up_ns)
                 return;
-            pause_until(now + load.pause_ns, now);
+            pause_until(now + load.pause_ns);
+        } else if (gate_paces_itself()) {
+            pause_until(earlier(*ledger_paced_until_ns(), now + (load.launches ? load.pause_ns : SECOND)));
+        } else {
+            keeper_ask_for_turn(now);
+            pause_until(
+                now + (load.launches ? STALL_POLL_NS : SECOND)); /* the keeper opens it if the arbiter goes */
         }
     }
 }
 
-static struct work describe(uint64_t kernel, struct grid grid, struct unmarked unmarked) {
-    /* Until a kernel has been timed, only two of it fit the window. */
-    struct work work = {.kernel = kernel,
-                        .grid = grid,
-                        .cost_ns = gate.window_ns / 2 + 1,
-                        .unmarked_ns = unmarked.cost_ns,
-                        .launches = later(1, unmarked.launches),
-                        .timed = true};
-    struct estimate *estimate = estimate_find(kernel);
-    if (estimate) {
-        work.cost_ns = PEEK(estimate->mean_ns);
-        work.low_ns = estimate->low_ns;
-        work.beside = gate.shared && mps_is_client();
-        work.timed =
-            unmarked.launches > 1 || ((work.beside || !gate.shared) && estimate_wants_sample(estimate));
-        if (gate.state == GATE_TURN)
-            RAISE(process_status->work_ns, work.cost_ns);
-    }
-    return work;
+static bool wants_timing(const struct launch *launch, const struct work *work) {
+    if (work->unknown)
+        return true;
+    bool due = estimate_wants_sample(estimate_find(launch->kernel), launch->ends_batch);
+    /* A batch that the GPU has not kept up with may hold a kernel that has grown. */
+    return (work->beside || !gate.shared) && (due || (launch->ends_batch && launch->queues));
 }
 
 struct pass gate_enter(uint64_t kernel, struct grid grid, CUstream stream) {
-    struct unmarked unmarked = gate_unmarked;
-    CUcontext context = NULL;
-    gate_unmarked = (struct unmarked){.launches = 1};
-    if (gate_is_inside || stream_is_capturing(stream) ||
-        driver.cuStreamGetCtx(stream, &context) != CUDA_SUCCESS || !process_start())
+    if (is_inside)
+        return (struct pass){0};
+    struct launch launch = {.stream = stream, .kernel = kernel, .grid = grid, .batch = batch_close(stream)};
+    launch.ends_batch = launch.batch.launches;
+    if (stream_is_capturing(stream) || driver.cuStreamGetCtx(stream, &launch.context) != CUDA_SUCCESS ||
+        !process_start())
         return (struct pass){0};
 
-    struct pass pass = {.admitted = true};
     int cancellation;
-    gate_is_inside = true;
+    is_inside = true;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);
     pthread_mutex_lock(&gate.lock);
+    if (!site_find(launch.context))
+        watcher_start(launch.context);
     gate.waiting++;
-    wait_for_admission(context, stream, unmarked.cost_ns);
+    wait_for_admission(&launch);
     gate.waiting--;
     gate.launching++;
-    if (!gate.stopped)
-        pass.marker = flight_prepare(context, stream, describe(kernel, grid, unmarked));
-    pthread_mutex_unlock(&gate.lock);
+
+    struct work work = describe(&launch);
+    struct pass pass = {.admitted = true, .may_load = work.unknown};
+    work.timed = wants_timing(&launch, &work);
+    if (pass.may_load) {
+        gate.loading++;
+        gate.loading_ns = now_ns();
+    }
+    if (!is_unarbitrated() && (pass.may_load || gate.state != GATE_TURN))
+        pthread_cond_broadcast(&gate.watch);
+    pass.marker = unlock_with_marker(&launch, work);
     pthread_setcancelstate(cancellation, NULL);
     if (pass.marker)
         marker_begin(pass.marker);
@@ -171,26 +300,40 @@ struct pass gate_enter(uint64_t kernel, struct grid grid, CUstream stream) {
 CUresult gate_leave(struct pass pass, CUresult result) {
     if (!pass.admitted)
         return result;
-    bool recorded = pass.marker && result == CUDA_SUCCESS && marker_end(pass.marker);
-    pthread_mutex_lock(&gate.lock);
-    if (pass.marker)
-        flight_add(pass.marker, recorded, now_ns());
+    struct marker *marker = pass.marker;
+    CUstream stream = marker ? marker->stream : NULL;
+    lock_with_marker(marker, result == CUDA_SUCCESS);
     gate.launching--;
+    gate.loading -= pass.may_load;
+    if (gate.state == GATE_CLOSED) /* the turn may have ended while it was in the driver */
+        pthread_cond_broadcast(&gate.watch);
     pthread_mutex_unlock(&gate.lock);
-    gate_is_inside = false;
+    if (marker && result == CUDA_SUCCESS)
+        batch_open(stream, now_ns());
+    is_inside = false;
     return result;
 }
 
 void gate_suspend_context(CUcontext context) {
     pthread_mutex_lock(&gate.lock);
-    if (!gate.stopped && gate.time_limit_ppm)
-        gate_load(now_ns());
-    flight_suspend(context);
+    if (!gate.stopped)
+        gate_poll(site_find(context));
+    struct site *site = site_find(context);
+    if (site)
+        site->suspended++;
+    while ((site = site_find(context)) && site->polling_ns)
+        gate_sleep(&gate.changed, now_ns() + 100 * US);
     pthread_mutex_unlock(&gate.lock);
 }
 
 void gate_resume_context(CUcontext context, bool ended) {
     pthread_mutex_lock(&gate.lock);
-    flight_resume(context, ended);
+    struct site *site = site_find(context);
+    if (site) {
+        site->suspended -= site->suspended > 0;
+        if (ended)
+            site_end(site);
+        pthread_cond_broadcast(&gate.watch);
+    }
     pthread_mutex_unlock(&gate.lock);
 }

@@ -1,37 +1,59 @@
-/* What launching threads (gate.c) and the keeper's thread (keeper.c) share. */
+/* What launching threads (gate.c) and our own (keeper.c, watcher.c) share. */
 #pragma once
 
+#include "flight.h"
 #include "gate.h"
 #include "protocol.h"
 
-#include <pthread.h>
-
 /* The state of a process that has no arbiter: the driver slices time, and a limit is kept by pacing. */
 #define GATE_UNKEPT (-1)
+#define PACED_WINDOW_NS (2 * MS)
+#define CHORES_NS (250 * MS) /* the longest that our threads sleep */
 
 extern struct gate {
-    pthread_mutex_t lock; /* guards all of this, the flight and the estimates; never held in a launch */
-    pthread_cond_t changed;
+    /* Guards all of this, the flight and the estimates. It is never held in a call to the driver, which may
+     * block until another thread has launched. */
+    pthread_mutex_t lock;
+    pthread_cond_t changed; /* for launching threads */
+    pthread_cond_t watch;   /* for the watchers */
     int state;
     int64_t window_ns;
-    bool shared; /* others run beside us, so a timed kernel would seem longer than it is */
+    int64_t unarbitrated_until_ns; /* GPU time before this is ours to count, and after it the arbiter's */
+    bool shared;                   /* others run beside us, so a timed kernel would seem longer than it is */
     uint32_t time_limit_ppm;
     bool stopped; /* the process is exiting, and the driver may be gone */
 
-    int waiting;   /* threads at the gate */
-    int launching; /* threads past it, inside the driver */
-    int long_gaps; /* pauses in the work that outlasted a turn, since the last that a turn bridged */
+    int waiting;        /* threads at the gate */
+    int launching;      /* threads past it, inside the driver */
+    int loading;        /* those of them whose kernel the driver may be loading */
+    int64_t loading_ns; /* when the last of those passed */
+    int long_gaps;      /* pauses in the work that outlasted a turn, since the last that a turn bridged */
 } gate;
 
-/* This thread is in a gated call. The driver may launch through its own exports, which are ours. */
-extern THREAD_LOCAL bool gate_is_inside;
-
+/* It is alone or has no arbiter, and has no limit. */
+bool gate_is_free(void);
 /* It has a limit, and no arbiter to keep it. */
 bool gate_paces_itself(void);
-/* Polls the flight, and accounts for the time that no arbiter is counting. */
+void gate_set(int state, int64_t window_ns);
+
+/* Polls one context, with the lock let go meanwhile, and accounts for the time that no arbiter is counting.
+ */
+void gate_poll(struct site *site);
 struct load gate_load(int64_t now);
+void gate_sleep(pthread_cond_t *condition, int64_t wake_ns);
 
 /* Tells the arbiter that a launch is waiting, unless it knows. */
 void keeper_ask_for_turn(int64_t now);
 /* Turns a permit into a turn, and tells the arbiter. */
 void keeper_use_permit(int64_t now);
+/* Tells the arbiter if the process has fallen idle or drained. Returns when to call it next. */
+int64_t keeper_watch(bool just_polled);
+
+/* Starts a thread that takes none of the program's signals. */
+bool thread_start(void *(*run)(void *), void *argument);
+/* Adds a site for the context, with its watcher. NULL if that fails. The lock is let go meanwhile. */
+struct site *watcher_start(CUcontext context);
+bool watcher_start_on_memory(void);
+/* After the gate has stopped, and without its lock: waits a while for the watchers to leave the driver. */
+void watchers_await(void);
+void watchers_forget(void);

@@ -1,25 +1,21 @@
-/* The interposer's one thread. It obeys the arbiter's orders, and reports when the process has fallen
- * idle or drained, which no launching thread is there to see. */
+/* The interposer's side of the link to the arbiter. Its thread obeys orders and never calls the driver, so it
+ * is heard whatever the driver is doing. The process reports when it has fallen idle or drained. */
 #include "gate_state.h"
 #include "ledger.h"
 #include "link.h"
-#include "memory.h"
 #include "mps.h"
 #include "process.h"
 #include "sampler.h"
 #include "unseen.h"
 
 #include <poll.h>
-#include <signal.h>
 #include <sys/prctl.h>
 #include <unistd.h>
 
 #define HEARTBEAT_NS (50 * MS)  /* while busy; the arbiter dismisses a process after three are missed */
-#define CHORES_NS (250 * MS)    /* also the rate of pings from a process that waits */
 #define RECONNECT_NS (100 * MS) /* while there is no arbiter */
 #define SILENCE_NS (1 * SECOND) /* an arbiter that leaves a ping unanswered this long is frozen */
 #define UNKEPT_WINDOW_NS (20 * MS)
-#define PACED_WINDOW_NS (2 * MS)
 /* "Drained" is said this early, so that the next holder's first launch arrives as our last one ends. */
 #define HAND_OVER_NS (150 * US)
 /* Our last launch may then wait out a hardware slice of the next holder's. Beyond that, we were wrong. */
@@ -29,6 +25,11 @@
 #define HASTY_IDLE_NS (200 * US)
 /* A step that no waiting launch can take lapses. */
 #define STEP_NS (1 * MS)
+/* A first launch that is still in the driver after this long is loading its kernel, which needs no turn. */
+#define LOADING_NS (100 * US)
+/* If the watchers have not done what was due by this much later, they are blocked, and the keeper does it. */
+#define STAND_IN_NS (1 * MS)
+#define TURN_CHECK_NS (10 * MS) /* how often it looks, in a turn, whether they are */
 #define LONGEST_FAREWELL_NS (5 * SECOND)
 
 static struct keeper {
@@ -42,14 +43,6 @@ static struct keeper {
     int64_t pinged_ns; /* of the oldest unanswered ping, or 0 */
 } keeper = {.fd = -1};
 
-static void set_gate(int state, int64_t window_ns) {
-    gate.state = state;
-    gate.window_ns = window_ns;
-    gate.shared &= state == GATE_TURN || state == GATE_CLOSED || state == GATE_STEP;
-    POKE(gate_is_free, state == GATE_FREE || (state == GATE_UNKEPT && gate.time_limit_ppm == WHOLE_PPM));
-    pthread_cond_broadcast(&gate.changed);
-}
-
 /* A ceiling of multiprocessors is never above the limit, so a client that has one need not pace itself. */
 static uint32_t limit_to_keep_ppm(const struct limits *limits) {
     return mps_is_client() && process_limits.mps_percent < 100 ? WHOLE_PPM : limits->time_limit_ppm;
@@ -59,7 +52,7 @@ static void go_unkept(void) {
     struct limits latest; /* the limit may have changed since the process began */
     if (limits_read(&latest))
         gate.time_limit_ppm = limit_to_keep_ppm(&latest);
-    set_gate(GATE_UNKEPT, gate.time_limit_ppm < WHOLE_PPM ? PACED_WINDOW_NS : UNKEPT_WINDOW_NS);
+    gate_set(GATE_UNKEPT, gate.time_limit_ppm < WHOLE_PPM ? PACED_WINDOW_NS : UNKEPT_WINDOW_NS);
 }
 
 static void hang_up(void) {
@@ -72,7 +65,7 @@ static void dial(int64_t now) {
     keeper.dialled_ns = now;
     keeper.fd = link_open(keeper.status_fd);
     if (keeper.fd >= 0)
-        set_gate(GATE_CLOSED, 0);
+        gate_set(GATE_CLOSED, 0);
 }
 
 /* A message that cannot be sent is not lost for long: every ping repeats the whole state. */
@@ -97,17 +90,21 @@ void keeper_ask_for_turn(int64_t now) {
         report(keeper.said_busy, gate_load(now), false, now);
 }
 
-/* The arbiter answers with an order, which wakes our thread. */
 void keeper_use_permit(int64_t now) {
-    gate.state = GATE_TURN;
+    gate_set(GATE_TURN, gate.window_ns);
     keeper.ordered_ns = now;
     sampler_restart(now);
     report(true, (struct load){0}, false, now);
 }
 
-static bool is_draining(struct load load) {
-    if (gate.launching || !load.launches)
-        return gate.launching;
+/* Whether a launch in the driver is about to put work on the GPU. */
+static bool is_launching(int64_t now) {
+    return gate.launching > gate.loading || (gate.loading && now - gate.loading_ns < LOADING_NS);
+}
+
+static bool is_draining(struct load load, int64_t now) {
+    if (is_launching(now) || !load.launches)
+        return is_launching(now);
     if (!keeper.said_busy)
         return load.overrun_ns > LATE_NS || load.remaining_ns > LATE_NS;
     /* Beside others, the time that has passed says little of how far our own work has come. */
@@ -118,7 +115,7 @@ static void obey(const struct message *order, int64_t now) {
     int state = order->state & ~ORDER_SHARED;
     if (state > GATE_STEP)
         return;
-    struct load load = gate_load(now); /* before the change, which decides who accounts for it */
+    struct load load = gate_load(now);
     keeper.serial = order->serial;
     keeper.ordered_ns = keeper.reported_ns = now;
     keeper.idle_ns = later(0, earlier(order->idle_ns, SECOND));
@@ -126,7 +123,7 @@ static void obey(const struct message *order, int64_t now) {
     keeper.said_busy = state != GATE_FREE && state != GATE_PERMIT; /* as the arbiter presumes */
     gate.shared = order->state & ORDER_SHARED;
     sampler_restart(now);
-    set_gate(state, later(0, earlier(order->amount, SECOND)));
+    gate_set(state, later(0, earlier(order->amount, SECOND)));
     /* A step is answered once it is taken or has lapsed, whether or not another launch follows it. */
     bool owes_answer = state == GATE_CLOSED || state == GATE_STEP;
     keeper.answer_ns = owes_answer ? now + (load.remaining_ns < keeper.idle_ns ? keeper.idle_ns : 0) : 0;
@@ -156,37 +153,62 @@ static void listen_to_arbiter(int64_t now) {
 
 /* These return when they must next be called. */
 
-static int64_t watch_turn(struct load load, int64_t now) {
+static int64_t watch_turn(struct load load, bool just_polled, int64_t now) {
     int64_t idle_ns =
         gate.long_gaps >= HABITUAL_GAPS ? earlier(keeper.idle_ns, HASTY_IDLE_NS) : keeper.idle_ns;
-    int64_t sample_ns = gate.shared ? INT64_MAX : sampler_look(load, now);
+    int64_t sample_ns = gate.shared || !just_polled ? INT64_MAX : sampler_look(load, now);
     if (load.launches)
         return earlier(sample_ns, now + later(load.pause_ns, idle_ns / 2));
-    if (gate.waiting || gate.launching)
+    if (gate.waiting || gate.launching > gate.loading)
         return earlier(sample_ns, now + later(idle_ns, HASTY_IDLE_NS));
-    int64_t ends_ns = later(load.emptied_ns, keeper.ordered_ns) + idle_ns;
+    int64_t ends_ns =
+        gate.loading ? gate.loading_ns + LOADING_NS : later(load.emptied_ns, keeper.ordered_ns) + idle_ns;
     if (now < ends_ns)
         return earlier(sample_ns, ends_ns);
-    set_gate(GATE_CLOSED, 0);
+    gate_set(GATE_CLOSED, 0);
     report(false, load, false, now);
     return INT64_MAX;
 }
 
 static int64_t watch_step(int64_t now) {
     if (now - keeper.ordered_ns >= STEP_NS)
-        set_gate(GATE_CLOSED, 0);
+        gate_set(GATE_CLOSED, 0);
     return now + HAND_OVER_NS;
 }
 
 static int64_t watch_drain(struct load load, int64_t now) {
-    if (is_draining(load) != keeper.said_busy || load.stuck != keeper.said_stuck ||
+    if (is_draining(load, now) != keeper.said_busy || load.stuck != keeper.said_stuck ||
         (keeper.answer_ns && now >= keeper.answer_ns))
-        report(is_draining(load), load, false, now);
-    if (gate.launching)
+        report(is_draining(load, now), load, false, now);
+    if (is_launching(now))
         return now + HAND_OVER_NS;
     if (!load.launches)
         return INT64_MAX;
     return now + (keeper.said_busy ? load.pause_ns : LATE_NS);
+}
+
+static bool is_watched(void) {
+    return gate.state == GATE_TURN || gate.state == GATE_STEP || gate.state == GATE_CLOSED;
+}
+
+int64_t keeper_watch(bool just_polled) {
+    int64_t now = now_ns();
+    struct load load = gate_load(now);
+    if (!is_watched())
+        return gate_paces_itself() ? now + RECONNECT_NS : INT64_MAX;
+    return gate.state == GATE_TURN   ? watch_turn(load, just_polled, now)
+           : gate.state == GATE_STEP ? watch_step(now)
+                                     : watch_drain(load, now);
+}
+
+/* The arbiter must hear from a busy process, and now and then from one that waits. */
+static int64_t ping(int64_t now) {
+    int64_t interval_ns = keeper.said_busy ? HEARTBEAT_NS : CHORES_NS;
+    if (!keeper.said_busy && !keeper.said_wants && !gate.launching && !gate_load(now).launches)
+        return INT64_MAX;
+    if ((keeper.said_busy || keeper.said_wants) && now - keeper.reported_ns >= interval_ns)
+        report(keeper.said_busy, gate_load(now), true, now);
+    return keeper.said_busy ? keeper.reported_ns + HEARTBEAT_NS : now + HEARTBEAT_NS;
 }
 
 static int64_t keep(int64_t now) {
@@ -194,23 +216,17 @@ static int64_t keep(int64_t now) {
         listen_to_arbiter(now);
     if (keeper.fd < 0 && now - keeper.dialled_ns >= RECONNECT_NS)
         dial(now);
-    struct load load = gate_load(now);
-    if (gate.state == GATE_FREE || gate.state == GATE_PERMIT || gate.state == GATE_UNKEPT)
+    if (!is_watched())
         return keeper.fd < 0 ? keeper.dialled_ns + RECONNECT_NS : INT64_MAX;
-
-    int64_t wake_ns = gate.state == GATE_TURN   ? watch_turn(load, now)
-                      : gate.state == GATE_STEP ? watch_step(now)
-                                                : watch_drain(load, now);
-    if (!keeper.said_busy && !keeper.said_wants)
-        return wake_ns;
-    int64_t interval_ns = keeper.said_busy ? HEARTBEAT_NS : CHORES_NS;
-    if (now - keeper.reported_ns >= interval_ns)
-        report(keeper.said_busy, load, true, now);
-    return earlier(wake_ns, keeper.reported_ns + interval_ns);
+    int64_t wake_ns = INT64_MAX;
+    if (!flight_can_be_polled())
+        wake_ns = later(keeper_watch(false), now + STAND_IN_NS);
+    else if (keeper.answer_ns || gate.state == GATE_TURN)
+        wake_ns = keeper.answer_ns ? later(keeper.answer_ns, now) + STAND_IN_NS : now + TURN_CHECK_NS;
+    return earlier(wake_ns, ping(now));
 }
 
 static void do_chores(void) {
-    memory_refresh_unless_busy();
     unseen_settle_doubts();
     uint64_t refusals = 0;
     for (int gpu = 0; gpu < process_limits.gpu_count; gpu++)
@@ -221,7 +237,6 @@ static void do_chores(void) {
 
 static void *run(void *unused) {
     prctl(PR_SET_NAME, "fairslice");
-    prctl(PR_SET_TIMERSLACK, 1); /* the default 50 us would be lost at every hand-over */
     int64_t chores_ns = now_ns() + CHORES_NS;
     pthread_mutex_lock(&gate.lock);
     while (!gate.stopped) {
@@ -242,16 +257,6 @@ static void *run(void *unused) {
     return unused;
 }
 
-static bool start_thread(void) {
-    sigset_t all, before;
-    pthread_t thread;
-    sigfillset(&all); /* the thread inherits this, so the program's signals never land on it */
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    bool started = pthread_create(&thread, NULL, run, NULL) == 0;
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return started && pthread_detach(thread) == 0;
-}
-
 bool gate_start(int status_fd) {
     pthread_condattr_t monotonic;
     pthread_condattr_init(&monotonic);
@@ -259,9 +264,10 @@ bool gate_start(int status_fd) {
 
     pthread_mutex_lock(&gate.lock);
     pthread_cond_init(&gate.changed, &monotonic);
+    pthread_cond_init(&gate.watch, &monotonic);
     gate.time_limit_ppm = limit_to_keep_ppm(&process_limits);
     keeper.status_fd = status_fd;
-    bool started = start_thread();
+    bool started = watcher_start_on_memory() && thread_start(run, NULL);
     /* Here and not in the thread, so that even a process that is refused and exits at once is counted. */
     if (started)
         dial(now_ns());
@@ -272,18 +278,20 @@ bool gate_start(int status_fd) {
 }
 
 /* exit() may be called from a signal handler that interrupted this very thread at the gate. So the wait for
- * the lock is bounded, and the condition is left for our own thread to signal. */
+ * the lock is bounded, and the launching threads' condition is left for our own thread to signal. */
 void gate_stop(void) {
     struct timespec deadline;
     clock_gettime(CLOCK_REALTIME, &deadline);
     deadline.tv_sec++;
     bool locked = pthread_mutex_timedlock(&gate.lock, &deadline) == 0;
-    if (locked && !gate.stopped && !gate_is_inside)
-        gate_load(now_ns());
-    bool owes = locked && !gate.stopped && gate_paces_itself();
+    bool stops = locked && !gate.stopped, owes = stops && gate_paces_itself();
     gate.stopped = true;
+    if (stops)
+        pthread_cond_broadcast(&gate.watch); /* they poll once more, so that the last work is counted */
     if (locked)
         pthread_mutex_unlock(&gate.lock);
+    if (stops)
+        watchers_await();
     /* With no arbiter, the tenant's debt is in a ledger that ends with its last process. */
     if (owes) {
         struct timespec paid = as_timespec(earlier(*ledger_paced_until_ns(), now_ns() + LONGEST_FAREWELL_NS));
@@ -296,5 +304,6 @@ void gate_forget_after_fork(void) {
     flight_forget();
     unseen_forget();
     gate = (struct gate){.lock = PTHREAD_MUTEX_INITIALIZER};
-    gate_is_free = false;
+    batch_limit_ns = 0;
+    watchers_forget();
 }

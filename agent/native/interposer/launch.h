@@ -15,7 +15,7 @@
         return gate_leave(pass, call);                                                                       \
     }                                                                                                        \
     CUresult function parameters {                                                                           \
-        if (gate_waves_through(kernel) && driver.function)                                                   \
+        if (batch_takes(kernel, stream) && driver.function)                                                  \
             return call;                                                                                     \
         return gated_##function arguments;                                                                   \
     }

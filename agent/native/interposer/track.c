@@ -1,0 +1,98 @@
+#include "track.h"
+
+#include "estimate.h"
+#include "process.h"
+#include "stall.h"
+
+/* A launch that takes the host longer than this has loaded its kernel, or its thread has lost its processor.
+ */
+#define SLOW_LAUNCH_NS (50 * US)
+#define SHORTEST_KERNEL_NS (1 * US)
+
+static void count(struct track *track, const struct work *work, int sign) {
+    track->cost_ns += sign * work_ns(work);
+    track->low_ns += sign * (work->unmarked_ns + work->low_ns);
+    track->launches += sign * (work->unmarked + (work->kernel != 0));
+    track->unknown += sign * work->unknown;
+}
+
+/* The first marker's kernel cannot begin before it was launched. Its unmarked launches may have. */
+static void begin_first(struct track *track) {
+    track->began_ns = later(track->began_ns, track->first->launched_ns - track->first->work.unmarked_ns);
+    track->started = false;
+}
+
+void track_append(struct track *track, struct marker *marker) {
+    *(track->first ? &track->last->next : &track->first) = marker;
+    track->last = marker;
+    count(track, &marker->work, +1);
+    if (track->first == marker) {
+        track->polled_ns = marker->launched_ns;
+        begin_first(track);
+    }
+}
+
+/* Counts launches for the metrics. Those that went unmarked are known only by their mean. */
+static void tally(int launches, int64_t all_ns) {
+    struct sums *total = &process_status->total;
+    int bucket = 0;
+    for (int64_t most_ns = launches * SHORTEST_BUCKET_NS; all_ns > most_ns && bucket < KERNEL_BUCKETS - 1;
+         most_ns *= 10)
+        bucket++;
+    RAISE(total->kernels[bucket], (uint64_t)launches);
+    RAISE(total->kernel_ns, (uint64_t)all_ns);
+}
+
+/* A marked launch stands for the unmarked ones before it. */
+static void tally_width(double width, int64_t all_ns) {
+    if (width > 0) {
+        RAISE(process_status->total.sized_ns, (uint64_t)all_ns);
+        RAISE(process_status->total.filled_ns, (uint64_t)(width * (double)all_ns));
+    }
+}
+
+static bool was_slow(const struct marker *marker) {
+    return marker->closed_ns - marker->opened_ns > SLOW_LAUNCH_NS;
+}
+
+/* If the GPU reached `begin` before the launch had been made, the span between the events holds the host's
+ * time too. That is taken off. */
+static int64_t measure(const struct marker *marker, int64_t ahead_ended_ns) {
+    const struct work *work = &marker->work;
+    int64_t reached_ns =
+        later(marker->opened_ns, later(ahead_ended_ns, work->unmarked_since_ns) + work->unmarked_ns);
+    int64_t host_ns = (was_slow(marker) ? marker->closed_ns : marker->launched_ns) - reached_ns;
+    return later(SHORTEST_KERNEL_NS, marker->span_ns - later(0, host_ns));
+}
+
+struct run track_retire(struct track *track, struct capacity capacity, bool learning, int64_t now) {
+    struct marker *marker = track->first;
+    const struct work *work = &marker->work;
+    struct estimate *estimate = work->kernel ? estimate_find(work->kernel) : NULL;
+    int64_t took_ns = marker->span_ns ? measure(marker, track->ahead_ended_ns) : work->cost_ns;
+    struct run run = {track->began_ns, work->unmarked_ns + took_ns};
+    /* It finished some time between the last poll and this one; its length says when. */
+    int64_t ended_ns = earlier(now, later(track->polled_ns, run.began_ns + run.took_ns));
+    bool waited_for_host = stall_end(track, ended_ns);
+
+    int64_t length_ns = work->cost_ns;
+    if (marker->span_ns && !waited_for_host) {
+        if (!estimate || (learning && !work->beside && !was_slow(marker))) {
+            estimate_learn(work->kernel, length_ns = took_ns);
+        } else if (work->beside) {
+            RAISE(process_status->beside_ns, took_ns);
+            RAISE(process_status->beside_alone_ns, length_ns);
+        }
+    }
+    if (learning)
+        estimate_doubt(estimate, ended_ns - run.began_ns - work_ns(work));
+    tally_width(grid_width(work->grid, capacity), work->unmarked_ns + length_ns);
+    tally(work->kernel != 0, length_ns);
+    tally(work->unmarked, work->unmarked_ns);
+
+    count(track, work, -1);
+    track->began_ns = track->ahead_ended_ns = ended_ns;
+    if ((track->first = marker->next))
+        begin_first(track);
+    return run;
+}

@@ -1,0 +1,49 @@
+/* The marked work on one stream, which finishes in order. The caller holds the gate's lock. */
+#pragma once
+
+#include "marker.h"
+
+#include <pthread.h>
+
+struct track {
+    struct track *next;
+    CUstream stream;
+    pthread_t thread; /* tells per-thread streams apart: they share one handle */
+    struct marker *first, *last;
+    struct marker *last_polled; /* where the poll that is under way stops */
+    int64_t cost_ns, low_ns;    /* summed over the markers */
+    int launches, unknown;
+    int64_t ahead_ended_ns;         /* when the marker before the first finished; 0 if there was none */
+    int64_t began_ns;               /* when the first marker's work could begin */
+    int64_t polled_ns;              /* when it was last seen unfinished */
+    bool started;                   /* the first marker's own kernel is known to be on the GPU */
+    bool ask_started, seen_started; /* the question and the answer of the poll that is under way */
+
+    /* Launches that were let past the gate because the work here may be waiting for them (stall.h). */
+    struct released {
+        int launches;
+        int64_t low_ns;
+        int64_t stalled_ns; /* when the last of them was, if the stream had stalled */
+        bool on_trust;
+    } released;
+};
+
+static inline int64_t work_ns(const struct work *work) {
+    return work->unmarked_ns + work->cost_ns;
+}
+
+/* What the estimates vouch for: the cost of an unknown kernel is only a place in the window. */
+static inline int64_t known_work_ns(const struct work *work) {
+    return work->unknown ? work->unmarked_ns : work_ns(work);
+}
+
+void track_append(struct track *track, struct marker *marker);
+
+/* A stretch of GPU time. */
+struct run {
+    int64_t began_ns, took_ns;
+};
+
+/* Takes off the first marker, which has finished, and counts its work in the process's status. Estimates are
+ * revised only if `learning`; a kernel that has none gets one regardless. */
+struct run track_retire(struct track *track, struct capacity capacity, bool learning, int64_t now);
