@@ -84,6 +84,7 @@ static void reset(void) {
 static void report(void) {
     size_t free_bytes, total_bytes;
     cuMemGetInfo(&free_bytes, &total_bytes);
+    cuDeviceTotalMem(&total_bytes, 0); /* the first total leaves out a context */
     printf("%zu\n", total_bytes - free_bytes);
     fflush(stdout);
     getchar();
