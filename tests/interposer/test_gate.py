@@ -196,6 +196,7 @@ def calls_for_each_launch(machine):
     return -(burst() - burst()) / 20_000
 
 
+@pytest.mark.alone
 def test_launches_that_follow_closely_add_few_calls_beside_a_neighbour(admit):
     admit("--memory 1Gi --gpu 0").first.call(open_context)
     assert admit("--memory 1Gi --gpu 0").run(calls_for_each_launch) < 2  # with the launch itself

@@ -35,8 +35,8 @@ struct batch batch_close(CUstream stream) {
     return closed;
 }
 
-void batch_open(CUstream stream, int64_t now) {
-    *batch_of(stream) = (struct batch){.room = BATCH_LAUNCHES - 1, .since_ns = now};
+void batch_open(CUstream stream, int room, int64_t now) {
+    *batch_of(stream) = (struct batch){.room = room, .since_ns = now};
     batch_forget_tail(now);
 }
 

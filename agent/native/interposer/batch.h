@@ -55,7 +55,7 @@ static inline bool batch_takes(uint64_t kernel, CUstream stream) {
  */
 struct batch batch_close(CUstream stream);
 /* After a marked launch on the stream. */
-void batch_open(CUstream stream, int64_t now);
+void batch_open(CUstream stream, int room, int64_t now);
 
 /* The launches of a turn that no marker follows yet, as their estimates have it. */
 struct tail {

@@ -112,6 +112,7 @@ struct launch {
     struct batch batch; /* the unmarked launches before it */
     bool ends_batch;
     bool queues; /* behind marked work */
+    bool late;   /* and that has outrun its estimate */
     int64_t arrived_ns;
 };
 
@@ -210,6 +211,7 @@ static bool may_pass(struct launch *launch, int64_t now) {
     struct outlook ahead = flight_outlook(site_find(launch->context), launch->stream, now);
     struct work work = describe(launch);
     launch->queues |= ahead.track != NULL;
+    launch->late = ahead.overrun_ns > 0;
     if (gate.state == GATE_STEP && !ahead.track) {
         gate_set(GATE_CLOSED, 0);
         return true;
@@ -282,7 +284,7 @@ struct pass gate_enter(uint64_t kernel, struct grid grid, CUstream stream) {
     gate.launching++;
 
     struct work work = describe(&launch);
-    struct pass pass = {.admitted = true, .may_load = work.unknown};
+    struct pass pass = {.admitted = true, .may_load = work.unknown, .opens_batch = !launch.late};
     work.timed = wants_timing(&launch, &work);
     if (pass.may_load) {
         gate.loading++;
@@ -309,7 +311,7 @@ CUresult gate_leave(struct pass pass, CUresult result) {
         pthread_cond_broadcast(&gate.watch);
     pthread_mutex_unlock(&gate.lock);
     if (marker && result == CUDA_SUCCESS)
-        batch_open(stream, now_ns());
+        batch_open(stream, pass.opens_batch ? BATCH_LAUNCHES - 1 : 0, now_ns());
     is_inside = false;
     return result;
 }

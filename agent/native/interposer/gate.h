@@ -17,6 +17,7 @@ void gate_resume_context(CUcontext context, bool ended);
 struct pass {
     bool admitted; /* false for a launch that is only recorded in a graph, or that the driver will refuse */
     bool may_load; /* the kernel is new to us, so the driver may load it now */
+    bool opens_batch; /* not behind work that is late, which may be a kernel that has grown */
     struct marker *marker;
 };
 

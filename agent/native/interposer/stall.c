@@ -51,10 +51,10 @@ bool stall_releases(struct track *track, const struct work *work, int64_t stalle
     bool repeats = work->kernel == track->first->work.kernel;
     if (stalled_ns ? !may_be_awaited(track, repeats, others_run) : !released->on_trust)
         return false;
-    int64_t growth_ns =
-        repeats && !track->started ? 0 : stalled_ns; /* it may be a short kernel that has grown */
-    if (released->launches >= RELEASED_LAUNCHES + growth_ns / STALL_PER_LAUNCH_NS ||
-        released->low_ns >= RELEASED_NS + growth_ns) {
+    bool may_have_grown = repeats && !track->started; /* then the queue is long enough as it is */
+    if ((may_have_grown && track->launches >= RELEASED_LAUNCHES) ||
+        released->launches >= RELEASED_LAUNCHES + stalled_ns / STALL_PER_LAUNCH_NS ||
+        released->low_ns >= RELEASED_NS + stalled_ns) {
         released->on_trust = false; /* it is a program that queues as much as it may */
         trusted_bursts = last_trust = 0;
         return false;
