@@ -20,6 +20,7 @@ def pattern(arguments: str, claim: Claim, neighbour: str | None, bench: Bench, s
     environment, runs = system.environment(claim), []
     for _ in range(RUNS):
         program = bench.node.bare(str(bench.patterns), *arguments.split(), **environment)
+        assert program.stdout
         if not select.select([program.stdout], [], [], DEADLOCK_S)[0]:
             return {"deadlocks": 1}
         runs.append(program.hear())

@@ -1,4 +1,4 @@
-"""The gate over a driver whose work can wait for the host, whose calls take locks, and whose kernels load late.
+"""The gate over a driver that takes locks, loads kernels late, and lets work wait for the host.
 
 No test here is timed. One that says that a launch is not held gives the work that waits for it a time-out,
 and looks whether that was needed.
@@ -177,7 +177,7 @@ def warm_up(machine):
 @pytest.mark.alone
 @pytest.mark.parametrize("flags", ["", "--time-limit 0.9"], ids=["by-events", "by-turns"])
 def test_loading_kernels_is_not_billed_as_gpu_time(admit, host, flags):
-    """The 500 kernels load in 1 s and run in 0.01 s. Turns also pay for the messages that begin and end them."""
+    """The 500 kernels load in 1 s and run in 0.01 s. Turns also pay for their messages."""
     name = f"loader{len(flags)}"
     admit(f"--memory 1Gi --gpu 0 --name {name} {flags}").run(warm_up)
     wait_until("it is billed", lambda: billed_s(host, name))
