@@ -4,7 +4,7 @@ BIN := .venv/bin
 SOURCES := hatch_build.py $(shell find agent/native protos -type f)
 C_FILES := $(shell find agent/native tests hack -name '*.[ch]')
 
-.PHONY: demo test quick lint format bench bench-density soak clean
+.PHONY: demo test quick lint format bench bench-density soak gpu-kit clean
 
 demo: .venv/built
 	$(BIN)/fairslice demo
@@ -23,6 +23,9 @@ bench-density: .venv/built
 
 soak: .venv/built
 	$(BIN)/python -m hack.soak $(ARGS)
+
+gpu-kit: .venv/built
+	$(BIN)/python -m hack.gpu_kit.build $(ARGS)
 
 lint: .venv/built .venv/extra-test .venv/extra-lint
 	$(BIN)/ruff check

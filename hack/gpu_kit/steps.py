@@ -1,0 +1,92 @@
+"""The steps, in the order in which they run: the quick ones first, and those that could hang last."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from fairslice.doctor import examination
+from fairslice.doctor.report import Finding
+from hack.gpu_kit import (
+    allocators,
+    array_programs,
+    constants,
+    driver_programs,
+    launches,
+    machine,
+    overhead,
+    pace,
+    suspension,
+    torch_programs,
+    trainers,
+)
+from hack.gpu_kit.rig import TENANT, KitRig
+
+FIRST = "machine"
+RUNTIME = "NVIDIA's CUDA runtime does not start on the simulated GPU"
+CHECKPOINTS = "the simulated GPU cannot suspend a process"
+# A start may take a fifth longer than on the bare driver.
+LEAST_START_SPEED = 1 / 1.2
+
+
+@dataclass(frozen=True)
+class Step:
+    check: Callable[[KitRig], Iterator[Finding]]
+    kept_s: int  # the time that earlier steps must leave for it
+    needs_card: str | None = None  # why, if it does
+    needs_modules: tuple[str, ...] = ()
+    may_hang: bool = False
+
+
+def _driver(name: str, program: pace.Program, least_speed: float, flags: str = TENANT) -> dict[str, Step]:
+    check = partial(overhead.check, name=name, program=program, least_speed=least_speed, flags=flags)
+    return {name: Step(check, 12)}
+
+
+def _framework(name: str, program: pace.Program, kept_s: int, *imports: str) -> dict[str, Step]:
+    check = partial(overhead.check, name=name, program=program, imports=imports)
+    return {
+        name: Step(check, kept_s, RUNTIME, tuple(dict.fromkeys(each.partition(".")[0] for each in imports)))
+    }
+
+
+_DOCTOR = partial(examination.findings, only=("lookups", "memory", "capture", "processes"))
+_SPIN_TRAINERS = partial(
+    trainers.check, name="spin-trainers", trainer=driver_programs.trainer, server=driver_programs.server
+)
+_TORCH_TRAINERS = partial(
+    trainers.check,
+    name="trainers",
+    trainer=torch_programs.trainer,
+    server=torch_programs.server,
+    imports=("torch", "torch._dynamo"),  # which an optimizer would import at its first step
+)
+
+STEPS = {
+    FIRST: Step(machine.check, 8),
+    "doctor": Step(_DOCTOR, 15),
+    "constants": Step(constants.check, 18),
+    "locks": Step(constants.check_locks, 7),
+    **_driver("launches", driver_programs.launch_bound, 0.97),
+    **_driver("side-stream", driver_programs.side_stream, 0.95),
+    **_driver("autotuner", driver_programs.autotuner, LEAST_START_SPEED),
+    **_driver("warm-up", driver_programs.warm_up, LEAST_START_SPEED, "--time-limit 0.2"),
+    "quota-driver": Step(allocators.check_driver, 10),
+    "hooks-driver": Step(launches.check_driver, 7),
+    "spin-trainers": Step(_SPIN_TRAINERS, 18),
+    "quota-pytorch": Step(allocators.check_pytorch, 20, RUNTIME, ("torch",)),
+    "trainers": Step(_TORCH_TRAINERS, 25, RUNTIME, ("torch",)),
+    "hooks-pytorch": Step(launches.check_pytorch, 15, RUNTIME, ("torch",)),
+    **_framework("decode", torch_programs.decode, 22, "torch", "transformers.models.llama.modeling_llama"),
+    **_framework("graphs", torch_programs.graphs, 16, "torch"),
+    **_framework("compile", torch_programs.compiled, 35, "torch", "triton", "torch._inductor.compile_fx"),
+    **_framework("jax", array_programs.jax_products, 22, "jax"),
+    "quota-jax": Step(allocators.check_jax, 10, RUNTIME, ("jax",)),
+    **_framework("cupy", array_programs.cupy_fft, 15, "cupy"),
+    "quota-cupy": Step(allocators.check_cupy, 8, RUNTIME, ("cupy",)),
+    "suspend": Step(suspension.check_self, 10, CHECKPOINTS),
+    "suspend-pytorch": Step(suspension.check_pytorch, 20, CHECKPOINTS, ("torch",)),
+    "suspend-speed": Step(suspension.check_speed, 15, CHECKPOINTS),
+    "suspend-cycles": Step(suspension.check_cycles, 20, CHECKPOINTS, ("torch",), may_hang=True),
+    "suspend-room": Step(suspension.check_room, 15, CHECKPOINTS, may_hang=True),
+    "suspend-endings": Step(suspension.check_endings, 12, CHECKPOINTS, may_hang=True),
+}
