@@ -65,7 +65,7 @@ def test_a_command_whose_files_we_ship_succeeds(words, tmp_path):
 
 
 def test_every_file_module_and_make_target_that_a_command_names_is_there():
-    targets = re.findall(r"^([a-z]+):", (manual.CHECKOUT / "Makefile").read_text(), re.M)
+    targets = re.findall(r"^([a-z-]+):", (manual.CHECKOUT / "Makefile").read_text(), re.M)
     for words in manual.commands():
         for word in words:
             path = word.rpartition("=")[2]

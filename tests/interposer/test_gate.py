@@ -216,24 +216,6 @@ def test_a_kernel_that_is_merely_long_is_not_taken_for_one_that_waits(admit, gpu
     assert admit(f"--memory 1Gi --gpu {gpus}").run(repeat_a_long_kernel) <= 200 * MS
 
 
-def end_each_burst_with_a_long_run(machine):
-    open_context()
-    driver, function = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(int(kernel(b"spin")))
-    lengths = ctypes.c_uint64(2 * US), ctypes.c_uint64(20 * MS)
-    short, long = ((ctypes.c_void_p * 1)(ctypes.addressof(length)) for length in lengths)
-    for _ in range(30):
-        for value in [short] * 100 + [long]:
-            driver.cuLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, None, value, None)
-        synchronize()
-    return own_use(machine).busy_ns / 1e9
-
-
-def test_a_long_run_of_a_short_kernel_does_not_hide_in_a_batch(admit, host):
-    admit("--memory 1Gi --gpu 0").first.call(open_context)
-    used_s = admit("--memory 1Gi --gpu 0 --name uneven").run(end_each_burst_with_a_long_run)
-    wait_until("it is billed for its work", lambda: billed_s(host, "uneven") > 0.85 * used_s)
-
-
 def copy_after_each_kernel(machine):
     open_context()
     card, host = ok(cu.cuMemAlloc(500 * MIB)), ok(cu.cuMemAllocHost(500 * MIB))

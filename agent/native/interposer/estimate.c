@@ -6,9 +6,9 @@
 #define SAMPLE_EVERY_BATCHES 4
 
 #define FIRST_MARKS 4
-/* A mark costs about 2 us, so a doubt costs a sixteenth of the time that raised it. */
-#define EXCESS_PER_MARK_NS (32 * US)
-#define MOST_MARKS 4096
+/* A mark costs about 2 us, so a doubt costs at most a quarter of the time that raised it. */
+#define EXCESS_PER_MARK_NS (8 * US)
+#define MOST_MARKS 16384
 #define LEAST_EXCESS_NS (1 * MS)
 
 struct estimate estimates[(1 << ESTIMATE_BITS) + ESTIMATE_PROBES];
@@ -28,6 +28,10 @@ void estimate_doubt(struct estimate *estimate, int64_t excess_ns) {
     int64_t marks = earlier(excess_ns / EXCESS_PER_MARK_NS, MOST_MARKS);
     if (estimate && excess_ns >= LEAST_EXCESS_NS && marks > PEEK(estimate->to_mark))
         POKE(estimate->to_mark, (uint32_t)marks);
+}
+
+bool estimate_is_doubted(const struct estimate *estimate) {
+    return PEEK(estimate->to_mark) > FIRST_MARKS;
 }
 
 /* An empty place if there is one. Otherwise the victims rotate, so that no two kernels keep evicting

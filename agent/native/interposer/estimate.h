@@ -38,4 +38,5 @@ bool estimate_wants_sample(struct estimate *estimate, bool ends_batch);
 /* The kernel may have run this much longer than its estimate. It is marked for a while, in case it does
  * again. */
 void estimate_doubt(struct estimate *estimate, int64_t excess_ns);
+bool estimate_is_doubted(const struct estimate *estimate);
 void estimate_learn(uint64_t kernel, int64_t took_ns);

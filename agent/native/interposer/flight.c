@@ -12,7 +12,7 @@
 /* A poll that lasts this long is blocked behind a call that holds the context's lock. */
 #define BLOCKED_NS (1 * MS)
 
-static struct site *sites;
+static struct site *sites, *latest;
 static int64_t emptied_ns;
 static int64_t progressed_ns; /* when work last finished, or began after none */
 
@@ -34,6 +34,7 @@ void site_end(struct site *site) {
         link = &(*link)->next;
     *link = site->next;
     site->ended = true;
+    latest = latest == site ? NULL : latest;
 }
 
 static void free_markers(struct marker *marker) {
@@ -81,11 +82,11 @@ static bool has_tracks(void) {
     return site;
 }
 
-void flight_add(struct marker *marker, bool recorded) {
+bool flight_add(struct marker *marker, bool recorded) {
     struct site *site = site_find(marker->context);
     if (!site) {
         free(marker);
-        return;
+        return false;
     }
     if (!has_tracks())
         progressed_ns = marker->launched_ns;
@@ -99,6 +100,12 @@ void flight_add(struct marker *marker, bool recorded) {
         track_append(track, marker);
     else
         keep_spare(site, marker);
+    latest = site;
+    return site->resting;
+}
+
+bool site_may_rest(const struct site *site) {
+    return !site->tracks && latest && latest != site;
 }
 
 /* Runs without the lock. Other threads only add tracks before these, and markers after `last_polled`. */
@@ -157,9 +164,9 @@ static bool is_blocked(const struct site *site, int64_t now) {
     return site->polling_ns && now - site->polling_ns > BLOCKED_NS;
 }
 
-bool flight_can_be_polled(void) {
+bool flight_is_watched(void) {
     const struct site *site = sites;
-    while (site && (site->polling_ns || site->suspended))
+    while (site && (site->polling_ns || site->suspended || site->resting))
         site = site->next;
     return site;
 }
@@ -167,8 +174,8 @@ bool flight_can_be_polled(void) {
 /* While a copy or a load holds the context's lock, only the estimates can say that the work ahead of it has
  * ended. They cannot for a tenant with several GPUs, whose kernels wait for each other. */
 static bool has_surely_ended(const struct site *site, const struct track *track, int64_t now) {
-    return is_blocked(site, now) && !track->unknown && !track->started && process_limits.gpu_count == 1 &&
-           now - track->began_ns > 2 * track->cost_ns + BLOCKED_NS &&
+    return is_blocked(site, now) && !track->unknown && !track->doubted && !track->started &&
+           process_limits.gpu_count == 1 && now - track->began_ns > 2 * track->cost_ns + BLOCKED_NS &&
            track->polled_ns - track->began_ns < track->cost_ns;
 }
 
@@ -188,6 +195,7 @@ static void add_track(struct load *load, const struct track *track, int64_t now)
     const struct work *running = &track->first->work;
     int64_t ran_ns = elapsed_ns(track, now), low_ns = running->unmarked_ns + running->low_ns;
     load->launches += track->launches;
+    load->unknown |= track->unknown;
     load->running_ns = later(load->running_ns, ran_ns);
     load->remaining_ns += remaining_ns(track, now);
     load->overrun_ns += overrun_ns(track, now);
@@ -238,7 +246,8 @@ struct outlook flight_outlook(const struct site *own_site, CUstream stream, int6
                 outlook.overrun_ns = overrun_ns(track, now);
                 outlook.stalled_ns = stalled_ns;
             } else {
-                outlook.others_running += !stalled_ns;
+                outlook.others_run |= !stalled_ns;
+                outlook.siblings += !stalled_ns && site == own_site;
                 outlook.awaited |= stall_opens_gate(track, stalled_ns);
             }
         }
@@ -247,5 +256,5 @@ struct outlook flight_outlook(const struct site *own_site, CUstream stream, int6
 }
 
 void flight_forget(void) {
-    sites = NULL;
+    sites = latest = NULL;
 }

@@ -14,6 +14,7 @@ struct site {
     struct marker *spares[2]; /* by `timed` */
     int64_t polling_ns;       /* when the poll that is under way began, or 0 */
     int suspended;            /* while the context may be ending, its events must not be touched */
+    bool resting;             /* its watcher sleeps until it has work again */
     bool ended;
 };
 
@@ -26,13 +27,17 @@ void site_free(struct site *site);
 
 /* NULL if the site has none. */
 struct marker *site_take_spare(struct site *site, bool timed);
-void flight_add(struct marker *marker, bool recorded);
+/* True if the site was resting. */
+bool flight_add(struct marker *marker, bool recorded);
+/* It has no work, and the latest launch was in another context, whose watcher will see the process fall idle.
+ */
+bool site_may_rest(const struct site *site);
 
 /* Retires the markers that have finished, and returns the part of their GPU time that came before
  * `counted_until_ns`. It does nothing if another thread is at it. */
 int64_t site_poll(struct site *site, pthread_mutex_t *lock, bool learning, const int64_t *counted_until_ns);
-/* Whether some context could be polled now. */
-bool flight_can_be_polled(void);
+/* Whether some context's watcher is neither blocked nor resting. */
+bool flight_is_watched(void);
 
 /* All the process's work, as last polled. */
 struct load {
@@ -42,6 +47,7 @@ struct load {
     int64_t running_ns;   /* how long the oldest of them has run */
     int64_t sure_ns;      /* how long the work will last at the least */
     int64_t pause_ns;     /* how long one can sleep without leaving the GPU idle */
+    bool unknown;         /* some of it has never been timed, so the estimates say little */
     bool stuck;           /* nothing has finished for far longer than any of it should take */
     int64_t emptied_ns;   /* when the last work finished, as nearly as we know */
 };
@@ -51,8 +57,9 @@ struct load flight_load(int64_t now);
 struct outlook {
     struct track *track; /* NULL if nothing does */
     int64_t remaining_ns, overrun_ns, stalled_ns;
-    int others_running; /* streams with work that have not stalled */
-    bool awaited;       /* another stream may be waiting for this launch */
+    bool others_run; /* some other stream has work and has not stalled */
+    int siblings;    /* so many of those are in the same context */
+    bool awaited;    /* another stream may be waiting for this launch */
 };
 struct outlook flight_outlook(const struct site *site, CUstream stream, int64_t now);
 

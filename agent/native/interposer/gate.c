@@ -133,6 +133,7 @@ static struct work describe(const struct launch *launch) {
     struct work work = describe_batch(launch);
     work.kernel = launch->kernel;
     work.unknown = !estimate;
+    work.doubted = estimate && estimate_is_doubted(estimate);
     work.cost_ns = estimate ? PEEK(estimate->mean_ns) : window_ns() / 2;
     work.low_ns = estimate ? estimate->low_ns : 0;
     work.beside = estimate && gate.shared && mps_is_client();
@@ -145,7 +146,7 @@ static bool has_room(const struct outlook *ahead, const struct work *work, int64
         return true;
     if (work->unknown && gate.state == GATE_TURN && waited_ns < LOAD_NS)
         return false;
-    int streams = 1 + ahead->others_running;
+    int streams = 1 + ahead->siblings;
     int64_t overrun_ns = later(0, ahead->overrun_ns - (gate.shared ? OTHERS_SLICES_NS : 0));
     return ahead->track->unknown < 2 &&
            (ahead->remaining_ns + work->unmarked_ns + overrun_ns) * streams < window_ns() &&
@@ -198,8 +199,8 @@ static struct marker *unlock_with_marker(const struct launch *launch, struct wor
 static void lock_with_marker(struct marker *marker, bool launched) {
     bool recorded = marker && launched && marker_end(marker);
     pthread_mutex_lock(&gate.lock);
-    if (marker)
-        flight_add(marker, recorded);
+    if (marker && flight_add(marker, recorded) && !is_unarbitrated())
+        pthread_cond_broadcast(&gate.watch);
 }
 
 static bool is_closed(int64_t now) {
@@ -216,8 +217,11 @@ static bool may_pass(struct launch *launch, int64_t now) {
         gate_set(GATE_CLOSED, 0);
         return true;
     }
-    return ((!is_closed(now) || ahead.awaited) && has_room(&ahead, &work, now - launch->arrived_ns)) ||
-           (ahead.track && stall_releases(ahead.track, &work, ahead.stalled_ns, ahead.others_running, now));
+    if ((is_closed(now) && !ahead.awaited) || !has_room(&ahead, &work, now - launch->arrived_ns))
+        return ahead.track && stall_releases(ahead.track, &work, ahead.stalled_ns, ahead.others_run, now);
+    if (ahead.track)
+        stall_note_admission(ahead.track);
+    return true;
 }
 
 static void wait_for_admission(struct launch *launch) {
@@ -307,7 +311,10 @@ CUresult gate_leave(struct pass pass, CUresult result) {
     lock_with_marker(marker, result == CUDA_SUCCESS);
     gate.launching--;
     gate.loading -= pass.may_load;
-    if (gate.state == GATE_CLOSED) /* the turn may have ended while it was in the driver */
+    /* The turn may have ended while it was in the driver. */
+    if (gate.state == GATE_PERMIT)
+        keeper_use_permit(now_ns());
+    if (gate.state == GATE_CLOSED)
         pthread_cond_broadcast(&gate.watch);
     pthread_mutex_unlock(&gate.lock);
     if (marker && result == CUDA_SUCCESS)
@@ -323,7 +330,7 @@ void gate_suspend_context(CUcontext context) {
     struct site *site = site_find(context);
     if (site)
         site->suspended++;
-    while ((site = site_find(context)) && site->polling_ns)
+    while (!gate.stopped && (site = site_find(context)) && site->polling_ns)
         gate_sleep(&gate.changed, now_ns() + 100 * US);
     pthread_mutex_unlock(&gate.lock);
 }

@@ -105,6 +105,8 @@ static bool is_launching(int64_t now) {
 static bool is_draining(struct load load, int64_t now) {
     if (is_launching(now) || !load.launches)
         return is_launching(now);
+    if (load.unknown)
+        return true;
     if (!keeper.said_busy)
         return load.overrun_ns > LATE_NS || load.remaining_ns > LATE_NS;
     /* Beside others, the time that has passed says little of how far our own work has come. */
@@ -187,14 +189,14 @@ static int64_t watch_drain(struct load load, int64_t now) {
     return now + (keeper.said_busy ? load.pause_ns : LATE_NS);
 }
 
-static bool is_watched(void) {
+static bool owes_reports(void) {
     return gate.state == GATE_TURN || gate.state == GATE_STEP || gate.state == GATE_CLOSED;
 }
 
 int64_t keeper_watch(bool just_polled) {
     int64_t now = now_ns();
     struct load load = gate_load(now);
-    if (!is_watched())
+    if (!owes_reports())
         return gate_paces_itself() ? now + RECONNECT_NS : INT64_MAX;
     return gate.state == GATE_TURN   ? watch_turn(load, just_polled, now)
            : gate.state == GATE_STEP ? watch_step(now)
@@ -216,10 +218,10 @@ static int64_t keep(int64_t now) {
         listen_to_arbiter(now);
     if (keeper.fd < 0 && now - keeper.dialled_ns >= RECONNECT_NS)
         dial(now);
-    if (!is_watched())
+    if (!owes_reports())
         return keeper.fd < 0 ? keeper.dialled_ns + RECONNECT_NS : INT64_MAX;
     int64_t wake_ns = INT64_MAX;
-    if (!flight_can_be_polled())
+    if (!flight_is_watched())
         wake_ns = later(keeper_watch(false), now + STAND_IN_NS);
     else if (keeper.answer_ns || gate.state == GATE_TURN)
         wake_ns = keeper.answer_ns ? later(keeper.answer_ns, now) + STAND_IN_NS : now + TURN_CHECK_NS;

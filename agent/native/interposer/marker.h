@@ -13,6 +13,7 @@ struct work {
     int unmarked;
     int64_t unmarked_ns, unmarked_since_ns; /* their estimated length, and a time before the first of them */
     bool unknown;                           /* the kernel has never been timed */
+    bool doubted;                           /* it has lately run far longer than its estimate */
     bool timed;
     bool beside; /* launched beside others' kernels: its time tells of them, and not of itself */
 };

@@ -10,6 +10,7 @@
 #define RELEASED_LAUNCHES 64
 #define RELEASED_NS (50 * MS)
 #define STALL_PER_LAUNCH_NS (100 * US)
+#define UNKNOWN_NS (1 * MS) /* what a kernel that has never been timed counts for */
 /* Work that moves this soon after the last launch that we let through had been waiting for it. */
 #define PROMPT_NS (2 * MS)
 /* A program that has done that will do it again. So many of its next bursts are let through with no stall. */
@@ -42,27 +43,39 @@ static bool has_several_gpus_open(void) {
 /* A kernel does not wait for another run of itself, but a thread may queue many collectives on one card
  * before it turns to their peers on the next. */
 static bool may_be_awaited(const struct track *track, bool repeats, bool others_run) {
-    return track->started ? !repeats || has_several_gpus_open() : !others_run;
+    if (!track->started)
+        return !others_run;
+    return !repeats || (track->first->work.grid.blocks && has_several_gpus_open());
+}
+
+static bool has_had_enough(const struct track *track, bool repeats, int64_t stalled_ns) {
+    bool may_have_grown = repeats && !track->started; /* then the queue is long enough as it is */
+    return (may_have_grown && track->launches >= RELEASED_LAUNCHES) ||
+           track->released.launches >= RELEASED_LAUNCHES + stalled_ns / STALL_PER_LAUNCH_NS ||
+           track->released.cost_ns >= RELEASED_NS + stalled_ns;
 }
 
 bool stall_releases(struct track *track, const struct work *work, int64_t stalled_ns, bool others_run,
                     int64_t now) {
     struct released *released = &track->released;
     bool repeats = work->kernel == track->first->work.kernel;
+    released->stalled_ns = 0; /* a thread that launches again had not queued all that was awaited */
     if (stalled_ns ? !may_be_awaited(track, repeats, others_run) : !released->on_trust)
         return false;
-    bool may_have_grown = repeats && !track->started; /* then the queue is long enough as it is */
-    if ((may_have_grown && track->launches >= RELEASED_LAUNCHES) ||
-        released->launches >= RELEASED_LAUNCHES + stalled_ns / STALL_PER_LAUNCH_NS ||
-        released->low_ns >= RELEASED_NS + stalled_ns) {
+    if (has_had_enough(track, repeats, stalled_ns)) {
         released->on_trust = false; /* it is a program that queues as much as it may */
         trusted_bursts = last_trust = 0;
         return false;
     }
     released->launches += work->unmarked + 1;
-    released->low_ns += work->unmarked_ns + work->low_ns;
+    released->cost_ns += known_work_ns(work) + work->unknown * UNKNOWN_NS;
     released->stalled_ns = stalled_ns ? now : 0;
     return true;
+}
+
+void stall_note_admission(struct track *track) {
+    if (!track->released.on_trust)
+        track->released = (struct released){0};
 }
 
 void stall_begin(struct track *track) {
@@ -77,7 +90,5 @@ bool stall_end(struct track *track, int64_t ended_ns) {
     if (waited)
         trusted_bursts = last_trust = (int)earlier(later(FIRST_TRUST, 2 * last_trust), MOST_TRUST);
     released->stalled_ns = 0;
-    if (!released->on_trust)
-        *released = (struct released){0};
     return waited;
 }

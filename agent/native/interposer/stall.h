@@ -18,6 +18,10 @@ bool stall_opens_gate(const struct track *track, int64_t stalled_ns);
 bool stall_releases(struct track *track, const struct work *work, int64_t stalled_ns, bool others_run,
                     int64_t now);
 
+/* A launch has had a turn and room. Only that renews what may be let through: otherwise work that was let
+ * through could stall in its turn, and so on for ever. */
+void stall_note_admission(struct track *track);
+
 /* A track is new. */
 void stall_begin(struct track *track);
 /* Its first marker has finished. True if that had been waiting for the host. */

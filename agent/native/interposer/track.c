@@ -14,6 +14,7 @@ static void count(struct track *track, const struct work *work, int sign) {
     track->low_ns += sign * (work->unmarked_ns + work->low_ns);
     track->launches += sign * (work->unmarked + (work->kernel != 0));
     track->unknown += sign * work->unknown;
+    track->doubted += sign * work->doubted;
 }
 
 /* The first marker's kernel cannot begin before it was launched. Its unmarked launches may have. */

@@ -12,7 +12,7 @@ struct track {
     struct marker *first, *last;
     struct marker *last_polled; /* where the poll that is under way stops */
     int64_t cost_ns, low_ns;    /* summed over the markers */
-    int launches, unknown;
+    int launches, unknown, doubted;
     int64_t ahead_ended_ns;         /* when the marker before the first finished; 0 if there was none */
     int64_t began_ns;               /* when the first marker's work could begin */
     int64_t polled_ns;              /* when it was last seen unfinished */
@@ -22,7 +22,7 @@ struct track {
     /* Launches that were let past the gate because the work here may be waiting for them (stall.h). */
     struct released {
         int launches;
-        int64_t low_ns;
+        int64_t cost_ns;
         int64_t stalled_ns; /* when the last of them was, if the stream had stalled */
         bool on_trust;
     } released;

@@ -33,8 +33,12 @@ static void *watch_context(void *argument) {
         gate_poll(site);
         if (last)
             break;
-        if (!gate.stopped && !site->ended)
-            gate_sleep(&gate.watch, earlier(keeper_watch(true), now_ns() + CHORES_NS));
+        if (gate.stopped || site->ended)
+            continue;
+        int64_t wake_ns = keeper_watch(true);
+        site->resting = site_may_rest(site);
+        gate_sleep(&gate.watch, earlier(site->resting ? INT64_MAX : wake_ns, now_ns() + CHORES_NS));
+        site->resting = false;
     }
     if (site->ended) {
         keeper_watch(false); /* its work is gone */
