@@ -77,10 +77,10 @@ def test_every_policy_does_on_the_simulated_gpu_what_it_does_on_the_model(mix):
     for policy in POLICIES:
         got, due = real[policy], model[policy]
         print(policy, got, due)
-        # Measured at 0.97 to 1.01 times the model's, and at 0.98 to 1.05.
+        # Measured at 0.97 to 1.02 times the model's, and at 0.98 to 1.05.
         assert got["throughput"] == pytest.approx(due["throughput"], rel=0.1), policy
         assert got["training_time"] == pytest.approx(due["training_time"], rel=0.1), policy
-        # Measured within 0.012. What the hybrid gives beyond a promise varies by a tenth.
+        # Measured within 0.013. Beyond a promise, the hybrid gave up to 14% less than the model.
         assert min(got["guarantee"], 1) == pytest.approx(min(due["guarantee"], 1), abs=0.05), policy
-        # Measured at 0.9 to 2.4 ms more. Turns and time-slicing are 11 ms apart.
+        # Measured at 0.1 to 2.4 ms more. Turns and time-slicing are 11 ms apart.
         assert got["p95_ms"] == pytest.approx(due["p95_ms"], abs=5), policy

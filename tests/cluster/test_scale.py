@@ -11,6 +11,7 @@ from tests.cluster.pods import MIB, SLICE_MIB, container, filled, pod, statuses
 pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 
 
+@pytest.mark.alone
 def test_fifty_pods_created_at_once_each_get_their_own_quota_settings_and_card(agent_on, namespace):
     agent = agent_on("8x16Gi")
     namespace.kubectl.apply(pod("crashing", container(4, "fill crash"), restartPolicy="Always"))
@@ -29,6 +30,7 @@ def test_fifty_pods_created_at_once_each_get_their_own_quota_settings_and_card(a
 
     assert {name: namespace.report(name) for name in names} == {name: filled(sizes[name]) for name in names}
     ledger = Ledger(agent, namespace)
+    # Measured from 0.003 below a limit to 0.001 above it; under load, to 0.005 below.
     ledger.assert_limits(limits, within=0.004, window_s=8, settle_window_s=8)
 
     real = {

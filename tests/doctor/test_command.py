@@ -57,7 +57,7 @@ def test_every_check_runs_on_the_simulated_gpu_and_the_report_says_that_it_is_si
     assert_split([shares[f"share {share}"]["received"] for share in (0.1, 0.2, 0.4)], [1, 2, 4])
     assert_limits([found["time-limit"]["figures"]["busy"]], [0.3])
     print(found["sole-speed"]["summary"])
-    assert 0.8 < found["sole-speed"]["figures"]["speed"] < 1.1
+    assert 0.8 < found["sole-speed"]["figures"]["speed"] < 1.1  # measured: 1.00
     assert found["call-cost"]["figures"]["a launch"]["bare_ns"] > 0
 
     written = (tmp_path / "fairslice-doctor.md").read_text()
