@@ -77,10 +77,11 @@ def test_the_driver_holds_an_unenforced_process_to_its_containers_quota(cluster,
     assert limit == CgroupLimit(soft_bytes=0, hard_bytes=LARGE * SLICE_MIB * MIB)
     members = (cluster.sandbox.cgroup / folder.relative_to(CGROUP_ROOT) / "cgroup.procs").read_text().split()
     assert members == [str(each.pid) for each in machine.snapshot(LIMITING_GPU).processes if each.alive]
-    # The interposer would have shown it the same card, so first make sure that it is not there.
+    # The interposer would have stopped it at the same point, so first make sure that it is not there.
     assert not namespace.execute("static", *PROGRAM, "unhooked", "look")["intercepted"]
     report = namespace.execute("static", *PROGRAM, "unhooked", "fill")
-    assert report == filled(LARGE, others_mib=512 + CONTEXT_MIB)
+    # The driver refuses memory at the limit, but cuDeviceTotalMem still gives the size of the whole card.
+    assert report == filled(LARGE, others_mib=512 + CONTEXT_MIB) | {"total_mib": 95 * SLICE_MIB}
 
     namespace.delete("static")
     wait_until("the limit is cleared", lambda: folder not in machine.cgroup_limits(LIMITING_GPU))
