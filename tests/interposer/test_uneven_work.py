@@ -13,7 +13,7 @@ from tests.interposer.allocators import captured
 from tests.simgpu.client import MS, US, kernel, new_stream, ok, open_context, spin, synchronize
 
 LIMIT = 0.2
-HELD = 0.3  # 0.13 to 0.21 were measured; each program takes 0.33 to 1 from a gate that it deceives
+HELD = 0.3  # 0.13 to 0.21 were measured; each program takes 0.4 to 1 from a gate that it deceives
 SECONDS = 3
 
 
@@ -43,7 +43,7 @@ def long_runs_behind_a_blocking_copy():
 
 
 def a_long_run_at_the_end_of_a_batch():
-    return [launcher(2 * US)] * 1500 + [launcher(20 * MS), synchronize]
+    return [launcher(2 * US)] * 1000 + [launcher(20 * MS), synchronize]
 
 
 def a_long_graph_with_a_second_card_open():
