@@ -5,6 +5,7 @@ import itertools
 import os
 import platform
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -153,3 +154,14 @@ def test_musl_and_static_programs_run_on_without_it(node, foreign_program, as_in
     assert (loader["c_library"], loader["interposed"]) == ("musl", False)
     tenant.communicate()
     assert (tenant.returncode, capfd.readouterr().err) == (0, "")
+
+
+def test_a_lookup_with_no_driver_loaded_works_under_gvisor(tmp_path):
+    """Its vDSO is linked at an address that cannot be read, and the lookup walks every loaded object."""
+    if os.geteuid() != 0:
+        unavailable("gVisor needs root")
+    runsc = [unpacked("debian/usr/bin/runsc"), "--network=none", "--ignore-cgroups", f"--root={tmp_path}"]
+    probe = "import ctypes; found = hasattr(ctypes.CDLL(None), 'cuInit')\n"
+    probe += "print('libfairslice' in open('/proc/self/maps').read(), found)"
+    command = ["env", f"LD_PRELOAD={hatch_build.NATIVE / 'libfairslice.so'}", sys.executable, "-c", probe]
+    assert subprocess.run([*runsc, "do", *command], capture_output=True, text=True).stdout == "True False\n"

@@ -44,6 +44,8 @@ static enum access access_to(const struct import *import, uintptr_t page_mask) {
     if (!dladdr(import->slot, &info))
         return READ_ONLY;
     const ElfW(Ehdr) *header = info.dli_fbase;
+    if (header->e_phoff + header->e_phnum * sizeof(ElfW(Phdr)) > ~page_mask + 1)
+        return READ_ONLY; /* only the first page is sure to be mapped as it is in the file */
     const ElfW(Phdr) *segment = (const void *)((const char *)header + header->e_phoff);
     uintptr_t slot = (uintptr_t)import->slot;
     enum access access = READ_ONLY;

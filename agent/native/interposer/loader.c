@@ -1,6 +1,7 @@
 #include "loader.h"
 
 #include <string.h>
+#include <sys/auxv.h>
 
 dlsym_function real_dlsym(void) {
     static _Atomic(dlsym_function) known;
@@ -83,6 +84,9 @@ struct search {
 static int note_if_named(struct dl_phdr_info *info, size_t size, void *argument) {
     (void)size;
     struct search *search = argument;
+    /* The vDSO is never relocated, and gVisor and old kernels link it at an address that we cannot read. */
+    if ((uintptr_t)info->dlpi_phdr - getauxval(AT_SYSINFO_EHDR) < getauxval(AT_PAGESZ))
+        return false;
     struct link_map object = {.l_addr = info->dlpi_addr, .l_name = (char *)info->dlpi_name};
     for (int i = 0; i < info->dlpi_phnum; i++)
         if (info->dlpi_phdr[i].p_type == PT_DYNAMIC)
