@@ -23,16 +23,19 @@ def test_every_kernel_is_counted_once_under_its_length(rig, limit):
     assert sum_ns >= 140 * MS
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("limit", [1, 0.9], ids=["alone", "in turns"])
 def test_widths_are_weighted_by_time_and_copies_have_none(rig, limit):
     program = rig.puppet(rig.admit("tenant", limit=limit))
 
-    def after(call):
+    def after(call, batched=0):
         """What ten such calls add to: all work, the work that has a grid, and that times its width."""
         before = rig.usage("tenant")
         ask(program, f"[{call} for _ in range(10)] and gpu.synchronize()")
         count = sum(before.kernels.counts) + 10
-        wait_until("they are counted", lambda: sum(rig.usage("tenant").kernels.counts) == count)
+        wait_until(
+            "they are counted", lambda: 0 <= count - sum(rig.usage("tenant").kernels.counts) <= batched
+        )
         usage = rig.usage("tenant")
         return usage.kernels.sum_ns - before.kernels.sum_ns, *map(sub, usage.traits[:2], before.traits[:2])
 
@@ -41,12 +44,13 @@ def test_widths_are_weighted_by_time_and_copies_have_none(rig, limit):
     for grid, width in (grids | {(65_536, 65_535, 4, 1, 1, 1): 1}).items():
         launch = f"gpu.call('cuLaunchKernel', gpu.kernel, *{grid}, 0, None, gpu._parameters, None)"
         work_ns, sized_ns, filled_ns = after(f"setattr(gpu._duration_ns, 'value', {3 * MS}) or {launch}")
-        assert work_ns == sized_ns >= 30 * MS
+        assert work_ns == sized_ns == pytest.approx(30 * MS, rel=0.01)
         assert filled_ns / sized_ns == pytest.approx(width, rel=1e-3)
 
     address, ctypes = ask(program, f"gpu.allocate({GIB})"), "sys.modules['ctypes']"
     fill = f"gpu.call('cuMemsetD8_v2', {ctypes}.c_uint64({address}), 0, {ctypes}.c_size_t({GIB}))"
-    work_ns, sized_ns, filled_ns = after(f"{fill} or gpu.synchronize() or __import__('time').sleep(0.003)")
+    # A set takes 1 ms, so the last may be left in a batch.
+    work_ns, sized_ns, filled_ns = after(f"{fill} or gpu.synchronize() or __import__('time').sleep(0.003)", 1)
     assert (work_ns > 0, sized_ns, filled_ns) == (True, 0, 0)
 
 

@@ -256,7 +256,7 @@ def test_time_used_before_the_arbiter_began_is_counted_once(rig):
     files = rig.open_files()
     rig.admit("early")
     wait_until("it has connected", lambda: rig.open_files() == files + 4)
-    assert rig.usage("early").gpu_ns >= 500 * MS
+    assert rig.usage("early").gpu_ns == pytest.approx(500 * MS, rel=0.05)
     counted_ns = rig.usage("early").gpu_ns
     rig.ask("drop", name="early")
     rig.admit("early")

@@ -62,8 +62,11 @@ static int64_t measure(const struct marker *marker, int64_t ahead_ended_ns) {
     const struct work *work = &marker->work;
     int64_t reached_ns =
         later(marker->opened_ns, later(ahead_ended_ns, work->unmarked_since_ns) + work->unmarked_ns);
-    int64_t host_ns = (was_slow(marker) ? marker->closed_ns : marker->launched_ns) - reached_ns;
-    return later(SHORTEST_KERNEL_NS, marker->span_ns - later(0, host_ns));
+    int64_t took_ns = later(SHORTEST_KERNEL_NS, marker->span_ns - later(0, marker->launched_ns - reached_ns));
+    /* If `end` was recorded late, and reached at once, the kernel had finished some time before. */
+    bool ended_unseen = marker->closed_ns - marker->launched_ns > SLOW_LAUNCH_NS &&
+                        reached_ns + marker->span_ns < marker->closed_ns + SLOW_LAUNCH_NS;
+    return ended_unseen && !work->unknown ? earlier(took_ns, work->cost_ns) : took_ns;
 }
 
 struct run track_retire(struct track *track, struct capacity capacity, bool learning, int64_t now) {
