@@ -46,6 +46,11 @@ class Program(subprocess.Popen[str]):
         self.__exit__(None, None, None)
 
 
+def _inherited() -> dict[str, str]:
+    """The caller's choice of GPUs is among real ones."""
+    return {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+
+
 class Node:
     def __init__(self, folder: Path, cards: Sequence[Card], **settings: object) -> None:
         self.machine = Machine.create(folder / "driver", cards)
@@ -138,11 +143,11 @@ class Node:
         return [*FAIRSLICE, "run", f"--state-dir={self.state_dir}", *flags.split(), "--", *command]
 
     def tenant(self, flags: str, *command: str, **environment: str) -> Program:
-        return self._start(self.run_command(flags, *command), os.environ | environment)
+        return self._start(self.run_command(flags, *command), _inherited() | environment)
 
     def bare(self, *command: str, **environment: str) -> Program:
         """A program on the same GPUs that fairslice knows nothing of."""
-        return self._start(command, prepend_paths(os.environ | environment, self.machine.environment()))
+        return self._start(command, prepend_paths(_inherited() | environment, self.machine.environment()))
 
     def end_programs(self) -> None:
         while self._programs:

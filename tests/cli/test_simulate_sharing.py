@@ -71,7 +71,8 @@ def test_the_hybrid_keeps_every_guarantee_and_matches_any_half_that_does(mix):
 @pytest.mark.slow
 @pytest.mark.alone
 @pytest.mark.parametrize("mix", ["training", "uneven"])
-def test_every_policy_does_on_the_simulated_gpu_what_it_does_on_the_model(mix):
+def test_every_policy_does_on_the_simulated_gpu_what_it_does_on_the_model(mix, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")  # the user's choice among real GPUs does not apply
     model, real = compared(mix, "--seconds=2", "--real-time")
     assert tuple(real) == POLICIES
     for policy in POLICIES:

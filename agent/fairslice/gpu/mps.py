@@ -1,6 +1,7 @@
 """NVIDIA's MPS control daemon for one GPU, through its own program. Calls block, each for a bounded time."""
 
 import contextlib
+import logging
 import os
 import shutil
 import stat
@@ -8,6 +9,8 @@ import subprocess
 from pathlib import Path
 
 from fairslice.gpu.driver_files import DriverFiles
+
+log = logging.getLogger(__name__)
 
 PROGRAM = "nvidia-cuda-mps-control"
 SERVER_NAME = "nvidia-cuda-mps-server"
@@ -52,8 +55,9 @@ class Daemon:
             folder.mkdir(parents=True, exist_ok=True)
             folder.chmod(0o755)
         for option in _MULTIUSER_OPTIONS if os.geteuid() == 0 else ():
-            if not self._try_start("-d", option):
+            if not (failure := self._try_start("-d", option)):
                 return
+            log.info("%s", failure)
         self._pipes.chmod(0o700)
         if failure := self._try_start("-d"):
             raise MpsError(failure)

@@ -97,7 +97,7 @@ class _Player(subprocess.Popen[str]):
 def _as_tenant(folder: Path, plan: TenantPlan) -> list[str]:
     flags = [f"--time-share={plan.time_share:f}", f"--time-limit={plan.time_limit:f}"]
     flags += ["--latency-sensitive"] * plan.latency_sensitive
-    return [*FAIRSLICE, "run", f"--state-dir={folder / 'state'}", "--memory=1Gi", *flags, "--"]
+    return [*FAIRSLICE, "run", f"--state-dir={folder / 'state'}", "--gpu=0", "--memory=1Gi", *flags, "--"]
 
 
 @contextmanager
