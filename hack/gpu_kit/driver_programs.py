@@ -16,7 +16,7 @@ def launch_bound() -> Unit:
 def side_stream() -> Unit:
     """The same, while a kernel waits on another stream, as one of NCCL's does."""
     gpu = Kernels()
-    gpu.wait(cuda.new_stream(gpu), 60 * SECOND)
+    gpu.wait(gpu.new_stream(), 60 * SECOND)
     return _launches(gpu)
 
 

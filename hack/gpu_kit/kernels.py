@@ -107,7 +107,7 @@ class Kernels(Gpu):
         pinned = cuda.create(self, "cuMemHostAlloc", c_size_t(4), _DEVICE_MAP)
         self._flag = c_uint32.from_address(pinned.value or 0)
         self._flag_on_card = cuda.create(self, "cuMemHostGetDevicePointer_v2", pinned, 0).value or 0
-        self.stream = cuda.new_stream(self)
+        self.stream = self.new_stream()
         self.launch(0, self.stream)
         self.launcher(self.empty, self.stream)()
         self.add_one(words := self.take(4096), 1)

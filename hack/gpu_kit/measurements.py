@@ -63,7 +63,7 @@ def card_costs() -> Steps:
 
 def _interference(gpu: Kernels, words: int, other_words: int, multiprocessors: int) -> float:
     """A kernel on half of the card, alone and beside another. The constant is scaled to a whole card."""
-    side, half = cuda.new_stream(gpu), multiprocessors // 2
+    side, half = gpu.new_stream(), multiprocessors // 2
     own = partial(gpu.read, gpu.stream, words, half, MS)
 
     def accompanied() -> None:
@@ -94,7 +94,7 @@ def _queue_depth(gpu: Kernels) -> int | None:
 
 def _channels(gpu: Kernels) -> int | None:
     """How many streams can be held up before the next must share a channel with one, and is held up too."""
-    streams = [cuda.new_stream(gpu) for _ in range(MOST_CHANNELS)]
+    streams = [gpu.new_stream() for _ in range(MOST_CHANNELS)]
     try:
         for held, stream in enumerate(streams):
             launch = gpu.launcher(gpu.empty, stream)
@@ -151,7 +151,7 @@ def _typical(values: Sequence[float]) -> float:
 def blocked_calls() -> Steps:
     """While a kernel runs and one thread is in a call that may wait for it, another thread makes a call."""
     gpu, (image, _) = Kernels(), empty_kernels(1)
-    side, event = cuda.new_stream(gpu), gpu.new_event()
+    side, event = gpu.new_stream(), gpu.new_event()
     gpu.record(event)
     cuda.create(gpu, "cuModuleLoadData", image)
     blockers: dict[str, Callable[[], Callable[[], object]]] = {

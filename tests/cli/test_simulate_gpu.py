@@ -20,6 +20,13 @@ def test_the_example_gives_a_table_and_a_picture(tmp_path):
     assert (tmp_path / "timeline.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_promise_is_a_share_of_the_speed_alone(tmp_path):
+    tenants = "[{name: a, timeShare: 0.5, kernelUs: 100, gapUs: 400}, {name: b, timeShare: 0.2, streams: 2}]"
+    (tmp_path / "s.yaml").write_text(f"version: 1\ntenants: {tenants}")
+    report = json.loads(simulate(tmp_path / "s.yaml", "--seconds=1", "-o", "json").output)
+    assert [each["promise"] for each in report["tenants"]] == pytest.approx([0.125, 0.2], abs=0.005)
+
+
 def test_what_is_due_follows_the_pools_of_a_scenario(tmp_path):
     tenants = "[{name: a, timeShare: 0, pool: x}, {name: b, timeShare: 0}, {name: c, timeShare: 0}]"
     (tmp_path / "s.yaml").write_text(f"version: 1\npools: [{{name: x, weight: 3}}]\ntenants: {tenants}")

@@ -178,7 +178,7 @@ def test_short_bursts_with_a_large_share_do_not_wait_for_long_ones():
 def test_the_bills_add_up_to_the_time_and_show_no_shortfall():
     world = model([tenant(0.4), *[tenant(0.2, **NARROW)] * 2, tenant(0.2, **SERVER)], 2, sharing="hybrid")
     outcomes = world.run()
-    usages = [world._turns.take_usage(name, world.clock.now_ns) for name in outcomes]
+    usages = list(world.usages.values())
     assert sum(usage.gpu_ns for usage in usages) / (2 * SECOND) == pytest.approx(world.utilisation, abs=0.02)
     for usage, outcome in zip(usages, outcomes.values(), strict=True):
         assert usage.gpu_ns / (2 * SECOND) < outcome.received + 0.01

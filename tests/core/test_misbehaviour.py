@@ -50,7 +50,7 @@ class Misfortune(Model):
         if self._steps_left == -1:
             self.struck_ns = self.clock.now_ns
             for process in self._victims:
-                process._admits = lambda: False
+                process._admits = lambda _: False
                 if self._dies:
                     self._turns.leave("victim", process, self.clock.now_ns)
             self._send_orders(self._turns)

@@ -46,7 +46,7 @@ def call_during_captures() -> Steps:
 
 
 def _calls(gpu: Gpu) -> dict[str, Callable[[], None]]:
-    stream, pool = cuda.new_stream(gpu), cuda.create(gpu, "cuDeviceGetDefaultMemPool", 0)
+    stream, pool = gpu.new_stream(), cuda.create(gpu, "cuDeviceGetDefaultMemPool", 0)
     begin, end, spare = (cuda.create(gpu, "cuEventCreate", 0) for _ in range(3))
     for event in (begin, end):
         gpu.call("cuEventRecord", event, stream)
@@ -77,7 +77,7 @@ def _relaxed(gpu: Gpu, call: Callable[[], None]) -> None:
 
 
 def _outcome(gpu: Gpu, call: Callable[[], None]) -> str:
-    stream = cuda.new_stream(gpu)
+    stream = gpu.new_stream()
     try:
         with cuda.capturing(gpu, stream):
             gpu.launch(1000, stream)

@@ -8,7 +8,6 @@ from fairslice.sim.workload import Gpu
 
 NOT_READY, NOT_SUPPORTED = 600, 801
 CAPTURE_GLOBAL, CAPTURE_RELAXED = 0, 2
-_NON_BLOCKING = 1
 
 
 def create(gpu: Gpu, call: str, *arguments: object) -> c_void_p:
@@ -16,10 +15,6 @@ def create(gpu: Gpu, call: str, *arguments: object) -> c_void_p:
     handle = c_void_p()
     gpu.call(call, byref(handle), *arguments)
     return handle
-
-
-def new_stream(gpu: Gpu) -> c_void_p:
-    return create(gpu, "cuStreamCreate", _NON_BLOCKING)
 
 
 @contextmanager

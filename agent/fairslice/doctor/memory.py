@@ -101,7 +101,7 @@ def _take_array(gpu: Gpu) -> None:
 
 
 def _take_in_graph(gpu: Gpu) -> None:
-    stream = cuda.new_stream(gpu)
+    stream = gpu.new_stream()
     with cuda.capturing(gpu, stream) as graph:
         cuda.create(gpu, "cuMemAllocAsync", c_size_t(TAKEN_BYTES), stream)
     gpu.call("cuGraphLaunch", cuda.create(gpu, "cuGraphInstantiateWithFlags", graph, c_uint64()), stream)

@@ -19,6 +19,7 @@ from ctypes import byref, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 OUT_OF_MEMORY = 2
+NON_BLOCKING = 1
 BLOCK_THREADS = 1024  # a simulated multiprocessor holds one such block
 
 # Occupies the GPU for the nanoseconds in its parameter. The timer runs on while another process has the GPU,
@@ -88,6 +89,11 @@ class Gpu:
         kernel = self._fetch if bandwidth_percent else self.kernel
         grid, block = (multiprocessors, 1, 1), (BLOCK_THREADS, 1, 1)
         self.call("cuLaunchKernel", kernel, *grid, *block, 0, stream, self._parameters, None)
+
+    def new_stream(self) -> c_void_p:
+        stream = c_void_p()
+        self.call("cuStreamCreate", byref(stream), NON_BLOCKING)
+        return stream
 
     def synchronize(self) -> None:
         self.call("cuCtxSynchronize")

@@ -3,12 +3,12 @@
 #include "batch.h"
 #include "process.h"
 #include "stall.h"
+#include "timing.h"
 
 #define SHORTEST_PAUSE_NS (40 * US)
 #define LONGEST_PAUSE_NS (2 * MS) /* bounds the loss when a long kernel suddenly runs short */
-#define STUCK_NS (100 * MS)
 /* Work that is this late is asked whether it has started. */
-#define LATE_NS (5 * MS)
+#define ASK_STARTED_NS (5 * MS)
 /* A poll that lasts this long is blocked behind a call that holds the context's lock. */
 #define BLOCKED_NS (1 * MS)
 
@@ -130,7 +130,7 @@ int64_t site_poll(struct site *site, pthread_mutex_t *lock, bool learning, const
     int64_t asked_ns = site->polling_ns = now_ns(), counted_ns = 0;
     for (struct track *track = polled; track; track = track->next) {
         track->last_polled = track->last;
-        track->ask_started = !track->started && asked_ns - track->began_ns > LATE_NS;
+        track->ask_started = !track->started && asked_ns - track->began_ns > ASK_STARTED_NS;
     }
     pthread_mutex_unlock(lock);
     query(polled, site->context);

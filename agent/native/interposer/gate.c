@@ -6,12 +6,8 @@
 #include "mps.h"
 #include "process.h"
 #include "stall.h"
+#include "timing.h"
 
-/* A kernel that is believed short may turn out long, so the number queued is bounded too. */
-#define TURN_LAUNCHES 64
-#define FREE_LAUNCHES 256
-/* However plain it seems that queued work is just long, past its estimate by this much a launch goes. */
-#define PATIENCE_NS (1 * SECOND)
 /* In a turn, a new kernel waits this long for its stream to empty, so that the turn can end while it loads.
  */
 #define LOAD_NS (2 * MS)
@@ -24,10 +20,6 @@
 #define SPIN_NS (1 * MS)
 /* With no arbiter, the GPU time that a limited tenant may use at once after a rest. */
 #define BURST_NS (5 * MS)
-/* In a shared turn a launch may be this late just from waiting for the others' slices. */
-#define OTHERS_SLICES_NS (8 * MS)
-#define SHORT_GAP_NS (200 * US)
-#define LONG_GAP_NS (1 * MS)
 /* A gap this long ends a burst. Unmarked launches, which we do not see, can hide a shorter one. */
 #define PAUSE_NS (10 * MS)
 

@@ -6,25 +6,16 @@
 #include "mps.h"
 #include "process.h"
 #include "sampler.h"
+#include "timing.h"
 #include "unseen.h"
 
 #include <poll.h>
 #include <sys/prctl.h>
 #include <unistd.h>
 
-#define HEARTBEAT_NS (50 * MS)  /* while busy; the arbiter dismisses a process after three are missed */
 #define RECONNECT_NS (100 * MS) /* while there is no arbiter */
 #define SILENCE_NS (1 * SECOND) /* an arbiter that leaves a ping unanswered this long is frozen */
 #define UNKEPT_WINDOW_NS (20 * MS)
-/* "Drained" is said this early, so that the next holder's first launch arrives as our last one ends. */
-#define HAND_OVER_NS (150 * US)
-/* Our last launch may then wait out a hardware slice of the next holder's. Beyond that, we were wrong. */
-#define LATE_NS (3 * MS)
-/* A process whose pauses are always too long to bridge gives its turn up sooner. */
-#define HABITUAL_GAPS 4
-#define HASTY_IDLE_NS (200 * US)
-/* A step that no waiting launch can take lapses. */
-#define STEP_NS (1 * MS)
 /* A first launch that is still in the driver after this long is loading its kernel, which needs no turn. */
 #define LOADING_NS (100 * US)
 /* If the watchers have not done what was due by this much later, they are blocked, and the keeper does it. */

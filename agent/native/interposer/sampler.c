@@ -1,9 +1,8 @@
 #include "sampler.h"
 
 #include "process.h"
+#include "timing.h"
 
-/* A turn begins with the launches that were held back, and beside the last holder's tail. */
-#define SETTLING_NS (4 * MS)
 /* Samples are one to two of these apart: at random, so as not to beat with the program's own rhythm. */
 #define INTERVAL_NS (250 * US)
 

@@ -2,9 +2,8 @@
 
 #include "mps.h"
 #include "process.h"
+#include "timing.h"
 
-/* A stream has stalled when its work takes twice its estimate and this much more: several hardware slices. */
-#define STALL_NS (10 * MS)
 #define WIDE 0.5 /* of the multiprocessors */
 /* What is let through at once. Both grow with the stall, so that any amount is queued in the end. */
 #define RELEASED_LAUNCHES 64

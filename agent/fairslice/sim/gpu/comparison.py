@@ -59,6 +59,7 @@ class Comparison:
                 "name": plan.name,
                 "pool": plan.pool,
                 "time_share": plan.time_share,
+                "promise": round(plan.promise(self.alone[plan.name].received), 4),
                 "due": round(due[plan.name], 4),
             }
             | {run: _figures(outcomes[plan.name]) for run, outcomes in runs.items()}
@@ -77,6 +78,8 @@ def _figures(outcome: Outcome) -> dict[str, float]:
         "received": round(outcome.received, 4),
         "longest_stall_ms": round(outcome.longest_stall_ns / MS, 1),
     }
+    if outcome.billed:
+        figures["billed"] = round(outcome.billed, 4)
     if outcome.latencies_ns:
         figures["requests"] = len(outcome.latencies_ns)
         figures |= {f"p{percent}_ms": round(outcome.latency_ns(percent) / MS, 2) for percent in (95, 99)}

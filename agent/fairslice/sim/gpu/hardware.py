@@ -27,8 +27,10 @@ class Kernel:
     estimate_ns: int
     demand: contention.Demand
     meeting: Meeting | None = None
-    arrived: bool = False
+    stream: int = 0
+    count: int = 1  # of the launches that it stands for
     beside: bool = False  # launched in a shared turn
+    arrived: bool = False
 
     @property
     def blocked(self) -> bool:

@@ -12,6 +12,7 @@ from fairslice.core.arbitration.gate import Report
 from fairslice.core.arbitration.turns import Policy, Turns
 from fairslice.core.ceilings import ceiling_percent
 from fairslice.core.units import SECOND, US
+from fairslice.core.usage import Usage
 from fairslice.sim.contention import MULTIPROCESSORS, Demand
 from fairslice.sim.gpu import programs
 from fairslice.sim.gpu.clock import Alarm, Clock
@@ -28,6 +29,7 @@ class Outcome:
     """What one tenant got. Time on several GPUs is averaged over them."""
 
     received: float = 0  # the GPU time that its work takes alone, as a part of the whole run
+    billed: float = 0  # the GPU time that it is billed for, likewise; 0 with no arbiter
     timeline: list[float] = field(default_factory=list)  # the same, for each bin of the run
     longest_stall_ns: int = 0  # between two stretches of its work; this includes its own pauses
     latencies_ns: list[int] = field(default_factory=list)
@@ -43,19 +45,22 @@ class Model:
         """`arrivals_ns` feeds the tenants that serve requests and give no rate."""
         self.clock = Clock()
         self.outcomes = {plan.name: Outcome() for plan in scenario.tenants}
-        self._scenario, self._arrivals_ns = scenario, arrivals_ns
+        self.usages: dict[str, Usage] = {}  # what the arbiter counted, once it has run
+        self.scenario, self._arrivals_ns = scenario, arrivals_ns
         self._sharing = None if bare else scenario.sharing
         self._turns = Turns(Policy(guests=scenario.guests)) if self._sharing in ("turns", "hybrid") else None
         self._alarm = Alarm(self.clock, self._tick)
         hardware = MpsHardware if self._sharing in ("mps", "hybrid") else Hardware
         self._gpus: dict[int, Hardware | MpsHardware] = defaultdict(lambda: hardware(self.clock))
         self._busy_ns: dict[str, float] = defaultdict(float)
+        self._free_ns: dict[str, float] = defaultdict(float)  # outside turns, processes count their own work
+        self._processes: dict[str, Process] = {}  # one of each tenant's
         self._ran_ns: dict[str, int] = {}
         for plan in scenario.tenants:
             self._start(plan)
 
     def run(self, on_progress: Callable[[], None] = lambda: None) -> dict[str, Outcome]:
-        bin_ns = round(self._scenario.seconds * SECOND / TIMELINE_BINS)
+        bin_ns = round(self.scenario.seconds * SECOND / TIMELINE_BINS)
         for _ in range(TIMELINE_BINS):
             self.clock.run_until(self.clock.now_ns + bin_ns)
             for gpu in self._gpus.values():
@@ -64,6 +69,10 @@ class Model:
                 outcome.timeline.append(self._busy_ns.pop(name, 0) / bin_ns)
                 outcome.received += outcome.timeline[-1] / TIMELINE_BINS
             on_progress()
+        if self._turns:
+            for name, outcome in self.outcomes.items():
+                self.usages[name] = self._turns.take_usage(name, self.clock.now_ns)
+                outcome.billed = (self.usages[name].gpu_ns + self._free_ns[name]) / self.clock.now_ns
         return self.outcomes
 
     @property
@@ -72,7 +81,7 @@ class Model:
         return sum(gpu.busy_ns for gpu in self._gpus.values()) / len(self._gpus) / self.clock.now_ns
 
     def _start(self, plan: TenantPlan) -> None:
-        gpus, share = sorted(set(plan.gpus)), self._scenario.share(plan)
+        gpus, share = sorted(set(plan.gpus)), self.scenario.share(plan)
         if self._turns:
             self._turns.set_share(plan.name, frozenset(map(str, gpus)), share, 0)
         meetings: dict[int, Meeting] = defaultdict(lambda: Meeting(len(gpus)))
@@ -82,13 +91,14 @@ class Model:
         on_run = partial(self._ran, plan.name, len(gpus))
         send = partial(self._carry, plan.name) if self._turns else None
         for gpu, copy in itertools.product(gpus, range(plan.processes)):
-            rng = programs.random_for(self._scenario.seed, plan, gpu, copy)
+            rng = programs.random_for(self.scenario.seed, plan, gpu, copy)
             if len(gpus) > 1:
                 program = programs.rank(max(2, round(plan.kernel_us * US)), meetings.__getitem__, rng)
             else:
                 answered = self.outcomes[plan.name].latencies_ns.append
                 program = programs.of(plan, rng, self.clock, self._arrivals_ns, answered)
             process = Process(self.clock, self._gpus[gpu], program, demand_at, on_run, send)
+            self._processes[plan.name] = process
             if self._turns:
                 self._turns.join(plan.name, process, 0)
                 self._send_orders(self._turns)
@@ -100,6 +110,8 @@ class Model:
         )
         self._ran_ns[name] = now_ns
         self._busy_ns[name] += ran_ns * speed / gpu_count
+        if self._processes[name].is_free:
+            self._free_ns[name] += ran_ns / gpu_count
 
     # The arbiter
 

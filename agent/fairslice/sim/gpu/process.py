@@ -1,24 +1,39 @@
-"""A process under the interposer, as `gate.c` and `keeper.c` behave, with exact knowledge of its queue."""
+"""A process under the interposer, as `gate.c` and `keeper.c` behave, with exact knowledge of its queue.
 
+Its streams are told apart at the gate. On the GPU their kernels run one after another, which takes as long as
+wide kernels take side by side.
+"""
+
+from collections import Counter
 from collections.abc import Callable
 
 from fairslice.core.arbitration.gate import Footprint, Gate, Order, Progress, Report
-from fairslice.core.units import MS, US
+from fairslice.core.units import US
 from fairslice.sim.contention import MULTIPROCESSORS, Demand
 from fairslice.sim.gpu.clock import Alarm, Clock
 from fairslice.sim.gpu.hardware import Hardware, Kernel, MpsHardware, Queue
 from fairslice.sim.gpu.programs import Launch, Program, Sleep, Sync
+from fairslice.sim.gpu.timing import (
+    FREE_LAUNCHES,
+    HABITUAL_GAPS,
+    HAND_OVER_NS,
+    HASTY_IDLE_NS,
+    HEARTBEAT_NS,
+    LATE_NS,
+    LONG_GAP_NS,
+    OTHERS_SLICES_NS,
+    PATIENCE_NS,
+    SETTLING_NS,
+    SHORT_GAP_NS,
+    STALL_NS,
+    STEP_NS,
+    STUCK_NS,
+    TURN_LAUNCHES,
+)
 
 LAUNCH_NS = 4 * US
 DRIVER_QUEUE = 1024
-HEARTBEAT_NS = 50 * MS
-HAND_OVER_NS = 150 * US
-LATE_NS = 3 * MS
-STEP_NS = 1 * MS
-STUCK_NS = 100 * MS
-SETTLING_NS = 4 * MS
-OTHERS_SLICES_NS = 8 * MS
-SHORT_GAP_NS, LONG_GAP_NS, HABITUAL_GAPS = 200 * US, 1 * MS, 4
+NEVER_NS = 2**62
 
 
 class Process:
@@ -36,13 +51,18 @@ class Process:
         self._clock, self._gpu, self._program, self._send = clock, gpu, program, send
         self.concurrent, self._demand_at = isinstance(gpu, MpsHardware), demand_at
         self._queue = Queue(on_run, self._finished)
-        self._order = Order(Gate.CLOSED if send else Gate.FREE, 0, window_ns=2**62)
+        self._order = Order(Gate.CLOSED if send else Gate.FREE, 0)
         self._gate = self._order.gate
         self._step: Launch | Sync | None = None  # the one that it is waiting to take
         self._said_wants = self._said_busy = False
         self._queued_ns = self._head_began_ns = self._emptied_ns = self._ordered_ns = self._reported_ns = 0
         self._in_flight = self._long_gaps = self._sampled_to_ns = 0
+        self._launches, self._stream_ns = (
+            Counter[int](),
+            Counter[int](),
+        )  # queued, by stream
         self._answer_ns: int | None = None
+        self._give_up_ns: int | None = None
         self._progress, self._footprint = Progress(), Footprint()
         self._retry, self._keeper = Alarm(clock, self._resume), Alarm(clock, self._keep)
         clock.after(0, self._next)
@@ -53,6 +73,10 @@ class Process:
 
     def footprint(self) -> Footprint:
         return self._footprint
+
+    @property
+    def is_free(self) -> bool:
+        return self._gate is Gate.FREE
 
     def obey(self, order: Order) -> None:
         self._sample()
@@ -86,31 +110,52 @@ class Process:
         if isinstance(step, Sync) and not self._in_flight:
             self._step = None
             self._clock.after(LAUNCH_NS, self._next)
-        elif isinstance(step, Launch) and self._admits():
-            self._step = None
+        elif isinstance(step, Launch) and self._admits(step):
+            self._step = self._give_up_ns = None
             self._launch(step)
             self._clock.after(LAUNCH_NS, self._next)
 
-    def _admits(self) -> bool:
+    def _admits(self, step: Launch) -> bool:
+        if not self._send:
+            return self._in_flight < DRIVER_QUEUE
         if self._gate is Gate.PERMIT:
             self._sample()
             self._gate, self._ordered_ns = Gate.TURN, self._clock.now_ns
             self._report(busy=True)
-        if self._gate is Gate.STEP and not self._in_flight:
+        if self._gate is Gate.STEP and step.stream not in self._launches:
             self._gate = Gate.CLOSED
             return True
-        if self._gate in (Gate.CLOSED, Gate.STEP):
-            if self._gate is Gate.CLOSED and not self._said_wants and self._answer_ns is None:
-                self._report(self._said_busy)
-            return False
-        remaining_ns, overrun_ns = self._load()
-        overrun_ns = max(0, overrun_ns - self._order.shared * OTHERS_SLICES_NS)
-        excess_ns = remaining_ns + overrun_ns - self._order.window_ns
-        if not self._in_flight or (excess_ns < 0 and self._in_flight < DRIVER_QUEUE):
+        closed = self._gate in (Gate.CLOSED, Gate.STEP)
+        due_ns = min(self._released_ns(step), NEVER_NS if closed else self._room_ns(step.stream))
+        if due_ns <= self._clock.now_ns:
             return True
-        if 0 <= excess_ns < remaining_ns - (self._queued_ns - self._head_ns()):
-            self._retry.set(self._clock.now_ns + excess_ns + 1)
+        if self._gate is Gate.CLOSED and not self._said_wants and self._answer_ns is None:
+            self._report(self._said_busy)
+        self._retry.set(due_ns if due_ns < NEVER_NS else None)
         return False
+
+    def _room_ns(self, stream: int) -> int:
+        """When the stream will take a launch, if no kernel finishes first."""
+        now_ns, streams = self._clock.now_ns, len(self._launches)
+        if stream not in self._launches:
+            return now_ns
+        remaining_ns, overrun_ns = self._load()
+        self._give_up_ns = self._give_up_ns or now_ns + remaining_ns + PATIENCE_NS
+        if self._launches[stream] * streams > (FREE_LAUNCHES if self.is_free else TURN_LAUNCHES):
+            return self._give_up_ns
+        excess_ns = self._stream_ns[stream] - self._order.window_ns // streams
+        head_left_ns = 0
+        if self._queue.kernels and self._queue.kernels[0].stream == stream:
+            excess_ns += remaining_ns - self._queued_ns
+            excess_ns += max(0, overrun_ns - self._order.shared * OTHERS_SLICES_NS)
+            head_left_ns = remaining_ns - (self._queued_ns - self._head_ns())
+        return now_ns + excess_ns + 1 if excess_ns < head_left_ns else self._give_up_ns
+
+    def _released_ns(self, step: Launch) -> int:
+        """Behind a collective that has stalled, launches go until the next collective."""
+        if step.meeting or not (self._queue.kernels and self._queue.kernels[0].meeting):
+            return NEVER_NS
+        return self._head_began_ns + 2 * self._head_ns() + STALL_NS
 
     def _launch(self, step: Launch) -> None:
         sampling = self._sample()
@@ -123,11 +168,14 @@ class Process:
         if not self._in_flight:
             self._head_began_ns = self._clock.now_ns
         self._in_flight += 1
+        self._launches[step.stream] += step.count
+        self._stream_ns[step.stream] += step.estimate_ns
         self._queued_ns += step.estimate_ns
         demand, beside = self._demand_at(self._clock.now_ns), self._order.shared
-        self._gpu.submit(
-            self._queue, Kernel(step.duration_ns, step.estimate_ns, demand, step.meeting, beside=beside)
+        kernel = Kernel(
+            step.duration_ns, step.estimate_ns, demand, step.meeting, step.stream, step.count, beside
         )
+        self._gpu.submit(self._queue, kernel)
         if self._gate is Gate.CLOSED:
             self._keep()
 
@@ -136,6 +184,10 @@ class Process:
         if self.concurrent:
             self._tally(kernel)
         self._in_flight -= 1
+        self._stream_ns[kernel.stream] -= kernel.estimate_ns
+        self._launches[kernel.stream] -= kernel.count
+        if not self._launches[kernel.stream]:
+            del self._launches[kernel.stream]
         self._queued_ns -= kernel.estimate_ns
         self._head_began_ns = self._emptied_ns = self._clock.now_ns
         self._resume()
@@ -194,7 +246,9 @@ class Process:
     def _keep(self) -> None:
         now_ns, wakes = self._clock.now_ns, []
         if self._gate is Gate.TURN and not self._in_flight and not isinstance(self._step, Launch):
-            idle_ns = SHORT_GAP_NS if self._long_gaps >= HABITUAL_GAPS else self._order.idle_ns
+            idle_ns = min(
+                self._order.idle_ns, HASTY_IDLE_NS if self._long_gaps >= HABITUAL_GAPS else NEVER_NS
+            )
             ends_ns = max(self._emptied_ns, self._ordered_ns) + idle_ns
             if now_ns >= ends_ns:
                 self._sample()

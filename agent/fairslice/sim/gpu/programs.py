@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from fairslice.core.units import MS, SECOND, US
@@ -20,6 +20,8 @@ class Launch:
     duration_ns: int
     estimate_ns: int
     meeting: Meeting | None = None
+    count: int = 1  # of the short kernels that it stands for
+    stream: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +66,8 @@ def of(
         program = launch_bound(kernel_ns, round(plan.gap_us * US), plan.depth, rng)
     else:
         program = saturating(kernel_ns, plan.depth, plan.kernel_spread, rng)
+    if plan.streams > 1:
+        program = across(program, plan.streams)
     if plan.active is None:
         return program
     return during(program, [(round(a * SECOND), round(b * SECOND)) for a, b in plan.active], clock)
@@ -75,7 +79,7 @@ def saturating(kernel_ns: int, depth: int, spread: float, rng: random.Random) ->
     while True:
         for _ in range(max(1, depth // batch)):
             mean_ns = kernel_ns * batch
-            yield Launch(max(1, round(mean_ns * (1 + spread * rng.uniform(-1, 1)))), mean_ns)
+            yield Launch(max(1, round(mean_ns * (1 + spread * rng.uniform(-1, 1)))), mean_ns, count=batch)
         yield Sync()
 
 
@@ -117,6 +121,13 @@ def rank(kernel_ns: int, meeting: Callable[[int], Meeting], rng: random.Random) 
         for _ in range(4):
             yield Launch(round(kernel_ns * rng.uniform(0.98, 1.02)), kernel_ns)
         yield Launch(kernel_ns // 2, kernel_ns // 2, meeting(step))
+
+
+def across(program: Program, streams: int) -> Program:
+    """Deals the launches out to the streams in turn."""
+    dealt = itertools.cycle(range(streams))
+    for step in program:
+        yield replace(step, stream=next(dealt)) if isinstance(step, Launch) else step
 
 
 def during(program: Program, spans_ns: Iterable[tuple[int, int]], clock: Clock) -> Program:

@@ -55,6 +55,7 @@ class TenantPlan(Shape):
     latency_sensitive: bool = False
     gpus: tuple[int, ...] = Field(default=(0,), min_length=1, max_length=16)  # several: ranks of one job
     processes: int = Field(default=1, ge=1, le=64)
+    streams: int = Field(default=1, ge=1, le=32)  # of each process
     kernel_us: float = Field(default=1000, ge=1, le=60e6)
     kernel_spread: float = Field(default=0, ge=0, le=1)
     gap_us: float = Field(default=0, ge=0, le=60e6)
@@ -68,6 +69,10 @@ class TenantPlan(Shape):
         other = self.alternate
         return other if other and now_ns // (other.every_seconds * SECOND) % 2 else self
 
+    def promise(self, alone: float) -> float:
+        """A share of g promises g times a program's own speed. A server's speed is set by its requests."""
+        return min(self.time_share, alone) if self.requests else self.time_share * alone
+
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if not self.name.isprintable():
@@ -80,9 +85,9 @@ class TenantPlan(Shape):
         rhythms = sum(map(bool, (self.requests, self.bursts, self.gap_us)))
         if rhythms > 1:
             raise ValueError("a tenant takes only one of requests, bursts and gapUs")
-        if len(set(self.gpus)) > 1 and (rhythms or self.processes > 1 or self.active):
+        if len(set(self.gpus)) > 1 and (rhythms or self.processes > 1 or self.streams > 1 or self.active):
             raise ValueError(
-                "a job on several GPUs takes none of requests, bursts, gapUs, processes and active"
+                "a job on several GPUs takes none of requests, bursts, gapUs, processes, streams and active"
             )
         return self
 

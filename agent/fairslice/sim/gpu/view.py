@@ -22,9 +22,10 @@ def text(comparison: Comparison, plain: bool) -> Iterator[RenderableType]:
     yield f"Part of the GPU's time over {comparison.scenario.seconds:g} s (a model, not a GPU)"
     pooled = bool(comparison.scenario.pools)
     due = "due" if comparison.scenario.sharing == "turns" else "due in turns"
-    table = _table(*["pool"] * pooled, "share", due, *RUNS, "longest stall")
+    table = _table(*["pool"] * pooled, "share", due, *RUNS, "promise", "longest stall")
     for each in tenants:
-        parts = [f"{part:.1%}" for part in (each["due"], *(each[run]["received"] for run in RUNS))]
+        received = (each[run]["received"] for run in RUNS)
+        parts = [f"{part:.1%}" for part in (each["due"], *received, each["promise"])]
         stall = f"{each['fairslice']['longest_stall_ms']:.0f} ms"
         table.add_row(
             Text(each["name"]), *[Text(each["pool"])] * pooled, f"{each['time_share']:g}", *parts, stall

@@ -42,11 +42,7 @@ def judge(mix: Scenario, run: Run, alone: Run) -> Figures:
     # The work that was done is divided, so fairness is apart from throughput.
     shares = {p.name: replace(mix.share(p), limit=min(p.time_limit, demand[p.name])) for p in plans}
     entitled = divide(shares, capacity=sum(got.values()))
-    # A share of g promises g times a program's own speed. A server's speed is set by its requests.
-    promised = {
-        p.name: min(p.time_share, demand[p.name]) if p.requests else p.time_share * demand[p.name]
-        for p in plans
-    }
+    promised = {plan.name: plan.promise(demand[plan.name]) for plan in plans}
     trainers = [plan.name for plan in plans if not plan.requests]
     latencies_ns = [run.outcomes[plan.name].latency_ns(95) for plan in plans if plan.requests]
     timed = trainers and all(got[name] for name in trainers)

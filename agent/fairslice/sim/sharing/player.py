@@ -28,6 +28,7 @@ class Stopwatch:
 def play(
     gpu: workload.Gpu, plan: TenantPlan, program: programs.Program, clock: Stopwatch, end_ns: int
 ) -> None:
+    streams = [None, *(gpu.new_stream() for _ in range(plan.streams - 1))]
     time.sleep(max(0, -clock.now_ns) / SECOND)
     for step in program:
         if (now_ns := clock.now_ns) >= end_ns:
@@ -35,7 +36,7 @@ def play(
         if isinstance(step, programs.Launch):
             shape = plan.shape_at(now_ns)
             width, percent = round(shape.width * MULTIPROCESSORS), round(shape.bandwidth * 100)
-            gpu.launch(step.duration_ns, None, width, percent)
+            gpu.launch(step.duration_ns, streams[step.stream], width, percent)
         elif isinstance(step, programs.Sleep):
             time.sleep(max(0, min(step.duration_ns, end_ns - now_ns)) / SECOND)
         else:
