@@ -1,0 +1,77 @@
+"""The search for mixes that fail, and the model that it runs on."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from fairslice.core import units
+from fairslice.sim.gpu import timing
+from fairslice.sim.gpu.scenario import Scenario
+from hack.mixes.generate import mix
+from hack.mixes.judge import Verdict, judge, misses
+from hack.mixes.shrink import as_document, shrink
+from tests.core.modelled import model, run, tenant
+
+HEADER = Path(__file__).parents[2] / "agent/native/interposer/timing.h"
+MIXES = [mix(seed) for seed in range(300)]
+
+
+def test_the_model_has_the_interposers_constants():
+    defined = re.findall(r"^#define (\w+) \(?(\d+)(?: \* (\w+))?", HEADER.read_text(), re.M)
+    in_c = {name: int(number) * (getattr(units, unit) if unit else 1) for name, number, unit in defined}
+    assert in_c == {name: value for name, value in vars(timing).items() if name.isupper() and "_" in name}
+
+
+def test_each_stream_of_a_modelled_process_takes_a_launch_however_long():
+    def stall_ms(streams):
+        long = tenant(0.5, kernelUs=20_000, streams=streams)
+        return run([long, tenant(0.5)], seconds=2)[1].longest_stall_ns / units.MS
+
+    assert stall_ms(1) < 45 and stall_ms(4) >= 80
+
+
+def test_a_seed_gives_one_mix_and_its_file_gives_it_back():
+    assert mix(7) == MIXES[7] != MIXES[8]
+    assert all(Scenario.model_validate(as_document(each)) == each for each in MIXES)
+
+
+def test_mixes_have_every_size_and_every_kind_of_tenant():
+    assert {len(each.tenants) for each in MIXES} == set(range(2, 17))
+    assert {len({gpu for plan in each.tenants for gpu in plan.gpus}) for each in MIXES} == {1, 2, 3, 4}
+    plans = [plan for each in MIXES for plan in as_document(each)["tenants"]]
+    keys = "kernelSpread depth gapUs bursts requests streams processes timeLimit pool latencySensitive"
+    assert {key for plan in plans for key in plan} >= set(keys.split())
+    assert any(len(plan.get("gpus", ())) > 1 for plan in plans)
+
+
+def test_a_verdict_names_who_is_slow_and_who_is_billed_wrongly():
+    verdict = Verdict({"a": 0.94, "b": 0.96}, {"a": 1.09, "b": 1.11, "c": 0.89}, 1)
+    assert verdict.faults() == {("a", "promise"), ("b", "bill"), ("c", "bill")}
+
+
+def test_steady_tenants_get_their_promises_and_true_bills_and_so_does_one_that_is_alone():
+    tenants = [tenant(0.25), tenant(0.75, streams=2), tenant(0.5, gpus=[1])]
+    verdict = judge(model(tenants, seconds=2).scenario)
+    assert verdict.speeds == pytest.approx({"t0": 1, "t1": 1, "t2": 2}, abs=0.03)
+    assert verdict.bills == pytest.approx({"t0": 1, "t1": 1, "t2": 1}, abs=0.03)
+    assert verdict.throughput == pytest.approx(1, abs=0.02)
+
+
+def test_a_tenant_that_pays_for_a_turn_that_it_leaves_empty_is_found():
+    scenario = model([tenant(0.5, gapUs=500, kernelUs=50), tenant(0.5)], seconds=1, guests=False).scenario
+    assert judge(scenario).faults() == {("t0", "bill")}
+    assert [misses(scenario, name, "bill") for name in ("t0", "t1", "absent")] == [True, False, False]
+
+
+def test_shrinking_leaves_only_what_the_failure_needs():
+    def fails(scenario):
+        plans = scenario.tenants
+        return any(a.streams > 1 and b.bursts and a is not b for a in plans for b in plans)
+
+    crowded = max(filter(fails, MIXES), key=lambda each: len(each.tenants))
+    plans = as_document(shrink(crowded, fails))["tenants"]
+    assert sorted(key for plan in plans for key in plan.keys() - {"name", "timeShare"}) == [
+        "bursts",
+        "streams",
+    ]
