@@ -16,7 +16,7 @@ SECONDS = 3
 
 def usages(*tenants):
     world = model(tenants, SECONDS)
-    return [world._turns.take_usage(name, world.clock.now_ns) for name in world.run()]
+    return [world.usages[name] for name in world.run()]
 
 
 def parts(counted, field):
