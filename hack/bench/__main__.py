@@ -4,14 +4,12 @@ from pathlib import Path
 
 import click
 
-from fairslice.core.units import GIB
-from fairslice.sim.machine import Card
-from hack.bench import cases, frameworks, patterns, quota
+from hack.bench import cases, crowds, frameworks, patterns, quota
 from hack.bench.outside import NotInstalledError
-from hack.bench.systems import Bare, Bench, Fairslice, Peer, System
+from hack.bench.systems import CARDS, Bare, Bench, Fairslice, Peer, System
 from hack.standalone import Node
 
-CASES = frameworks.CASES | cases.CASES | patterns.CASES | quota.CASES
+CASES = frameworks.CASES | cases.CASES | crowds.CASES | patterns.CASES | quota.CASES
 
 
 @click.command()
@@ -24,7 +22,7 @@ def main(words: tuple[str, ...], seconds: float, peer: Path | None, peer_env: tu
     click.echo(
         f"On the SIMULATED GPU, in real time, with {os.cpu_count()} cores at load {os.getloadavg()[0]:.1f}."
     )
-    with tempfile.TemporaryDirectory() as folder, Node(Path(folder), [Card(16 * GIB)] * 2) as node:
+    with tempfile.TemporaryDirectory() as folder, Node(Path(folder), CARDS) as node:
         node.start_agent()
         bench = Bench(node, Path(folder), seconds)
         systems: list[System] = [Bare(), Fairslice(node)]

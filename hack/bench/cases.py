@@ -31,11 +31,11 @@ Load = tuple[Claim, str, int]  # with the program's shape and the number of proc
 def _received(bench: Bench, system: System, loads: Sequence[Load]) -> tuple[list[float], Figures]:
     groups = [[program.pid for program in bench.start(system, *load)] for load in loads]
     time.sleep(WARM_UP_S)
-    before_ns = _arbiter_cpu_ns(bench)
+    before_ns = arbiter_cpu_ns(bench)
     received = bench.node.measure(bench.seconds, groups)
-    cpu = (_arbiter_cpu_ns(bench) - before_ns) / SECOND / bench.seconds
+    cpu = (arbiter_cpu_ns(bench) - before_ns) / SECOND / bench.seconds
     return received, {"busy_%": 100 * sum(received)} | (
-        {"arbiter_cpu_%": 100 * cpu} if _is_ours(system) else {}
+        {"arbiter_cpu_%": 100 * cpu} if is_ours(system) else {}
     )
 
 
@@ -51,10 +51,10 @@ def throughput(loads: Sequence[Load], bench: Bench, system: System) -> Figures:
     return _received(bench, system, loads)[1]
 
 
-def latency(trainers: int, bench: Bench, system: System) -> Figures:
+def latency(trainers: int, kernel_us: int, bench: Bench, system: System) -> Figures:
     """5 ms requests at 15% load. Each run has the same arrivals."""
     for _ in range(trainers):
-        bench.start(system, Claim(0.3), "kernel_us=1000")
+        bench.start(system, Claim(0.3), f"kernel_us={kernel_us}")
     shape = f"seed=1 kernel_us=500 depth=10 per_second=30 seconds={3 * bench.seconds}"
     (server,) = bench.start(system, Claim(0.3, latency_sensitive=True), shape)
     time.sleep(WARM_UP_S)
@@ -65,7 +65,7 @@ def latency(trainers: int, bench: Bench, system: System) -> Figures:
 
 def stall(misdeed: Misdeed, bench: Bench, system: System) -> Figures:
     """A neighbour's longest wait for a kernel of 500 us to finish, in each of many trials."""
-    if not _is_ours(system):
+    if not is_ours(system):
         return {}
     (neighbour,) = bench.start(system, Claim(0.3), "kernel_us=500")
     environment, stalls_ns = system.environment(Claim(0.6)), []
@@ -118,7 +118,7 @@ def start_up(bench: Bench, system: System) -> Figures:
 
 def idle_arbiter(bench: Bench, system: System) -> Figures:
     """Two tenants with contexts and no work, and no scrapes."""
-    if not _is_ours(system):
+    if not is_ours(system):
         return {}
     for _ in range(2):
         bench.start(system, Claim(0.3), "per_second=1")
@@ -128,7 +128,7 @@ def idle_arbiter(bench: Bench, system: System) -> Figures:
     return {"wake_ups": _arbiter_stat(bench)[2] - before}
 
 
-def _is_ours(system: System) -> bool:
+def is_ours(system: System) -> bool:
     return isinstance(system, Fairslice)
 
 
@@ -137,7 +137,7 @@ def _arbiter_stat(bench: Bench) -> list[int]:
     return list(map(int, Path(f"/proc/{bench.node.arbiter_pid()}/schedstat").read_text().split()))
 
 
-def _arbiter_cpu_ns(bench: Bench) -> int:
+def arbiter_cpu_ns(bench: Bench) -> int:
     return _arbiter_stat(bench)[0]
 
 
@@ -172,8 +172,9 @@ CASES: dict[str, Callable[[Bench, System], Figures]] = {
     "launch-bound beside saturating": partial(
         throughput, [(Claim(0.5), LAUNCH_BOUND, 1), (Claim(0.5), "kernel_us=1000", 1)]
     ),
-    "requests, alone": partial(latency, 0),
-    "requests, beside two trainers": partial(latency, 2),
+    "requests, alone": partial(latency, 0, 0),
+    "requests, beside two trainers": partial(latency, 2, 1000),
+    "requests, beside one trainer with kernels of 50 ms": partial(latency, 1, 50_000),
     "stall, beside one that is killed": partial(stall, lambda victim, *_: victim.kill()),
     "stall, beside one that is stopped": partial(
         stall, lambda victim, *_: victim.send_signal(signal.SIGSTOP)

@@ -3,6 +3,8 @@
  *   kernel_us    the length of a kernel           depth      launches between synchronisations
  *   spread       lengths vary by this part        gap_us     mean think time between launches
  *   graph        kernels in each graph launched   seconds    how long to serve requests
+ *   pause_us     a pause after each synchronisation
+ *   nonsense     at each synchronisation, write some to every socket that the process has
  *   greed_mib    at each synchronisation, free a block of this size and allocate more until refused
  *   per_second   serve requests, each of `depth` kernels, that arrive at random at this rate
  *
@@ -13,6 +15,7 @@
 #include <math.h>
 #include <signal.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
 
 static CUfunction kernel;
 static CUstream stream;
@@ -56,6 +59,7 @@ static void press_on_quota(size_t block_bytes) {
 
 static void saturate(double kernel_ns, int depth) {
     double spread = option("spread", 0), gap_ns = option("gap_us", 0) * 1000;
+    double pause_ns = option("pause_us", 0) * 1000, nonsense = option("nonsense", 0);
     CUgraphExec graph = option("graph", 0) ? record_graph((int)option("graph", 0), kernel_ns) : NULL;
     size_t greed_bytes = (size_t)option("greed_mib", 0) << 20;
     for (;;) {
@@ -70,6 +74,10 @@ static void saturate(double kernel_ns, int depth) {
                 think(gap_ns * (0.1 + 1.8 * drand48()));
         }
         check(cuStreamSynchronize(stream));
+        if (pause_ns)
+            think(pause_ns);
+        for (int fd = 3; nonsense && fd < 32; fd++)
+            send(fd, "nonsense", 8, MSG_NOSIGNAL);
     }
 }
 

@@ -8,9 +8,13 @@ from pathlib import Path
 from typing import Protocol
 
 import hatch_build
+from fairslice.core.units import GIB
+from fairslice.sim.machine import Card
 from hack.standalone import Node, Program
 
 QUOTA_MIB = 3072
+GPUS = 8
+CARDS = [Card(16 * GIB)] * 2 + [Card(80 * GIB)] * (GPUS - 2)
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,7 @@ class Claim:
     latency_sensitive: bool = False
     gpus: str = "0"
     memory_mib: int = QUOTA_MIB
+    name: str = ""
 
 
 class System(Protocol):
@@ -46,6 +51,7 @@ class Fairslice:
     def environment(self, claim: Claim) -> dict[str, str]:
         flags = f"--memory {claim.memory_mib}Mi --time-share {claim.share} --time-limit {claim.limit}"
         flags += f" --gpu {claim.gpus}" + " --latency-sensitive" * claim.latency_sensitive
+        flags += f" --name {claim.name}" if claim.name else ""
         holder = self.node.tenant(flags, "sh", "-c", 'echo "\\"$LD_PRELOAD\\""; exec cat')
         return {"LD_PRELOAD": holder.hear()}
 
@@ -92,13 +98,14 @@ class Bench:
 
     def start(self, system: System, claim: Claim, shape: str, processes: int = 1) -> list[Program]:
         environment = system.environment(claim)
-        command = [str(self.load), *shape.split()]
-        programs = [
-            self.node.bare(*command, f"seed={next(self._seeds)}", **environment) for _ in range(processes)
-        ]
-        for program in programs:
-            program.hear()
-        return programs
+        return [self.run_load(environment, claim.gpus, shape) for _ in range(processes)]
+
+    def run_load(self, environment: Mapping[str, str], gpus: str, shape: str) -> Program:
+        visible = ",".join(self.node.machine.uuids[int(gpu)] for gpu in gpus.split(","))
+        command = [str(self.load), *shape.split(), f"seed={next(self._seeds)}"]
+        program = self.node.bare(*command, **environment, CUDA_VISIBLE_DEVICES=visible)
+        program.hear()
+        return program
 
 
 def build_load(node: Node, folder: Path) -> Path:

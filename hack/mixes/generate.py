@@ -4,13 +4,13 @@ import math
 import random
 from typing import Any
 
-from fairslice.core.units import MS, SECOND, US
+from fairslice.core.arbitration.turns import LONGEST_GANG_TURN_NS, TURN_NS
+from fairslice.core.units import SECOND, US
 from fairslice.sim.gpu.scenario import Scenario, TenantPlan
 
 MOST_TENANTS, MOST_GPUS = 16, 4
 # A tenant may lag by one turn of each neighbour. A mix lasts this many such rounds, so that is a small part.
 ROUNDS = 50
-TURN_NS = 10 * MS
 
 Plan = dict[str, Any]
 
@@ -38,6 +38,8 @@ def long_enough(scenario: Scenario) -> Scenario:
 
 def _turn_ns(plan: TenantPlan) -> float:
     """Each stream of each process can have a kernel queued when the turn should end."""
+    if len(plan.gpus) > 1:
+        return LONGEST_GANG_TURN_NS / 2 + plan.kernel_us * US
     return TURN_NS + plan.kernel_us * US * plan.streams * plan.processes
 
 
@@ -54,15 +56,13 @@ def _program(rng: random.Random, home: int, gpus: int) -> Plan:
     kernel_us = _between(rng, 20, 50_000)
     short_us, work_ms = _between(rng, 10, 500), _between(rng, 2, 100)
     per_second = round(_between(rng, 20, 500) / work_ms, 1)  # so it asks for 2 to 50% of the time
+    step_us = work_ms * 1000 if rng.random() < 0.25 and work_ms <= 50 else short_us  # a graph for each step
     rhythms: list[Plan] = [
         {"kernelUs": kernel_us, "kernelSpread": rng.choice((0, 0, 0.5))},
         {"kernelUs": kernel_us, "depth": rng.choice((1, 2, 10))},
         {"kernelUs": short_us, "gapUs": _between(rng, 30, 1000), "depth": rng.choice((1, 100, 4000))},
-        {"kernelUs": short_us, "bursts": {"workMs": work_ms, "pauseMs": _between(rng, 0.3, 50)}},
-        {
-            "kernelUs": short_us,
-            "requests": {"workMs": work_ms, "perSecond": per_second},
-        },
+        {"kernelUs": step_us, "bursts": {"workMs": work_ms, "pauseMs": _between(rng, 0.3, 50)}},
+        {"kernelUs": step_us, "requests": {"workMs": work_ms, "perSecond": per_second}},
     ]
     plan: Plan = rng.choice(rhythms) | {"gpus": [home]}
     if plan["kernelUs"] <= 10_000 and rng.random() < 0.3:

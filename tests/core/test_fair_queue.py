@@ -104,3 +104,8 @@ def test_a_ten_second_kernel_is_repaid():
 def test_no_share_means_best_effort_and_not_starvation():
     best_effort, _ = run([tenant(0), tenant(0.5)], seconds=10)
     assert best_effort.received == pytest.approx(0.5 * 0.01 / 0.51, abs=0.003)
+
+
+def test_a_gpu_is_not_kept_empty_for_an_owner_that_has_gone_idle_while_it_was_late():
+    _, borrower = run([tenant(1, active=[[0.05, 0.5]]), tenant(0, kernelUs=200_000)], seconds=3)
+    assert min(borrower.timeline[100:]) > 0.95

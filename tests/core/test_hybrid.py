@@ -6,6 +6,8 @@ import random
 import pytest
 
 from fairslice.core.arbitration.gate import Footprint
+from fairslice.core.arbitration.hybrid import BEHIND_NS
+from fairslice.core.arbitration.lag import UNMATCHED_NS
 from fairslice.core.shares import Share
 from fairslice.core.units import MS, SECOND
 from fairslice.sim.gpu.process import Process
@@ -30,7 +32,7 @@ def trials_s(tenants, seconds):
     world, together = model(tenants, seconds, sharing="hybrid"), []
     for step in range(seconds * 500):
         world.clock.run_until(step * 2 * MS)
-        together.append(any(len(party) == len(tenants) for party in world._turns._parties))
+        together.append(any(len(party) == len(tenants) for party in world._turns._lineup.parties))
     return [step / 500 for step, (was, now) in enumerate(itertools.pairwise(together)) if now and not was]
 
 
@@ -160,7 +162,7 @@ def test_a_server_has_only_company_that_it_can_bear(neighbour, least_work):
 
 def test_a_burst_that_has_begun_is_finished():
     tenants = [tenant(0.3, **BURSTY)] * 2
-    assert busy(hybrid(tenants, 5)) > 1.06 * busy(run(tenants, 5))
+    assert busy(hybrid(tenants, 20)) > 1.06 * busy(run(tenants, 20))
 
 
 def test_finishing_bursts_leaves_the_weights_of_pools_in_force():
@@ -182,7 +184,7 @@ def test_the_bills_add_up_to_the_time_and_show_no_shortfall():
     assert sum(usage.gpu_ns for usage in usages) / (2 * SECOND) == pytest.approx(world.utilisation, abs=0.02)
     for usage, outcome in zip(usages, outcomes.values(), strict=True):
         assert usage.gpu_ns / (2 * SECOND) < outcome.received + 0.01
-        assert usage.gpu_ns == pytest.approx(usage.entitled_ns, rel=0.02)
+        assert -UNMATCHED_NS <= usage.entitled_ns - usage.gpu_ns <= BEHIND_NS
     together = usages[0].traits
     assert together.together_ns / together.together_work_ns == pytest.approx(1.45, abs=0.1)
 

@@ -8,11 +8,13 @@ from functools import partial
 import pytest
 
 from fairslice.core.arbitration.allowance import BURST_NS, PART_OF_A_CORE, Allowance
+from fairslice.core.arbitration.gate import Progress
 from fairslice.core.units import MS, SECOND, US
+from fairslice.core.usage import Histogram
 from fairslice.sim.gpu import programs
 from fairslice.sim.gpu.model import MESSAGE_NS, Model
 from fairslice.sim.gpu.scenario import Scenario
-from tests.core.modelled import LAUNCH_BOUND, error_points, run, tenant
+from tests.core.modelled import LAUNCH_BOUND, error_points, model, run, tenant
 
 BOUND_NS = 200 * MS
 STEPS = 24
@@ -60,11 +62,12 @@ class Misfortune(Model):
         """The neighbour's, from the moment of the misfortune until it has the GPU to itself."""
         while self.struck_ns is None:
             self.clock.run_until(self.clock.now_ns + MS)
-        self._ran_ns["neighbour"], self.outcomes["neighbour"].longest_stall_ns = self.struck_ns, 0
+        meter = self._meters["neighbour"]
+        meter.ran_until_ns, meter.longest_stall_ns = self.struck_ns, 0
         self.clock.run_until(self.struck_ns + 2 * BOUND_NS)
         self._gpus[0].advance()
-        assert self.clock.now_ns - self._ran_ns["neighbour"] < 3 * MS
-        return self.outcomes["neighbour"].longest_stall_ns
+        assert self.clock.now_ns - meter.ran_until_ns < 3 * MS
+        return meter.longest_stall_ns
 
 
 @pytest.mark.slow
@@ -73,6 +76,14 @@ class Misfortune(Model):
 def test_a_neighbour_advances_within_200_ms_at_whichever_step_a_tenant(victim, dies):
     waits_ns = [Misfortune(VICTIMS[victim], step, dies).longest_wait_ns() for step in range(STEPS)]
     assert max(waits_ns) <= (10 * MS if dies else BOUND_NS)
+
+
+@pytest.fixture
+def hand_overs_ns(monkeypatch):
+    """How long each drain took."""
+    took_ns, histogram_of = [], Histogram.of
+    monkeypatch.setattr(Histogram, "of", lambda ns, bounds: took_ns.append(ns) or histogram_of(ns, bounds))
+    return took_ns
 
 
 class BusyCpus(Model):
@@ -93,15 +104,15 @@ class BusyCpus(Model):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 4, 8])
-def test_ranks_whose_reports_are_late_still_hand_their_gpus_over_promptly(ranks):
+def test_ranks_whose_reports_are_late_still_hand_their_gpus_over_promptly(ranks, hand_overs_ns):
     tenants = [tenant(share, gpus=list(range(ranks))) for share in (0.25, 0.75)]
     outcomes = list(BusyCpus(tenants).run().values())
-    assert max(outcome.longest_stall_ns for outcome in outcomes) < BOUND_NS
+    assert max(hand_overs_ns) < 100 * MS
     assert error_points(tenants, outcomes) < 3
 
 
 def beside_a_job(monkeypatch, kernel_counts, syncs):
-    """A neighbour's outcome, where each rank runs so many kernels of 200 us between collectives."""
+    """Each rank runs so many kernels of 200 us between collectives."""
     counts = iter(kernel_counts)
 
     def rank(_kernel_ns, meeting, _rng):
@@ -111,17 +122,19 @@ def beside_a_job(monkeypatch, kernel_counts, syncs):
             yield from [programs.Sync()] * syncs
 
     monkeypatch.setattr(programs, "rank", rank)
-    return run([tenant(0.5, gpus=list(range(len(kernel_counts)))), tenant(0.5)], 3)[1]
+    run([tenant(0.5, gpus=list(range(len(kernel_counts)))), tenant(0.5)], 3)
 
 
 @pytest.mark.slow
-def test_a_rank_that_syncs_after_its_step_does_not_hold_up_the_others(monkeypatch):
-    assert beside_a_job(monkeypatch, [20, 40, 60, 80], syncs=True).longest_stall_ns < 50 * MS
+def test_a_rank_that_syncs_after_its_step_does_not_hold_up_the_others(monkeypatch, hand_overs_ns):
+    beside_a_job(monkeypatch, [20, 40, 60, 80], syncs=True)
+    assert max(hand_overs_ns) < 35 * MS
 
 
 @pytest.mark.slow
-def test_a_rank_that_is_far_behind_catches_up_at_a_steady_pace(monkeypatch):
-    assert beside_a_job(monkeypatch, [4, 300], syncs=False).longest_stall_ns < 300 * MS
+def test_a_rank_that_is_far_behind_catches_up_at_a_steady_pace(monkeypatch, hand_overs_ns):
+    beside_a_job(monkeypatch, [4, 300], syncs=False)
+    assert max(hand_overs_ns) < 300 * MS
 
 
 @pytest.mark.slow
@@ -134,6 +147,7 @@ def test_shares_hold_in_a_crowd(tenants):
     outcomes = run(tenants, seconds=5)
     assert error_points(tenants, outcomes) < 1.5
     assert min(outcome.received for outcome in outcomes) > 0.004
+    assert max(outcome.longest_stall_ns for outcome in outcomes) < SECOND
 
 
 def test_a_flood_gets_a_quarter_of_a_core_and_a_rest_saves_up_only_one_burst():
@@ -147,3 +161,10 @@ def test_a_flood_gets_a_quarter_of_a_core_and_a_rest_saves_up_only_one_burst():
 def test_a_tenant_within_its_allowance_never_waits():
     allowance = Allowance()
     assert all(allowance.spend(200 * US, now_ns) <= now_ns for now_ns in range(0, 10 * SECOND, MS))
+
+
+def test_a_tenant_that_shows_no_work_is_charged_by_the_clock(monkeypatch):
+    world = model([tenant(0.2), tenant(0.8), tenant(0.2, timeLimit=0.2, gpus=[1])], 4)
+    for name in ("t0", "t2"):
+        monkeypatch.setattr(world._meters[name].processes[0], "progress", Progress)
+    assert [each.received for each in world.run().values()] == pytest.approx([0.2, 0.8, 0.2], abs=0.02)

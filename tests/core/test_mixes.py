@@ -9,7 +9,7 @@ from fairslice.core import units
 from fairslice.sim.gpu import timing
 from fairslice.sim.gpu.scenario import Scenario
 from hack.mixes.generate import mix
-from hack.mixes.judge import Verdict, judge, misses
+from hack.mixes.judge import AMPLE, Verdict, judge, listed_cases, misses
 from hack.mixes.shrink import as_document, shrink
 from tests.core.modelled import model, run, tenant
 
@@ -53,15 +53,49 @@ def test_a_verdict_names_who_is_slow_and_who_is_billed_wrongly():
 def test_steady_tenants_get_their_promises_and_true_bills_and_so_does_one_that_is_alone():
     tenants = [tenant(0.25), tenant(0.75, streams=2), tenant(0.5, gpus=[1])]
     verdict = judge(model(tenants, seconds=2).scenario)
-    assert verdict.speeds == pytest.approx({"t0": 1, "t1": 1, "t2": 2}, abs=0.03)
+    assert verdict.speeds == pytest.approx({"t0": 1, "t1": 1, "t2": AMPLE}, abs=0.03)
     assert verdict.bills == pytest.approx({"t0": 1, "t1": 1, "t2": 1}, abs=0.03)
     assert verdict.throughput == pytest.approx(1, abs=0.02)
 
 
-def test_a_tenant_that_pays_for_a_turn_that_it_leaves_empty_is_found():
-    scenario = model([tenant(0.5, gapUs=500, kernelUs=50), tenant(0.5)], seconds=1, guests=False).scenario
-    assert judge(scenario).faults() == {("t0", "bill")}
-    assert [misses(scenario, name, "bill") for name in ("t0", "t1", "absent")] == [True, False, False]
+def test_a_promise_that_cannot_be_kept_is_found():
+    """Any two of these jobs have a GPU in common, so only one can run at a time."""
+    scenario = model([tenant(0.5, gpus=gpus) for gpus in ([0, 1], [1, 2], [0, 2])], seconds=2).scenario
+    assert judge(scenario).faults() == {(name, "promise") for name in ("t0", "t1", "t2")}
+    assert [misses(scenario, "t0", "promise"), misses(scenario, "t0", "bill")] == [True, False]
+    assert not misses(scenario, "absent", "promise")
+
+
+def test_the_usage_of_a_tenant_whose_promise_is_missed_shows_it():
+    world = model([tenant(0.5, gpus=gpus) for gpus in ([0, 1], [1, 2], [0, 2])], seconds=3)
+    for name, outcome in world.run().items():
+        usage = world.usages[name]
+        assert 1 - usage.wait_ns / (3 * units.SECOND) == pytest.approx(outcome.received, abs=0.02)
+        assert usage.entitled_ns / (3 * units.SECOND) == pytest.approx(0.5, abs=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", listed_cases())
+def test_the_listed_cases_keep_their_promises_and_are_billed_their_work(name):
+    verdict = judge(listed_cases()[name])
+    assert min(verdict.speeds.values()) > 0.98
+    assert verdict.bills == pytest.approx(dict.fromkeys(verdict.bills, 1), abs=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(12))
+def test_a_sample_of_mixes_keeps_every_promise(seed):
+    verdict = judge(MIXES[seed])
+    # A tenant is also billed for the switches between its own processes.
+    crowds = {(plan.name, "bill") for plan in MIXES[seed].tenants if plan.processes > 1}
+    assert verdict.faults() <= crowds
+
+
+@pytest.mark.parametrize("guests", [True, False])
+def test_a_turn_that_is_left_empty_is_not_billed_and_does_not_count_against_a_limit(guests):
+    eager = tenant(0.05, timeLimit=0.05, gapUs=500, kernelUs=50)  # 0.1 of the GPU alone
+    (outcome,) = run([eager], seconds=2, guests=guests)
+    assert (outcome.received, outcome.billed) == pytest.approx((0.05, 0.05), abs=0.005)
 
 
 def test_shrinking_leaves_only_what_the_failure_needs():

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fairslice.core.arbitration.fairqueue import Claim, FairQueue
+from fairslice.core.arbitration.lag import Claim, Parts
 from fairslice.core.shares import Share, divide
 from fairslice.core.units import MS
 from tests.core.modelled import LAUNCH_BOUND, busy, run, tenant
@@ -41,24 +41,23 @@ def mixes(draw):
 
 
 class Bench:
-    """The queue alone, handing out turns of 1 ms to programs that fill them exactly."""
+    """Lags alone: the latest tenant has a turn of 1 ms, and fills it exactly."""
 
     def __init__(self, shares):
-        self.queue, self.now_ns, self.claims = FairQueue(), 0, [Claim(share, GPU) for share in shares]
-        for claim in self.claims:
-            self.queue.add(claim)
+        self.claims = [Claim(share, GPU) for share in shares]
 
     def received(self, awake, turns=3000):
-        wanting = [claim for claim, wants in zip(self.claims, awake, strict=True) if wants]
-        for claim in wanting:
-            self.queue.return_from_idle(claim, 1000 * MS, self.now_ns)
-        counts = dict.fromkeys(self.claims, 0)
+        parts, counts = Parts(), dict.fromkeys(self.claims, 0)
+        for claim, wants in zip(self.claims, awake, strict=True):
+            claim.active = wants
         for _ in range(turns):
-            if ranked := self.queue.rank(wanting, lambda _: False, self.now_ns):
-                self.queue.begin_turn(ranked[0], ranked, self.now_ns)
-                ranked[0].charge(MS, MS)
-                counts[ranked[0]] += 1
-            self.now_ns += MS
+            rates = parts.assign(self.claims)
+            eligible = [claim for claim in self.claims if claim.active and not claim.capped]
+            latest = max(eligible, key=lambda claim: claim.late_ns, default=None)
+            for claim, rate in zip(self.claims, rates, strict=True):
+                claim.elapse(MS, rate, MS * (claim is latest), MS * (claim is latest))
+                claim.advance_for_free(MS * (not claim.active))
+                counts[claim] += claim is latest
         return [count / turns for count in counts.values()]
 
 
@@ -82,7 +81,7 @@ def test_a_tenant_moves_to_its_pool_once_that_is_known_and_follows_its_weight():
     bench, awake = Bench([Share.of_time(0)] * 4), [True] * 4
     assert bench.received(awake, 1000) == pytest.approx([0.25] * 4, abs=0.01)
     for weight, part in ((1, 0.5), (1e6, 1), (0.001, 0), (3, 0.75)):
-        bench.queue.change_share(bench.claims[0], Share(0, 0.01, pool="a", pool_weight=weight), bench.now_ns)
+        bench.claims[0].change_share(Share(0, 0.01, pool="a", pool_weight=weight))
         assert bench.received(awake, 1000)[0] == pytest.approx(part, abs=0.01)
 
 
@@ -94,7 +93,7 @@ def modelled(tenants, seconds=3, **weights):
 def test_more_pods_win_a_pool_nothing(program):
     def part(pods):
         return busy(
-            modelled([tenant(0, pool="b"), *[tenant(0, pool="a", **program)] * pods], 2, a=1, b=3)[1:]
+            modelled([tenant(0, pool="b"), *[tenant(0, pool="a", **program)] * pods], 6, a=1, b=3)[1:]
         )
 
     assert 0.15 < part(8) < part(1) + 0.01 < 0.27

@@ -1,5 +1,7 @@
 """The arbiter's rules, one at a time, with processes that say only what the test makes them say."""
 
+import pytest
+
 from fairslice.core.arbitration.gate import Footprint, Gate, Progress, Report
 from fairslice.core.arbitration.turns import Policy, Turns
 from fairslice.core.shares import Share
@@ -17,7 +19,8 @@ class Puppet:
         return Footprint()
 
     def progress(self):
-        return Progress()
+        """It claims to fill whatever time it is given."""
+        return Progress(self.stage.now_ns)
 
     @property
     def gate(self):
@@ -94,15 +97,15 @@ def test_the_next_turn_waits_for_the_drain_and_the_holder_pays_for_it():
     first, second = stage.pair()
     first.say(wants=True)
     second.say(wants=True)
-    stage.wait(2 * MS)
+    stage.wait(11 * MS)
     first.say(busy=True, remaining_ns=40 * MS)
     stage.wait(40 * MS)
     assert first.gate is second.gate is Gate.CLOSED
     first.say(wants=True)
     assert second.gate is Gate.TURN
     holder, waiter = (stage.turns.take_usage(name, stage.now_ns) for name in ("first", "second"))
-    assert (holder.gpu_ns, holder.wait_ns, waiter.gpu_ns, waiter.wait_ns) == (42 * MS, 0, 0, 42 * MS)
-    assert (holder.hand_overs.counts.index(1), holder.hand_overs.sum_ns) == (6, 40 * MS)
+    assert (holder.gpu_ns, holder.wait_ns, waiter.gpu_ns, waiter.wait_ns) == (51 * MS, 0, 0, 51 * MS)
+    assert (holder.hand_overs.counts.index(1), holder.hand_overs.sum_ns) == (6, 41 * MS - 1)
 
 
 def test_an_overdue_drain_is_left_behind_and_the_time_is_split():
@@ -110,9 +113,9 @@ def test_an_overdue_drain_is_left_behind_and_the_time_is_split():
     first, second = stage.pair()
     first.say(wants=True)
     second.say(wants=True)
-    stage.wait(2 * MS)
+    stage.wait(11 * MS)
     first.say(busy=True, remaining_ns=2 * MS)
-    stage.wait(5 * MS)
+    stage.wait(5 * MS + 1)
     assert second.gate is Gate.TURN
     stage.wait(20 * MS)
     assert stage.turns.take_usage("second", stage.now_ns).gpu_ns == 10 * MS
@@ -140,7 +143,7 @@ def overdue_ranks():
         puppet.say()
     for puppet in (ahead, behind, rival):
         puppet.say(wants=True)
-    stage.wait(15 * MS)
+    stage.wait(41 * MS)
     behind.say(wants=True)
     ahead.say(wants=True, busy=True, remaining_ns=MS)
     stage.wait(2 * MS)
@@ -196,7 +199,7 @@ def test_a_stopped_holder_loses_its_turn_and_stops_paying():
     stage.wait(160 * MS)
     second.say(wants=True)
     assert (first.gate, second.gate) == (Gate.CLOSED, Gate.TURN)
-    assert stage.turns.take_usage("first", stage.now_ns).gpu_ns == 150 * MS
+    assert stage.turns.take_usage("first", stage.now_ns).gpu_ns == pytest.approx(150 * MS, abs=1)
 
 
 def test_nobody_pays_for_the_time_that_the_arbiter_was_frozen():

@@ -36,8 +36,9 @@ def test_a_tenant_that_cannot_fill_its_share_shows_no_drift():
 
 
 def test_a_turn_with_a_guest_is_billed_once():
-    counted = usages(tenant(0.5, **LAUNCH_BOUND), tenant(0.5, kernelUs=20_000))
-    assert sum(parts(counted, "gpu_ns")) == pytest.approx(1, abs=0.02)
+    world = model([tenant(0.5, **LAUNCH_BOUND), tenant(0.5, kernelUs=20_000)], SECONDS)
+    billed = sum(outcome.billed for outcome in world.run().values())
+    assert world.utilisation - 0.01 < billed < world.utilisation + 0.001
 
 
 def test_time_held_by_a_limit_is_told_from_time_waited_for_others():
@@ -84,3 +85,8 @@ def test_of_a_storm_of_ended_containers_only_the_latest_keep_their_series():
         meter.retire(Tenant(str(n), n, 0, ("GPU-0::0",), 0.1, Share.of_time(0.1), owner=owner), now_s=n / 100)
     meter.expire([], now_s=count / 100)
     assert [account.pod for account in meter.read([])] == [f"job-{n}" for n in range(500, count)]
+
+
+def test_a_tenant_whose_limit_sets_its_part_is_throttled_even_beside_a_neighbour():
+    capped, _ = usages(tenant(0.1, timeLimit=0.1, bursts={"workMs": 30, "pauseMs": 20}), tenant(0.5))
+    assert 0.9 * capped.wait_ns < capped.throttled_ns <= capped.wait_ns

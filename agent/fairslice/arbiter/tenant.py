@@ -20,6 +20,7 @@ from pathlib import Path
 from fairslice.arbiter import wire
 from fairslice.core.arbitration.allowance import Allowance
 from fairslice.core.arbitration.gate import Footprint, Progress
+from fairslice.core.arbitration.split import GpuSplit
 from fairslice.core.arbitration.turns import Turns
 from fairslice.core.ceilings import ceiling_percent, outside_mps
 from fairslice.core.shares import Share
@@ -97,6 +98,7 @@ class Tenant:
         self._poller = select.epoll()
         self._observed_bytes: dict[int, Mapping[str, int]] = {}  # by GPU and PID
         self._departed = [Usage()] * len(gpus)
+        self._split = GpuSplit(len(gpus))
         self._dropped = 0
         self._quiet_until_ns: dict[str, int] = {}
         self._counted_to_ns = time.monotonic_ns()
@@ -146,7 +148,7 @@ class Tenant:
         self._poller.unregister(connection.sock)
         if connection.status and connection.joined:
             connection.turns.leave(self.name, connection, time.monotonic_ns())
-            last = connection.status.collect(len(self.gpus))
+            last = self._collect(connection.status)
             self._departed = list(map(Usage.beside, self._departed, map(Usage.ended, last)))
             if any(each.refusals for each in last):
                 self._on_refusal()
@@ -169,7 +171,7 @@ class Tenant:
         """For each of its GPUs, what it has used since the last call."""
         usages, self._departed = self._departed, [Usage()] * len(self.gpus)
         for status in filter(None, (connection.status for connection in self._connections.values())):
-            usages = list(map(Usage.beside, usages, status.collect(len(self.gpus))))
+            usages = list(map(Usage.beside, usages, self._collect(status)))
         in_turns, dropped, self._dropped = self.turns.take_usage(self.name, now_ns), self._dropped, 0
         # Processes time their own work outside turns, each including the others' slices. A tenant
         # cannot have used more than the time that passed. What it did use then, it was entitled to.
@@ -182,7 +184,15 @@ class Tenant:
         missed = sum(bool(each.status) and not each.mps_client for each in self._connections.values())
         missed *= self.sharing != "turns"
         in_turns = replace(in_turns, dropped_connections=dropped, outside_mps=missed)
-        return [in_turns.beside(replace(each, gpu_ns=outside_ns, entitled_ns=outside_ns)) for each in usages]
+        usages = [
+            in_turns.beside(replace(each, gpu_ns=outside_ns, entitled_ns=outside_ns)) for each in usages
+        ]
+        return self._split.apply(usages) if len(usages) > 1 else usages
+
+    def _collect(self, status: wire.StatusPage) -> list[Usage]:
+        if len(self.gpus) > 1:
+            self._split.note(status.take_work_ns())
+        return status.collect(len(self.gpus))
 
     def _stop_listening(self) -> None:
         if self._listener:

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import math
 import os
 import struct
 from dataclasses import dataclass
@@ -21,18 +22,18 @@ _MPS_CLIENT = 1
 _MESSAGE = struct.Struct("=BBHIqq")
 
 _MAX_GPUS = 16
-_PROGRESS = struct.Struct("=qqqq")
-_BESIDE = struct.Struct("=qq")
-_RUNNING = struct.Struct("=Q")
+_PROGRESS = struct.Struct("=q40xq")
+_BESIDE = struct.Struct("=32xqq")
 _TRAITS_FROM = 2 + len(KERNEL_BOUNDS_NS) + 1  # among the sums
 _SUMS = struct.Struct(f"={_TRAITS_FROM + 4 + _MAX_GPUS}Q")
 _LEVELS = struct.Struct("=6Q")
-_RUNNING_AT = _PROGRESS.size + _BESIDE.size
-_TOTAL_AT = _RUNNING_AT + _RUNNING.size
+_TOTAL_AT = _PROGRESS.size
 _COLLECTED_AT = _TOTAL_AT + _SUMS.size
 _GPUS_AT = _COLLECTED_AT + _SUMS.size
 _PEAK_CONTEXTS = struct.Struct(f"={_MAX_GPUS}Q")
 _PEAK_CONTEXTS_AT = _GPUS_AT + _MAX_GPUS * _LEVELS.size
+_WORKED = struct.Struct(f"={_MAX_GPUS}Q")
+_WORKED_AT = _PEAK_CONTEXTS_AT + _PEAK_CONTEXTS.size
 
 MESSAGE_BYTES = _MESSAGE.size
 ALIVE = _MESSAGE.pack(VERSION, _ALIVE, 0, 0, 0, 0)
@@ -48,13 +49,13 @@ class Message:
     ping: bool = False
 
 
-def _fields(data: bytes, *kinds: int) -> tuple[int, int, int, int]:
+def _fields(data: bytes, *kinds: int) -> tuple[int, int, int, int, int]:
     if len(data) != MESSAGE_BYTES:
         raise ProtocolError(f"a message of {len(data)} bytes")
-    version, kind, state, serial, amount, _ = _MESSAGE.unpack(data)
+    version, kind, state, serial, amount, idle_ns = _MESSAGE.unpack(data)
     if version != VERSION or kind not in kinds:
         raise ProtocolError(f"a message of version {version} and kind {kind}")
-    return kind, state, serial, amount
+    return kind, state, serial, amount, idle_ns
 
 
 def parse_hello(data: bytes) -> bool:
@@ -63,14 +64,12 @@ def parse_hello(data: bytes) -> bool:
 
 
 def parse(data: bytes) -> Message:
-    kind, flags, serial, work_ns = _fields(data, _REPORT, _REFUSED)
+    kind, flags, serial, work_ns, idle_ns = _fields(data, _REPORT, _REFUSED)
     if kind == _REFUSED:
         return Message()
     remaining_ns = min(max(work_ns, 0), 3600 * SECOND)
-    return Message(
-        Report(serial, bool(flags & _WANTS), bool(flags & _BUSY), remaining_ns, bool(flags & _STUCK)),
-        bool(flags & _PING),
-    )
+    wants, busy, stuck = bool(flags & _WANTS), bool(flags & _BUSY), bool(flags & _STUCK)
+    return Message(Report(serial, wants, busy, remaining_ns, stuck, max(idle_ns, 0)), bool(flags & _PING))
 
 
 def pack_order(order: Order) -> bytes:
@@ -92,6 +91,7 @@ class StatusPage:
         except OSError:
             raise ProtocolError("a status page that is not in memory") from None
         self._fd = fd
+        self._worked_ns = (0,) * _MAX_GPUS
 
     def progress(self) -> Progress:
         return Progress(*_PROGRESS.unpack(self._read(_PROGRESS.size)))
@@ -99,7 +99,7 @@ class StatusPage:
     def footprint(self) -> Footprint:
         page = self._read(_COLLECTED_AT)
         _, _, *counts, sized_ns, filled_ns = _SUMS.unpack_from(page, _TOTAL_AT)[: _TRAITS_FROM + 2]
-        beside_ns, beside_alone_ns = _BESIDE.unpack_from(page, _PROGRESS.size)
+        beside_ns, beside_alone_ns = _BESIDE.unpack_from(page)
         return Footprint(sized_ns, filled_ns, beside_ns, beside_alone_ns, sum(counts))
 
     def backlog_ns(self) -> int:
@@ -115,7 +115,7 @@ class StatusPage:
         """For each GPU, the levels now and the sums since the last collection."""
         page = self._read(_PEAK_CONTEXTS_AT + _PEAK_CONTEXTS.size)
         peak_contexts = _PEAK_CONTEXTS.unpack_from(page, _PEAK_CONTEXTS_AT)
-        (running_ns,), sums = _RUNNING.unpack_from(page, _RUNNING_AT), self._take_sums(page)
+        running_ns, sums = max(0, _PROGRESS.unpack_from(page)[1]), self._take_sums(page)
         (gpu_ns, kernel_ns, *counts), refusals = sums[:_TRAITS_FROM], sums[-_MAX_GPUS:]
         traits = sums[_TRAITS_FROM:-_MAX_GPUS]
         kernels = Histogram(tuple(counts), kernel_ns) if any(counts) else NO_DURATIONS
@@ -138,6 +138,14 @@ class StatusPage:
                 _LEVELS.iter_unpack(page[_GPUS_AT : _GPUS_AT + gpu_count * _LEVELS.size])
             )
         ]
+
+    def take_work_ns(self) -> list[float]:
+        """Its work on each GPU since the last call. A page that is too short to say sets no bound."""
+        if os.fstat(self._fd).st_size < _WORKED_AT + _WORKED.size:
+            return [math.inf] * _MAX_GPUS
+        before, page = self._worked_ns, self._read(_WORKED_AT + _WORKED.size)
+        self._worked_ns = _WORKED.unpack_from(page, _WORKED_AT)
+        return [max(0, now - then) for now, then in zip(self._worked_ns, before, strict=True)]
 
     def close(self) -> None:
         os.close(self._fd)

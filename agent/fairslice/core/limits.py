@@ -27,10 +27,11 @@ class Limits(NamedTuple):
 
 
 def limits_text(tenant: Tenant, mps_pipes: Path | None) -> str:
-    limit, quotas_bytes = tenant.share.limit, tenant.quota_bytes
+    share, limit, quotas_bytes = tenant.share.guarantee, tenant.share.limit, tenant.quota_bytes
     if tenant.enforcement != "enforce":
-        limit, quotas_bytes = 1, dict.fromkeys(quotas_bytes, _NO_QUOTA_BYTES)
+        share, limit, quotas_bytes = 1, 1, dict.fromkeys(quotas_bytes, _NO_QUOTA_BYTES)
     lines = [_HEADER, f"time-limit-ppm {max(1, round(limit * 1_000_000))}"]
+    lines.append(f"time-share-ppm {round(share * 1_000_000)}")
     lines += [f"gpu {gpu} {quota_bytes}" for gpu, quota_bytes in quotas_bytes.items()]
     if mps_pipes:
         lines.append(f"mps {tenant.ceiling_percent} {mps_pipes}")

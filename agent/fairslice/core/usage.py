@@ -58,12 +58,12 @@ _NOTHING = (0, NO_DURATIONS, NO_TRAITS)
 # One that has been handed on is never changed. It is not frozen only because a scrape makes thousands.
 @dataclass(unsafe_hash=True)
 class Usage:
-    """Use of one GPU. A turn covers all of a tenant's GPUs, so the figures of time are the same on each."""
+    """Use of one GPU. A turn covers all of a tenant's GPUs, so its waits are the same on each."""
 
     # Sums over some period
-    gpu_ns: int = 0
-    entitled_ns: int = 0  # its due part of the time in which it had work, given who else had
-    wait_ns: int = 0
+    gpu_ns: int = 0  # in which its own work ran
+    entitled_ns: int = 0  # that, and what it was short of its part, given who else had work
+    wait_ns: int = 0  # that it lost against running alone
     throttled_ns: int = 0  # the part of that in which its own limit held it
     kernels: Histogram = NO_DURATIONS  # measured where a launch was timed, else as last measured
     hand_overs: Histogram = NO_DURATIONS  # how long the next holder waited for its work to drain

@@ -37,6 +37,7 @@ struct batch batch_close(CUstream stream) {
 
 void batch_open(CUstream stream, int room, int64_t now) {
     *batch_of(stream) = (struct batch){.room = room, .since_ns = now};
+    batches.marked_last = stream;
     batch_forget_tail(now);
 }
 

@@ -7,6 +7,8 @@
 
 #define BATCH_LAUNCHES 64
 #define BATCH_STREAMS 8
+/* A longer kernel that follows one on another stream is marked, as the two may overlap. */
+#define TINY_KERNEL_NS (10 * US)
 
 struct batch {
     int room;     /* for more launches. It is 0 until one has been marked, as a thread may not live long. */
@@ -18,6 +20,7 @@ struct batch {
 extern THREAD_LOCAL struct batches {
     CUstream streams[BATCH_STREAMS];
     struct batch of[BATCH_STREAMS];
+    CUstream marked_last;
     unsigned evictions;
 } batches;
 
@@ -33,7 +36,8 @@ bool batch_extend_tail(struct batch *batch, struct estimate *estimate);
 static inline bool batch_takes(uint64_t kernel, CUstream stream) {
     int64_t limit_ns = PEEK(batch_limit_ns);
     struct estimate *estimate = limit_ns ? estimate_find(kernel) : NULL;
-    if (!estimate || PEEK(estimate->to_mark))
+    if (!estimate || PEEK(estimate->to_mark) ||
+        (stream != batches.marked_last && PEEK(estimate->mean_ns) >= TINY_KERNEL_NS))
         return false;
     for (int i = 0; i < BATCH_STREAMS; i++) {
         if (batches.streams[i] != stream)

@@ -1,5 +1,7 @@
 #include "estimate.h"
 
+#include "timing.h"
+
 /* Timing costs two events that stall the stream, so short kernels are timed only now and then. */
 #define SAMPLE_EVERY_NS (500 * US)
 #define SAMPLE_EVERY_LAUNCHES 16
@@ -10,6 +12,7 @@
 #define EXCESS_PER_MARK_NS (8 * US)
 #define MOST_MARKS 16384
 #define LEAST_EXCESS_NS (1 * MS)
+#define CHECK_EVERY_PAUSES 16 /* that are no longer than usual */
 
 struct estimate estimates[(1 << ESTIMATE_BITS) + ESTIMATE_PROBES];
 
@@ -30,6 +33,15 @@ void estimate_doubt(struct estimate *estimate, int64_t excess_ns) {
         POKE(estimate->to_mark, (uint32_t)marks);
 }
 
+void estimate_note_pause(struct estimate *estimate, int64_t pause_ns) {
+    if (!estimate || pause_ns < LEAST_EXCESS_NS)
+        return;
+    uint32_t pause_us = (uint32_t)earlier(pause_ns / US, INT32_MAX);
+    if (pause_us > 2 * estimate->pause_us || estimate->pauses++ % CHECK_EVERY_PAUSES == 0)
+        estimate_doubt(estimate, pause_ns);
+    estimate->pause_us = pause_us;
+}
+
 bool estimate_is_doubted(const struct estimate *estimate) {
     return PEEK(estimate->to_mark) > FIRST_MARKS;
 }
@@ -45,20 +57,37 @@ static struct estimate *make_room(uint64_t kernel) {
     return &home[evictions++ % ESTIMATE_PROBES];
 }
 
-void estimate_learn(uint64_t kernel, int64_t took_ns) {
+int64_t estimate_learn(uint64_t kernel, int64_t took_ns, enum sample sample) {
     struct estimate *estimate = estimate_find(kernel);
-    if (!estimate) {
+    if (!estimate) { /* a first run is seldom typical, so it is no exact sample, and the next is timed too */
         estimate = make_room(kernel);
         POKE(estimate->mean_ns, took_ns);
         POKE(estimate->to_mark, FIRST_MARKS);
         POKE(estimate->kernel, kernel);
         estimate->low_ns = took_ns;
-        estimate->untimed =
-            SAMPLE_EVERY_LAUNCHES; /* a first run is seldom typical, so the next is timed too */
-        return;
+        estimate->rough = sample == SAMPLE_ROUGH;
+        estimate->samples = estimate->pause_us = estimate->pauses = 0;
+        estimate->untimed = SAMPLE_EVERY_LAUNCHES;
+        return took_ns;
     }
     int64_t mean_ns = PEEK(estimate->mean_ns);
-    mean_ns += (took_ns - mean_ns) / 4;
+    /* Without such samples, a kernel that seldom runs alone would be taken at its shortest. */
+    bool will_do = sample == SAMPLE_PROMPT && estimate->samples < MEAN_SAMPLES && took_ns < 2 * mean_ns &&
+                   2 * mean_ns < LONG_KERNEL_NS;
+    if (sample == SAMPLE_EXACT || will_do) {
+        estimate->samples += estimate->samples < MEAN_SAMPLES;
+        mean_ns += (took_ns - mean_ns) / estimate->samples;
+    } else if (estimate->samples) {
+        return mean_ns;
+    } else if (estimate->rough) {
+        mean_ns = took_ns;
+        estimate->rough = sample == SAMPLE_ROUGH;
+    } else if (sample == SAMPLE_ROUGH) {
+        return mean_ns;
+    } else {
+        mean_ns = took_ns = earlier(took_ns, mean_ns + (sample == SAMPLE_ALONE) * mean_ns / GROWTH_PARTS);
+    }
     POKE(estimate->mean_ns, mean_ns);
     estimate->low_ns = earlier(took_ns, estimate->low_ns + (mean_ns - estimate->low_ns) / 8);
+    return took_ns;
 }

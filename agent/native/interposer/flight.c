@@ -1,6 +1,7 @@
 #include "flight.h"
 
 #include "batch.h"
+#include "ledger.h"
 #include "process.h"
 #include "stall.h"
 #include "timing.h"
@@ -11,8 +12,12 @@
 #define ASK_STARTED_NS (5 * MS)
 /* A poll that lasts this long is blocked behind a call that holds the context's lock. */
 #define BLOCKED_NS (1 * MS)
+#define NOTABLY_LONGER_NS (500 * US)
 
 static struct site *sites, *latest;
+/* Of all the sites together. */
+static struct coverage coverage;
+static struct overlap overlap;
 static int64_t emptied_ns;
 static int64_t progressed_ns; /* when work last finished, or began after none */
 
@@ -123,7 +128,38 @@ static void query(struct track *tracks, CUcontext context) {
     end_visit(before);
 }
 
-int64_t site_poll(struct site *site, pthread_mutex_t *lock, bool learning, const int64_t *counted_until_ns) {
+/* Returns the part of it that was outside turns. */
+static int64_t count_run(struct site *site, struct run run, const struct company *company, int64_t now,
+                         int64_t unarbitrated_until_ns) {
+    /* In a turn, a stream that waits has the GPU too. Outside one it keeps nobody from it. */
+    if (run.ended_ns > unarbitrated_until_ns && run.seen_ns > run.took_ns + run.tiny_ns + NOTABLY_LONGER_NS)
+        run.took_ns = run.seen_ns - run.tiny_ns;
+    int64_t here_ns, anywhere_ns, began_ns = run.ended_ns - run.took_ns;
+    if (company->present) { /* when it ran is not known */
+        here_ns = overlap_expect(&site->overlap, run.took_ns);
+        anywhere_ns = overlap_expect(&overlap, run.took_ns);
+    } else {
+        here_ns = coverage_add(&site->coverage, began_ns, run.ended_ns);
+        anywhere_ns = coverage_add(&coverage, began_ns, run.ended_ns);
+        if (has_siblings(company, now) && site->gpu >= 0) { /* their events time ours too, and ours theirs */
+            int64_t theirs_ns = later(0, here_ns - ledger_cover(site->gpu, began_ns, run.ended_ns));
+            here_ns -= theirs_ns;
+            anywhere_ns = later(0, anywhere_ns - theirs_ns);
+        }
+        overlap_learn(&site->overlap, run.took_ns, here_ns);
+        overlap_learn(&overlap, run.took_ns, anywhere_ns);
+    }
+    anywhere_ns += run.tiny_ns;
+    int64_t in_turn_ns = earlier(anywhere_ns, later(0, run.ended_ns - unarbitrated_until_ns));
+    if (site->gpu >= 0)
+        RAISE(process_status->worked_ns[site->gpu], (uint64_t)(here_ns + run.tiny_ns));
+    RAISE(process_status->total.unarbitrated_ns, (uint64_t)(anywhere_ns - in_turn_ns));
+    RAISE(process_status->work_ns, in_turn_ns);
+    return anywhere_ns - in_turn_ns;
+}
+
+int64_t site_poll(struct site *site, pthread_mutex_t *lock, struct company *company,
+                  const int64_t *unarbitrated_until_ns) {
     struct track *polled = site->tracks;
     if (!polled || site->polling_ns || site->suspended)
         return 0;
@@ -144,8 +180,8 @@ int64_t site_poll(struct site *site, pthread_mutex_t *lock, bool learning, const
     for (struct track *track; (track = *link);) {
         track->started |= track->seen_started;
         for (struct marker *marker; (marker = track->first) && marker->finished; keep_spare(site, marker)) {
-            struct run run = track_retire(track, site->capacity, learning, now);
-            counted_ns += later(0, earlier(run.took_ns, *counted_until_ns - run.began_ns));
+            struct run run = track_retire(track, site->capacity, company, now);
+            counted_ns += count_run(site, run, company, now, *unarbitrated_until_ns);
             progressed_ns = now;
         }
         if (track->first) {
@@ -153,7 +189,8 @@ int64_t site_poll(struct site *site, pthread_mutex_t *lock, bool learning, const
             link = &track->next;
             continue;
         }
-        emptied_ns = later(emptied_ns, track->began_ns);
+        /* In company it may have waited for others until just now. */
+        emptied_ns = later(emptied_ns, company->present ? now : track->began_ns);
         *link = track->next;
         free(track);
     }
@@ -196,12 +233,12 @@ static void add_track(struct load *load, const struct track *track, int64_t now)
     int64_t ran_ns = elapsed_ns(track, now), low_ns = running->unmarked_ns + running->low_ns;
     load->launches += track->launches;
     load->unknown |= track->unknown;
+    load->spread_ns += track->cost_ns - track->low_ns;
     load->running_ns = later(load->running_ns, ran_ns);
     load->remaining_ns += remaining_ns(track, now);
     load->overrun_ns += overrun_ns(track, now);
     /* Sleep through half of what is sure to remain. Past that, look less often the longer it has run. */
     int64_t sure_ns = track->low_ns - earlier(ran_ns, low_ns), unsure_ns = ran_ns - low_ns;
-    load->sure_ns = later(load->sure_ns, sure_ns);
     load->pause_ns = earlier(load->pause_ns, later(SHORTEST_PAUSE_NS, later(sure_ns / 2, unsure_ns / 16)));
 }
 
@@ -213,8 +250,8 @@ static void add_tail(struct load *load, struct tail tail, int64_t now) {
         load->remaining_ns += tail.cost_ns;
     } else if (load->emptied_ns > now) {
         load->launches = 1;
-        load->sure_ns = load->remaining_ns = load->emptied_ns - now;
-        load->pause_ns = later(SHORTEST_PAUSE_NS, load->sure_ns / 2);
+        load->remaining_ns = load->emptied_ns - now;
+        load->pause_ns = later(SHORTEST_PAUSE_NS, load->remaining_ns / 2);
     }
 }
 
@@ -257,4 +294,5 @@ struct outlook flight_outlook(const struct site *own_site, CUstream stream, int6
 
 void flight_forget(void) {
     sites = latest = NULL;
+    coverage.count = 0;
 }

@@ -2,6 +2,7 @@
  * The caller holds the gate's lock. Only `site_poll` calls the driver, and it lets the lock go meanwhile. */
 #pragma once
 
+#include "coverage.h"
 #include "track.h"
 
 /* One context. Events belong to a context, so each has its own spares. */
@@ -9,7 +10,10 @@ struct site {
     struct site *next;
     struct driver_copy *copy;
     CUcontext context;
+    int gpu; /* in the limits file, or -1 */
     struct capacity capacity;
+    struct coverage coverage;
+    struct overlap overlap;
     struct track *tracks;
     struct marker *spares[2]; /* by `timed` */
     int64_t polling_ns;       /* when the poll that is under way began, or 0 */
@@ -33,9 +37,10 @@ bool flight_add(struct marker *marker, bool recorded);
  */
 bool site_may_rest(const struct site *site);
 
-/* Retires the markers that have finished, and returns the part of their GPU time that came before
- * `counted_until_ns`. It does nothing if another thread is at it. */
-int64_t site_poll(struct site *site, pthread_mutex_t *lock, bool learning, const int64_t *counted_until_ns);
+/* Retires the markers that have finished, and counts their work in the process's status. Returns the part of
+ * it that came before `unarbitrated_until_ns`. It does nothing if another thread is at it. */
+int64_t site_poll(struct site *site, pthread_mutex_t *lock, struct company *company,
+                  const int64_t *unarbitrated_until_ns);
 /* Whether some context's watcher is neither blocked nor resting. */
 bool flight_is_watched(void);
 
@@ -45,7 +50,7 @@ struct load {
     int64_t remaining_ns; /* estimated */
     int64_t overrun_ns;   /* how far the running launches are past their estimates */
     int64_t running_ns;   /* how long the oldest of them has run */
-    int64_t sure_ns;      /* how long the work will last at the least */
+    int64_t spread_ns;    /* by how much its estimates have lately been too long */
     int64_t pause_ns;     /* how long one can sleep without leaving the GPU idle */
     bool unknown;         /* some of it has never been timed, so the estimates say little */
     bool stuck;           /* nothing has finished for far longer than any of it should take */

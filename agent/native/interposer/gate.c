@@ -14,6 +14,7 @@
 /* The most estimated work in a batch: for a tenant that is alone, and in a turn. */
 #define FREE_BATCH_NS (2 * MS)
 #define TURN_BATCH_NS (250 * US)
+#define WIDE_BATCH_NS (1 * MS)
 /* A thread at a closed gate looks this often whether its work has stalled. */
 #define STALL_POLL_NS (5 * MS)
 /* A tenant that is alone spins through shorter waits, as the driver does when its own queue is full. */
@@ -39,16 +40,25 @@ bool gate_is_free(void) {
     return is_unarbitrated() && !gate_paces_itself();
 }
 
+/* Nobody waits for it to drain. */
+static bool has_wide_window(void) {
+    return gate.company.present && gate.window_ns >= WIDE_WINDOW_NS;
+}
+
 void gate_set(int state, int64_t window_ns) {
+    gate.company.resident &= gate.state == GATE_TURN || is_unarbitrated();
     gate.state = state;
     gate.window_ns = window_ns;
-    gate.shared &= state == GATE_TURN || state == GATE_CLOSED || state == GATE_STEP;
+    gate.company.present &= !is_unarbitrated();
+    gate.company.alone_since_ns =
+        gate.company.present ? INT64_MAX : earlier(gate.company.alone_since_ns, now_ns());
     gate.unarbitrated_until_ns =
         is_unarbitrated() ? INT64_MAX : earlier(gate.unarbitrated_until_ns, now_ns());
     POKE(batch_is_in_turn, state == GATE_TURN);
-    POKE(batch_limit_ns, gate_is_free()       ? FREE_BATCH_NS
-                         : state == GATE_TURN ? earlier(window_ns / 4, TURN_BATCH_NS)
-                                              : 0);
+    POKE(batch_limit_ns, gate_is_free() ? FREE_BATCH_NS
+                         : state == GATE_TURN
+                             ? earlier(window_ns / 4, has_wide_window() ? WIDE_BATCH_NS : TURN_BATCH_NS)
+                             : 0);
     pthread_cond_broadcast(&gate.changed);
     pthread_cond_broadcast(&gate.watch);
 }
@@ -67,8 +77,7 @@ static void pay_for(int64_t work_ns, int64_t now) {
 }
 
 void gate_poll(struct site *site) {
-    int64_t counted_ns = site ? site_poll(site, &gate.lock, !gate.shared, &gate.unarbitrated_until_ns) : 0;
-    process_status->total.unarbitrated_ns += (uint64_t)counted_ns;
+    int64_t counted_ns = site ? site_poll(site, &gate.lock, &gate.company, &gate.unarbitrated_until_ns) : 0;
     if (counted_ns && gate_paces_itself())
         pay_for(counted_ns, now_ns());
 }
@@ -128,7 +137,7 @@ static struct work describe(const struct launch *launch) {
     work.doubted = estimate && estimate_is_doubted(estimate);
     work.cost_ns = estimate ? PEEK(estimate->mean_ns) : window_ns() / 2;
     work.low_ns = estimate ? estimate->low_ns : 0;
-    work.beside = estimate && gate.shared && mps_is_client();
+    work.beside = estimate && gate.company.present && mps_is_client();
     return work;
 }
 
@@ -139,19 +148,11 @@ static bool has_room(const struct outlook *ahead, const struct work *work, int64
     if (work->unknown && gate.state == GATE_TURN && waited_ns < LOAD_NS)
         return false;
     int streams = 1 + ahead->siblings;
-    int64_t overrun_ns = later(0, ahead->overrun_ns - (gate.shared ? OTHERS_SLICES_NS : 0));
+    int64_t overrun_ns = later(0, ahead->overrun_ns - (gate.company.present ? OTHERS_SLICES_NS : 0));
     return ahead->track->unknown < 2 &&
            (ahead->remaining_ns + work->unmarked_ns + overrun_ns) * streams < window_ns() &&
-           ahead->track->launches * streams <= (gate_is_free() ? FREE_LAUNCHES : TURN_LAUNCHES);
-}
-
-static void note_gap(struct load load, int64_t now) {
-    if (load.launches || now - load.emptied_ns < SHORT_GAP_NS)
-        return;
-    if (now - load.emptied_ns <= LONG_GAP_NS)
-        gate.long_gaps = 0;
-    else if (gate.long_gaps < INT16_MAX)
-        gate.long_gaps++;
+           ahead->track->launches * streams <=
+               (gate_is_free() || has_wide_window() ? FREE_LAUNCHES : TURN_LAUNCHES);
 }
 
 static void note_pause(struct load load, int64_t unmarked_ns, int64_t now) {
@@ -163,19 +164,17 @@ static void note_pause(struct load load, int64_t unmarked_ns, int64_t now) {
 }
 
 static void note_arrival(const struct launch *launch, struct load load, int64_t now) {
-    note_gap(load, now);
     note_pause(load, gate_is_free() ? launch->batch.cost_ns : 0, now);
-    /* No event followed the batch, so what seemed a pause may have been its last kernel running long. */
+    if (ledger_note_launch())
+        gate.company.sibling_ns = now;
     if (!load.launches)
-        estimate_doubt(launch->batch.last, now - load.emptied_ns);
+        estimate_note_pause(launch->batch.last, now - load.emptied_ns);
 }
 
 /* Returns with the lock let go. NULL if the driver gives no events; the work is then not followed. */
 static struct marker *unlock_with_marker(const struct launch *launch, struct work work) {
     struct site *site = gate.stopped ? NULL : site_find(launch->context);
     struct marker *marker = site ? site_take_spare(site, work.timed) : NULL;
-    if (gate.state == GATE_TURN || launch->batch.last)
-        RAISE(process_status->work_ns, known_work_ns(&work));
     pthread_mutex_unlock(&gate.lock);
     if (site && !marker)
         marker = marker_create(launch->context, work.timed);
@@ -254,9 +253,11 @@ static void wait_for_admission(struct launch *launch) {
 static bool wants_timing(const struct launch *launch, const struct work *work) {
     if (work->unknown)
         return true;
-    bool due = estimate_wants_sample(estimate_find(launch->kernel), launch->ends_batch);
+    struct estimate *estimate = estimate_find(launch->kernel);
+    bool due = estimate_wants_sample(estimate, launch->ends_batch);
     /* A batch that the GPU has not kept up with may hold a kernel that has grown. */
-    return (work->beside || !gate.shared) && (due || (launch->ends_batch && launch->queues));
+    return (work->beside || !gate.company.present || estimate->samples < MEAN_SAMPLES) &&
+           (due || (launch->ends_batch && launch->queues));
 }
 
 struct pass gate_enter(uint64_t kernel, struct grid grid, CUstream stream) {

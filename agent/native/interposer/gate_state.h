@@ -19,7 +19,7 @@ extern struct gate {
     int state;
     int64_t window_ns;
     int64_t unarbitrated_until_ns; /* GPU time before this is ours to count, and after it the arbiter's */
-    bool shared;                   /* others run beside us, so a timed kernel would seem longer than it is */
+    struct company company;
     uint32_t time_limit_ppm;
     bool stopped; /* the process is exiting, and the driver may be gone */
 
@@ -27,7 +27,6 @@ extern struct gate {
     int launching;      /* threads past it, inside the driver */
     int loading;        /* those of them whose kernel the driver may be loading */
     int64_t loading_ns; /* when the last of those passed */
-    int long_gaps;      /* pauses in the work that outlasted a turn, since the last that a turn bridged */
 } gate;
 
 /* It is alone or has no arbiter, and has no limit. */
@@ -36,8 +35,7 @@ bool gate_is_free(void);
 bool gate_paces_itself(void);
 void gate_set(int state, int64_t window_ns);
 
-/* Polls one context, with the lock let go meanwhile, and accounts for the time that no arbiter is counting.
- */
+/* Polls one context, with the lock let go meanwhile. */
 void gate_poll(struct site *site);
 struct load gate_load(int64_t now);
 void gate_sleep(pthread_cond_t *condition, int64_t wake_ns);
@@ -47,7 +45,7 @@ void keeper_ask_for_turn(int64_t now);
 /* Turns a permit into a turn, and tells the arbiter. */
 void keeper_use_permit(int64_t now);
 /* Tells the arbiter if the process has fallen idle or drained. Returns when to call it next. */
-int64_t keeper_watch(bool just_polled);
+int64_t keeper_watch(void);
 
 /* Starts a thread that takes none of the program's signals. */
 bool thread_start(void *(*run)(void *), void *argument);

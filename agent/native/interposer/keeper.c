@@ -5,7 +5,6 @@
 #include "link.h"
 #include "mps.h"
 #include "process.h"
-#include "sampler.h"
 #include "timing.h"
 #include "unseen.h"
 
@@ -21,12 +20,14 @@
 /* If the watchers have not done what was due by this much later, they are blocked, and the keeper does it. */
 #define STAND_IN_NS (1 * MS)
 #define TURN_CHECK_NS (10 * MS) /* how often it looks, in a turn, whether they are */
+#define PROGRESS_NS (2 * MS)    /* alone in a turn, the status is no older than this */
 #define LONGEST_FAREWELL_NS (5 * SECOND)
 
 static struct keeper {
     int fd, status_fd;
     uint32_t serial;
     int64_t idle_ns;
+    int64_t gap_ns; /* after which it has closed its own gate; the next report tells of it */
     bool said_wants, said_busy, said_stuck;
     uint64_t said_refusals;
     int64_t ordered_ns, reported_ns, dialled_ns;
@@ -34,15 +35,22 @@ static struct keeper {
     int64_t pinged_ns; /* of the oldest unanswered ping, or 0 */
 } keeper = {.fd = -1};
 
+/* Since when an arbiter that lives has hung up on us without giving any order, or 0. */
+static int64_t unserved_since_ns;
+
 /* A ceiling of multiprocessors is never above the limit, so a client that has one need not pace itself. */
 static uint32_t limit_to_keep_ppm(const struct limits *limits) {
     return mps_is_client() && process_limits.mps_percent < 100 ? WHOLE_PPM : limits->time_limit_ppm;
 }
 
-static void go_unkept(void) {
-    struct limits latest; /* the limit may have changed since the process began */
-    if (limits_read(&latest))
+/* An arbiter that lives holds the others to their shares, so then we keep to ours. */
+static void go_unkept(bool arbiter_lives) {
+    struct limits latest; /* they may have changed since the process began */
+    if (limits_read(&latest)) {
         gate.time_limit_ppm = limit_to_keep_ppm(&latest);
+        if (arbiter_lives && !(mps_is_client() && process_limits.mps_percent < 100))
+            gate.time_limit_ppm = latest.time_share_ppm;
+    }
     gate_set(GATE_UNKEPT, gate.time_limit_ppm < WHOLE_PPM ? PACED_WINDOW_NS : UNKEPT_WINDOW_NS);
 }
 
@@ -52,11 +60,34 @@ static void hang_up(void) {
     keeper = (struct keeper){.fd = -1, .status_fd = keeper.status_fd, .dialled_ns = keeper.dialled_ns};
 }
 
-static void dial(int64_t now) {
-    keeper.dialled_ns = now;
-    keeper.fd = link_open(keeper.status_fd);
-    if (keeper.fd >= 0)
+/* So that a broken link gains a tenant nothing, it waits a while to be served, and then paces itself. */
+static void go_unserved(int64_t now) {
+    unserved_since_ns = unserved_since_ns ? unserved_since_ns : now;
+    if (now - unserved_since_ns < SILENCE_NS)
         gate_set(GATE_CLOSED, 0);
+    else
+        go_unkept(true);
+}
+
+static void dial(int64_t now) {
+    int fd = link_open(keeper.status_fd);
+    keeper = (struct keeper){.fd = fd < 0 ? -1 : fd, .status_fd = keeper.status_fd, .dialled_ns = now};
+    if (fd >= 0) {
+        gate_set(GATE_CLOSED, 0);
+    } else if (fd == LINK_FAILED) {
+        go_unserved(now);
+    } else if (gate.state != GATE_UNKEPT || unserved_since_ns) {
+        unserved_since_ns = 0;
+        go_unkept(false);
+    }
+}
+
+static void lose_link(int64_t now) {
+    bool was_served = !unserved_since_ns;
+    hang_up();
+    go_unserved(now);
+    if (was_served)
+        dial(now);
 }
 
 /* A message that cannot be sent is not lost for long: every ping repeats the whole state. */
@@ -73,7 +104,11 @@ static void report(bool busy, struct load load, bool ping, int64_t now) {
     link_send(keeper.fd, (struct message){.kind = MESSAGE_REPORT,
                                           .state = flags,
                                           .serial = keeper.serial,
-                                          .amount = load.remaining_ns});
+                                          .amount = load.remaining_ns,
+                                          .idle_ns = keeper.gap_ns});
+    keeper.gap_ns = 0;
+    if (!busy) /* the next tenant may start beside the last of our work */
+        gate.company.alone_since_ns = INT64_MAX;
 }
 
 void keeper_ask_for_turn(int64_t now) {
@@ -82,9 +117,9 @@ void keeper_ask_for_turn(int64_t now) {
 }
 
 void keeper_use_permit(int64_t now) {
+    gate.company.present = true; /* until the others have drained */
     gate_set(GATE_TURN, gate.window_ns);
     keeper.ordered_ns = now;
-    sampler_restart(now);
     report(true, (struct load){0}, false, now);
 }
 
@@ -101,7 +136,8 @@ static bool is_draining(struct load load, int64_t now) {
     if (!keeper.said_busy)
         return load.overrun_ns > LATE_NS || load.remaining_ns > LATE_NS;
     /* Beside others, the time that has passed says little of how far our own work has come. */
-    return gate.shared || load.overrun_ns > 0 || load.remaining_ns > HAND_OVER_NS;
+    return gate.company.present || load.overrun_ns > 0 ||
+           later(load.remaining_ns, load.spread_ns) > HAND_OVER_NS;
 }
 
 static void obey(const struct message *order, int64_t now) {
@@ -109,13 +145,16 @@ static void obey(const struct message *order, int64_t now) {
     if (state > GATE_STEP)
         return;
     struct load load = gate_load(now);
+    unserved_since_ns = 0;
     keeper.serial = order->serial;
-    keeper.ordered_ns = keeper.reported_ns = now;
+    /* News of company comes often, and must put off neither the end of an idle turn nor the next heartbeat.
+     */
+    if (state != GATE_TURN || gate.state != GATE_TURN)
+        keeper.ordered_ns = keeper.reported_ns = now;
     keeper.idle_ns = later(0, earlier(order->idle_ns, SECOND));
     keeper.said_wants = keeper.said_stuck = false;
     keeper.said_busy = state != GATE_FREE && state != GATE_PERMIT; /* as the arbiter presumes */
-    gate.shared = order->state & ORDER_SHARED;
-    sampler_restart(now);
+    gate.company.present = order->state & ORDER_SHARED;
     gate_set(state, later(0, earlier(order->amount, SECOND)));
     /* A step is answered once it is taken or has lapsed, whether or not another launch follows it. */
     bool owes_answer = state == GATE_CLOSED || state == GATE_STEP;
@@ -138,27 +177,25 @@ static void listen_to_arbiter(int64_t now) {
             unseen_reconcile(message.state, (uint64_t)message.amount);
     }
     if (result == LINK_LOST)
-        hang_up();
-    if (result == LINK_LOST ||
-        (gate.state != GATE_UNKEPT && keeper.pinged_ns && now - keeper.pinged_ns > SILENCE_NS))
-        go_unkept();
+        lose_link(now);
+    else if (gate.state != GATE_UNKEPT && keeper.pinged_ns && now - keeper.pinged_ns > SILENCE_NS)
+        go_unkept(false);
 }
 
 /* These return when they must next be called. */
 
-static int64_t watch_turn(struct load load, bool just_polled, int64_t now) {
-    int64_t idle_ns =
-        gate.long_gaps >= HABITUAL_GAPS ? earlier(keeper.idle_ns, HASTY_IDLE_NS) : keeper.idle_ns;
-    int64_t sample_ns = gate.shared || !just_polled ? INT64_MAX : sampler_look(load, now);
+static int64_t watch_turn(struct load load, int64_t now) {
     if (load.launches)
-        return earlier(sample_ns, now + later(load.pause_ns, idle_ns / 2));
+        return now +
+               later(load.pause_ns, earlier(keeper.idle_ns / 2, gate.company.present ? SECOND : PROGRESS_NS));
     if (gate.waiting || gate.launching > gate.loading)
-        return earlier(sample_ns, now + later(idle_ns, HASTY_IDLE_NS));
-    int64_t ends_ns =
-        gate.loading ? gate.loading_ns + LOADING_NS : later(load.emptied_ns, keeper.ordered_ns) + idle_ns;
+        return now + later(keeper.idle_ns, HAND_OVER_NS);
+    int64_t idle_since_ns = later(load.emptied_ns, keeper.ordered_ns);
+    int64_t ends_ns = gate.loading ? gate.loading_ns + LOADING_NS : idle_since_ns + keeper.idle_ns;
     if (now < ends_ns)
-        return earlier(sample_ns, ends_ns);
+        return ends_ns;
     gate_set(GATE_CLOSED, 0);
+    keeper.gap_ns = now - idle_since_ns;
     report(false, load, false, now);
     return INT64_MAX;
 }
@@ -184,12 +221,12 @@ static bool owes_reports(void) {
     return gate.state == GATE_TURN || gate.state == GATE_STEP || gate.state == GATE_CLOSED;
 }
 
-int64_t keeper_watch(bool just_polled) {
+int64_t keeper_watch(void) {
     int64_t now = now_ns();
     struct load load = gate_load(now);
     if (!owes_reports())
         return gate_paces_itself() ? now + RECONNECT_NS : INT64_MAX;
-    return gate.state == GATE_TURN   ? watch_turn(load, just_polled, now)
+    return gate.state == GATE_TURN   ? watch_turn(load, now)
            : gate.state == GATE_STEP ? watch_step(now)
                                      : watch_drain(load, now);
 }
@@ -209,11 +246,13 @@ static int64_t keep(int64_t now) {
         listen_to_arbiter(now);
     if (keeper.fd < 0 && now - keeper.dialled_ns >= RECONNECT_NS)
         dial(now);
+    if (keeper.fd < 0)
+        return keeper.dialled_ns + RECONNECT_NS;
     if (!owes_reports())
-        return keeper.fd < 0 ? keeper.dialled_ns + RECONNECT_NS : INT64_MAX;
+        return INT64_MAX;
     int64_t wake_ns = INT64_MAX;
     if (!flight_is_watched())
-        wake_ns = later(keeper_watch(false), now + STAND_IN_NS);
+        wake_ns = later(keeper_watch(), now + STAND_IN_NS);
     else if (keeper.answer_ns || gate.state == GATE_TURN)
         wake_ns = keeper.answer_ns ? later(keeper.answer_ns, now) + STAND_IN_NS : now + TURN_CHECK_NS;
     return earlier(wake_ns, ping(now));
@@ -264,8 +303,6 @@ bool gate_start(int status_fd) {
     /* Here and not in the thread, so that even a process that is refused and exits at once is counted. */
     if (started)
         dial(now_ns());
-    if (started && keeper.fd < 0)
-        go_unkept();
     pthread_mutex_unlock(&gate.lock);
     return started;
 }
@@ -294,6 +331,7 @@ void gate_stop(void) {
 
 void gate_forget_after_fork(void) {
     hang_up();
+    unserved_since_ns = 0;
     flight_forget();
     unseen_forget();
     gate = (struct gate){.lock = PTHREAD_MUTEX_INITIALIZER};

@@ -12,6 +12,8 @@
  * So there is no instant at which a death, or a stop, leaves the account wrong or locked. */
 #include "ledger.h"
 
+#include "coverage.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
@@ -21,7 +23,8 @@
 #include <unistd.h>
 
 #define MAX_PROCESSES 1024
-#define SLOT_LOCKS 1024 /* lower bytes belong to `fairslice run` */
+#define SLOT_LOCKS 1024            /* lower bytes belong to `fairslice run` */
+#define COVERAGE_LOCK_NS (20 * US) /* one who holds it for longer has lost its processor, or died */
 #define SEGMENT_LOCKS (INT64_C(1) << 32)
 
 struct ledger {
@@ -29,8 +32,13 @@ struct ledger {
     _Atomic int64_t paced_until_ns;
     _Atomic uint64_t epoch; /* counts successful reservations */
     _Atomic uint32_t slot_count;
+    _Atomic uint32_t launcher; /* one more than the slot of the process that launched last */
     bool taken[MAX_PROCESSES]; /* guarded by the roster lock */
     _Atomic uint64_t bytes[MAX_GPUS][MAX_PROCESSES];
+    struct {
+        atomic_uint locked;
+        struct coverage coverage;
+    } work[MAX_GPUS];
 };
 
 static struct ledger *ledger;
@@ -195,6 +203,28 @@ void ledger_charge(int gpu, uint64_t bytes) {
 
 void ledger_refund(int gpu, uint64_t bytes) {
     ledger->bytes[gpu][own_slot] -= bytes;
+}
+
+bool ledger_note_launch(void) {
+    uint32_t last = PEEK(ledger->launcher);
+    if (last != own_slot + 1)
+        POKE(ledger->launcher, own_slot + 1);
+    return last && last != own_slot + 1;
+}
+
+/* Any process of the tenant can write here, so it works on a copy. At worst a moment is counted twice. */
+int64_t ledger_cover(int gpu, int64_t from_ns, int64_t to_ns) {
+    atomic_uint *locked = &ledger->work[gpu].locked;
+    int64_t now = now_ns();
+    for (int64_t last_ns = now + COVERAGE_LOCK_NS; atomic_exchange(locked, 1) && now < last_ns;)
+        now = now_ns();
+    struct coverage coverage = ledger->work[gpu].coverage;
+    if (!coverage_is_sound(&coverage, now))
+        coverage.count = 0;
+    int64_t fresh_ns = coverage_add(&coverage, from_ns, to_ns);
+    ledger->work[gpu].coverage = coverage;
+    *locked = 0;
+    return fresh_ns;
 }
 
 _Atomic int64_t *ledger_paced_until_ns(void) {

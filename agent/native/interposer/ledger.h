@@ -17,5 +17,10 @@ uint64_t ledger_used_bytes(int gpu);
 /* Refunds the processes that have died. It makes system calls. */
 void ledger_reap(void);
 
+/* True if another of the tenant's processes has called this since this one last did. */
+bool ledger_note_launch(void);
+/* Notes that its work ran on the GPU in this time. Returns the part that no process had noted. */
+int64_t ledger_cover(int gpu, int64_t from_ns, int64_t to_ns);
+
 /* With no arbiter, the time before which none of the tenant's processes may launch. */
 _Atomic int64_t *ledger_paced_until_ns(void);

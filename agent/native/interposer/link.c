@@ -12,20 +12,22 @@
 
 #define SOCKET_NAME "arbiter.sock"
 
-static bool dial(int fd) {
+/* 0, or an error number. */
+static int dial(int fd) {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     char path[PATH_MAX];
     int folder_fd = -1;
     if (!tenant_path(SOCKET_NAME, path))
-        return false;
+        return ENOENT;
     if (strlen(path) < sizeof address.sun_path)
         strcpy(address.sun_path, path);
     else if ((folder_fd = tenant_open(".")) >= 0) /* a socket's address holds only 107 characters */
         sprintf(address.sun_path, "/proc/self/fd/%d/" SOCKET_NAME, folder_fd);
     bool connected = *address.sun_path && connect(fd, (struct sockaddr *)&address, sizeof address) == 0;
+    int error = connected ? 0 : *address.sun_path ? errno : ENOENT;
     if (folder_fd >= 0)
         close(folder_fd);
-    return connected;
+    return error;
 }
 
 static bool say_hello(int fd, int status_fd) {
@@ -48,10 +50,13 @@ static bool say_hello(int fd, int status_fd) {
 
 int link_open(int status_fd) {
     int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    if (fd < 0 || (dial(fd) && say_hello(fd, status_fd)))
+    if (fd < 0)
+        return LINK_FAILED;
+    int error = dial(fd);
+    if (!error && say_hello(fd, status_fd))
         return fd;
     close(fd);
-    return -1;
+    return !error || error == EAGAIN ? LINK_FAILED : LINK_NO_ARBITER;
 }
 
 bool link_send(int fd, struct message message) {

@@ -3,7 +3,9 @@
 
 #include "protocol.h"
 
-/* Connects to the tenant's own socket, which is all the identity that a process needs. -1 on failure. */
+/* In place of a descriptor. */
+enum { LINK_NO_ARBITER = -1, LINK_FAILED = -2 };
+/* Connects to the tenant's own socket, which is all the identity that a process needs. */
 int link_open(int status_fd);
 bool link_send(int fd, struct message message);
 

@@ -1,6 +1,6 @@
 /* What the interposer shares with the arbiter; fairslice/arbiter/wire.py is the other end.
- * A container keeps its library for life, so a released layout never changes: a new one gets a new
- * version. */
+ * A container keeps its library for life, so a released layout only grows at its end: any other
+ * change gets a new version. */
 #pragma once
 
 #include "base.h"
@@ -30,7 +30,9 @@ struct message {
     uint16_t state;  /* hello or report flags; an order's gate state and flag; the GPU observed */
     uint32_t serial; /* of the order, or of the last order obeyed */
     int64_t amount;  /* a report's remaining ns; an order's window in ns; the bytes observed */
-    int64_t idle_ns; /* in an order: how long a turn outlasts its work, or a drain may go unreported */
+    /* In an order, how long a turn outlasts its work, or a drain may go unreported. In a report, the gap
+     * after which the process has closed its own gate. */
+    int64_t idle_ns;
 };
 
 /* Kernels are counted by length: up to 10 us, up to ten times that, and so on; the last has the rest. */
@@ -47,10 +49,10 @@ struct sums {
 /* One process's figures, which the arbiter reads when it likes, even after the process has died.
  * GPUs are in the order of the limits file. */
 struct status {
-    /* Running totals; `Progress` in fairslice/core/arbitration/gate.py says what they are. */
-    _Atomic int64_t work_ns, sampled_ns, sampled_busy_ns, sampled_work_ns;
-    _Atomic int64_t beside_ns, beside_alone_ns; /* and these, `Footprint` */
-    _Atomic int64_t running_ns;                 /* how long the oldest unfinished launch has been running */
+    /* `Progress` and `Footprint` in fairslice/core/arbitration/gate.py say what these are. */
+    _Atomic int64_t work_ns, unused[3];
+    _Atomic int64_t beside_ns, beside_alone_ns;
+    _Atomic int64_t running_ns;
     /* The process raises `total`. The arbiter notes in `collected` how much of it has been counted, so
      * that its successor counts nothing twice. */
     struct sums total, collected;
@@ -63,4 +65,6 @@ struct status {
     } gpus[MAX_GPUS];
     /* A program that runs out of memory may release its context and end before it is next read. */
     _Atomic uint64_t peak_context_bytes[MAX_GPUS];
+    /* The time in which its finished work ran on each, in turns and outside them. */
+    _Atomic uint64_t worked_ns[MAX_GPUS];
 };

@@ -8,6 +8,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#define LEAST_SHARE_PPM (WHOLE_PPM / 100)
+
 bool tenant_path(const char *name, char path[PATH_MAX]) {
     Dl_info self;
     if (!dladdr((void *)tenant_path, &self) || !self.dli_fname)
@@ -31,8 +33,12 @@ bool limits_parse(const char *text, struct limits *limits) {
     *limits = (struct limits){0};
     for (const char *end = strchr(text, '\n'); end; end = strchr(end + 1, '\n')) {
         const char *line = end + 1;
-        if (strcmp(line, "end\n") == 0)
+        if (strcmp(line, "end\n") == 0) {
+            limits->time_share_ppm =
+                (uint32_t)earlier(later(limits->time_share_ppm, LEAST_SHARE_PPM), limits->time_limit_ppm);
             return limits->gpu_count > 0 && limits->time_limit_ppm > 0 && limits->time_limit_ppm <= WHOLE_PPM;
+        }
+        sscanf(line, "time-share-ppm %7" SCNu32, &limits->time_share_ppm);
         sscanf(line, "time-limit-ppm %7" SCNu32, &limits->time_limit_ppm);
         sscanf(line, "mps %3" SCNu32 " %255[^\n]", &limits->mps_percent, limits->mps_pipes);
         int gpu = limits->gpu_count;

@@ -9,7 +9,8 @@
 
 struct limits {
     uint32_t time_limit_ppm;
-    uint32_t mps_percent; /* 0 unless it is meant to be an MPS client */
+    uint32_t time_share_ppm; /* never 0, nor above the limit */
+    uint32_t mps_percent;    /* 0 unless it is meant to be an MPS client */
     char mps_pipes[256];
     int gpu_count;
     struct {

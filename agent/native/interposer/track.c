@@ -1,8 +1,9 @@
 #include "track.h"
 
-#include "estimate.h"
+#include "batch.h"
 #include "process.h"
 #include "stall.h"
+#include "timing.h"
 
 /* A launch that takes the host longer than this has loaded its kernel, or its thread has lost its processor.
  */
@@ -53,15 +54,19 @@ static void tally_width(double width, int64_t all_ns) {
 }
 
 static bool was_slow(const struct marker *marker) {
-    return marker->closed_ns - marker->opened_ns > SLOW_LAUNCH_NS;
+    return marker->work.timed && marker->closed_ns - marker->opened_ns > SLOW_LAUNCH_NS;
+}
+
+/* When the GPU came to the marker's own kernel, had it been launched by then. */
+static int64_t reached_at_ns(const struct marker *marker, int64_t ahead_ended_ns) {
+    const struct work *work = &marker->work;
+    return later(marker->opened_ns, later(ahead_ended_ns, work->unmarked_since_ns) + work->unmarked_ns);
 }
 
 /* If the GPU reached `begin` before the launch had been made, the span between the events holds the host's
  * time too. That is taken off. */
-static int64_t measure(const struct marker *marker, int64_t ahead_ended_ns) {
+static int64_t measure(const struct marker *marker, int64_t reached_ns) {
     const struct work *work = &marker->work;
-    int64_t reached_ns =
-        later(marker->opened_ns, later(ahead_ended_ns, work->unmarked_since_ns) + work->unmarked_ns);
     int64_t took_ns = later(SHORTEST_KERNEL_NS, marker->span_ns - later(0, marker->launched_ns - reached_ns));
     /* If `end` was recorded late, and reached at once, the kernel had finished some time before. */
     bool ended_unseen = marker->closed_ns - marker->launched_ns > SLOW_LAUNCH_NS &&
@@ -69,27 +74,49 @@ static int64_t measure(const struct marker *marker, int64_t ahead_ended_ns) {
     return ended_unseen && !work->unknown ? earlier(took_ns, work->cost_ns) : took_ns;
 }
 
-struct run track_retire(struct track *track, struct capacity capacity, bool learning, int64_t now) {
+/* A kernel that `follows` began as another of ours ended, so it did not wait for the GPU. */
+static enum sample judge(const struct marker *marker, int64_t took_ns, bool follows, bool alone,
+                         const struct company *company) {
+    if (was_slow(marker))
+        return SAMPLE_ROUGH;
+    if (!alone)
+        return follows && !marker->work.beside ? SAMPLE_PROMPT : SAMPLE_IN_COMPANY;
+    if (has_siblings(company, marker->launched_ns))
+        return follows || marker->work.cost_ns >= LONG_KERNEL_NS ? SAMPLE_EXACT : SAMPLE_ALONE;
+    return follows || company->resident || took_ns >= LONG_KERNEL_NS / 2 ? SAMPLE_EXACT : SAMPLE_ALONE;
+}
+
+struct run track_retire(struct track *track, struct capacity capacity, struct company *company, int64_t now) {
     struct marker *marker = track->first;
     const struct work *work = &marker->work;
     struct estimate *estimate = work->kernel ? estimate_find(work->kernel) : NULL;
-    int64_t took_ns = marker->span_ns ? measure(marker, track->ahead_ended_ns) : work->cost_ns;
-    struct run run = {track->began_ns, work->unmarked_ns + took_ns};
+    int64_t reached_ns = reached_at_ns(marker, track->ahead_ended_ns), began_ns = track->began_ns;
+    int64_t took_ns = marker->span_ns ? measure(marker, reached_ns) : work->cost_ns;
     /* It finished some time between the last poll and this one; its length says when. */
-    int64_t ended_ns = earlier(now, later(track->polled_ns, run.began_ns + run.took_ns));
+    int64_t ended_ns = earlier(now, later(track->polled_ns, began_ns + work->unmarked_ns + took_ns));
     bool waited_for_host = stall_end(track, ended_ns);
+    /* Work that we had reported as ended may be far longer than we thought, and must then be learnt. */
+    bool has_grown = !company->present && took_ns > 2 * work->cost_ns + OTHERS_SLICES_NS;
+    bool alone = (began_ns >= company->alone_since_ns || has_grown) && !work->beside;
+    enum sample sample =
+        judge(marker, took_ns, has_grown || reached_ns > marker->launched_ns, alone, company);
+    company->resident = alone;
 
     int64_t length_ns = work->cost_ns;
     if (marker->span_ns && !waited_for_host) {
-        if (!estimate || (learning && !work->beside && !was_slow(marker))) {
-            estimate_learn(work->kernel, length_ns = took_ns);
-        } else if (work->beside) {
+        if (work->beside) {
             RAISE(process_status->beside_ns, took_ns);
             RAISE(process_status->beside_alone_ns, length_ns);
         }
+        length_ns = estimate_learn(work->kernel, took_ns, sample);
     }
-    if (learning)
-        estimate_doubt(estimate, ended_ns - run.began_ns - work_ns(work));
+    if (!company->present)
+        estimate_doubt(estimate, ended_ns - began_ns - work_ns(work));
+    int64_t tiny_ns = work->unmarked_ns < work->unmarked * TINY_KERNEL_NS ? work->unmarked_ns : 0;
+    bool is_timed = sample == SAMPLE_EXACT || (sample == SAMPLE_ROUGH && alone) || work->unknown;
+    int64_t own_ns = is_timed ? took_ns : length_ns;
+    struct run run = {ended_ns, own_ns + work->unmarked_ns - tiny_ns, tiny_ns,
+                      alone ? track->polled_ns - began_ns : 0};
     tally_width(grid_width(work->grid, capacity), work->unmarked_ns + length_ns);
     tally(work->kernel != 0, length_ns);
     tally(work->unmarked, work->unmarked_ns);

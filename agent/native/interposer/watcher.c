@@ -35,13 +35,13 @@ static void *watch_context(void *argument) {
             break;
         if (gate.stopped || site->ended)
             continue;
-        int64_t wake_ns = keeper_watch(true);
+        int64_t wake_ns = keeper_watch();
         site->resting = site_may_rest(site);
         gate_sleep(&gate.watch, earlier(site->resting ? INT64_MAX : wake_ns, now_ns() + CHORES_NS));
         site->resting = false;
     }
     if (site->ended) {
-        keeper_watch(false); /* its work is gone */
+        keeper_watch(); /* its work is gone */
         while (site->polling_ns)
             gate_sleep(&gate.watch, now_ns() + MS);
         site_free(site);
@@ -55,13 +55,15 @@ struct site *watcher_start(CUcontext context) {
     pthread_mutex_unlock(&gate.lock);
     struct visit before = visit(context);
     struct capacity capacity = capacity_read();
+    CUdevice device;
+    int gpu = driver.cuCtxGetDevice(&device) == CUDA_SUCCESS ? gpu_of_device(device) : -1;
     end_visit(before);
     pthread_mutex_lock(&gate.lock);
 
     struct site *site = site_find(context);
     if (site || gate.stopped || !(site = malloc(sizeof *site)))
         return site;
-    *site = (struct site){.copy = driver_current(), .context = context, .capacity = capacity};
+    *site = (struct site){.copy = driver_current(), .context = context, .gpu = gpu, .capacity = capacity};
     if (!thread_start(watch_context, site)) {
         free(site);
         return NULL;

@@ -1,151 +1,90 @@
-"""Who pays for the time that passes.
+"""What the time that passes does to each tenant's lag and to its usage.
 
-A holder pays by the clock. Those that share a turn pay for their work, which is known only when it is
-settled, at the next review. What a tenant pays moves its tags in the queue, and is also its bill, except
-side by side: there more than a second of work is done in a second, and the bills divide that second.
+A tenant is *billed* for its work. It is *charged*, against its part, for all the time in which it has its
+GPUs to itself, and in company for its work. Either way it gets at least as far as it would alone in the
+time charged, and no moment is charged twice.
 """
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from fairslice.core.arbitration import hybrid
-from fairslice.core.arbitration.fairqueue import FairQueue
-from fairslice.core.arbitration.gate import Footprint, Progress
-from fairslice.core.arbitration.members import Member, Pays, Role
+from fairslice.core.arbitration import work
+from fairslice.core.arbitration.density import FULL
+from fairslice.core.arbitration.members import Member
+from fairslice.core.units import MS
 
-Parties = Sequence[Sequence[Member]]
+# Time that a dense tenant leaves empty brings it this many times nearer to being measured again.
+DOUBT = 20
+DENSE_PROBE_ROUNDS, PROBES_WHILE_LAGGING = 4, 8
+# A sparse tenant that has had company first runs what it queued meanwhile, which would make it seem denser.
+CATCH_UP_NS = 3 * MS
+# A pause makes up for lost time only slowly if the share is near 1. Beyond this the tenant is just idle, and
+# its share grows no longer, so a GPU is never kept empty for long.
+LONGEST_PAUSE_NS = 250 * MS
 
 
-def elapse(active: Sequence[Member], elapsed_ns: int, now_ns: int) -> None:
-    busy = [member for member in active if member.busy]
-    for member in active:
-        if member.concurrent:
-            member.note_demand(elapsed_ns)
-        if not member.busy:
-            member.wait(elapsed_ns, now_ns)
-            continue
-        others = [other for other in busy if other is not member and not other.gpus.isdisjoint(member.gpus)]
-        member.even_ns += elapsed_ns / (1 + len(others))
-        if member.pays is Pays.CLOCK:
-            # Usually it is alone. Beside a straggler the driver slices time evenly, and so do we.
-            sparse = sum(other.pays is Pays.WORK for other in others) if others else 0
-            used_ns = elapsed_ns / (1 + len(others) - sparse)
-            member.pay(used_ns)
-            member.unsettled_ns += used_ns
-            member.refundable_ns += used_ns if sparse else 0
+def elapse(competing: Sequence[Member], rates: Sequence[float], elapsed_ns: int, now_ns: int) -> None:
+    work.measure([member for member in competing if member.busy], elapsed_ns)
+    for member, rate in zip(competing, rates, strict=True):
+        if member.busy:
+            _run(member, rate, elapsed_ns)
+        elif member.active and member.is_plain:  # what `_wait` comes to; in a crowd, most do only this
+            member.lag_ns += rate * elapsed_ns
+            member.waited_ns += elapsed_ns
+        elif member.active:
+            _wait(member, rate, elapsed_ns)
         else:
-            member.unsettled_ns += elapsed_ns
+            pause_is_over = member.lag_ns > 0 and now_ns - member.idle_since_ns > LONGEST_PAUSE_NS
+            member.elapse(elapsed_ns, 0 if pause_is_over else rate, 0, 0)
+            member.advance_for_free(elapsed_ns)
+        if member.concurrent and member.active:
+            member.note_demand(elapsed_ns)
 
 
-def settle(members: Sequence[Member], parties: Parties, queue: FairQueue, guests: bool, now_ns: int) -> None:
-    """Those that shared a turn pay for their work, and those that paid by the clock meanwhile get it back."""
-    ran = [member for member in members if member.unsettled_ns]
-    worked_ns: dict[Member, float] = {}
-    timings: dict[Member, Footprint] = {}
-    for member in (member for member in ran if guests or member.concurrent):
-        progress = _learn_density(member, now_ns)
-        worked_ns[member] = _take_work_ns(member, progress, ran)
-        if member.concurrent:
-            timings[member] = member.take_footprint()
-            member.appetite.note_work(member.unsettled_ns, progress.work_ns, timings[member])
-        if member.pays is Pays.WORK:
-            _note_hosting(member, parties, progress, now_ns)
-            _pay_for_work(member, worked_ns[member], ran)
-            queue.bound_credit(member, now_ns)  # it had all that it could use
-    if timings:
-        _settle_hybrid(members, parties, worked_ns, timings, queue, now_ns)
-    for member in ran:
-        member.unsettled_ns = member.even_ns = member.refundable_ns = 0
-        # Side by side, even a straggler runs at its own speed.
-        if member.role is Role.OUT and not (member.busy and member.pays is Pays.PART):
-            member.pays = Pays.CLOCK
+def note_gap(member: Member) -> None:
+    """If it has closed its gate, the gap before that has so far looked like any other."""
+    gap_ns, member.gap_ns = member.gap_ns, 0
+    if gap_ns and not member.active:
+        alone_ns = min(gap_ns, member.alone_for_ns)
+        member.density.learn(0, 0, alone_ns)
+        member.advance_for_free(gap_ns - alone_ns)
+        member.waited_ns -= gap_ns - alone_ns
 
 
-def _learn_density(member: Member, now_ns: int) -> Progress:
-    progress = member.take_progress()
-    member.density.learn(progress, now_ns)
-    if not member.shared and not member.active:
-        member.density.measured_ns = now_ns  # its bursts are too short to sample: do not insist
-    return progress
+def _run(member: Member, rate: float, elapsed_ns: int) -> None:
+    worked_ns, density = member.worked_ns, member.density
+    density.age(elapsed_ns)
+    if not member.company:
+        if member.catching_up_ns > 0:
+            member.catching_up_ns -= elapsed_ns
+        else:
+            density.learn(worked_ns, elapsed_ns)
+            member.note_time_alone(elapsed_ns)
+        member.elapse(elapsed_ns, rate, elapsed_ns, worked_ns)
+        member.billed_ns += worked_ns
+        member.advanced_ns = float(elapsed_ns)
+        return
+    member.alone_for_ns, member.catching_up_ns = 0, CATCH_UP_NS * density.sparse
+    if density.sparse:  # while it lags, its promise may rest on how exactly its density is known
+        member.unmeasured_ns += elapsed_ns * (PROBES_WHILE_LAGGING if member.lag_ns > 0 else 1)
+    else:  # little rests on its density, unless the GPU is far from full
+        empty_ns = max(0, FULL * elapsed_ns - worked_ns - member.others_ns)
+        member.unmeasured_ns += elapsed_ns / DENSE_PROBE_ROUNDS + DOUBT * empty_ns
+    member.advanced_ns = worked_ns / density.busy_part
+    member.elapse(elapsed_ns, rate, worked_ns, worked_ns)
+    member.advance_for_free(member.advanced_ns - worked_ns)
+    # Side by side more than a second of work is done in a second, and the bills divide that second.
+    billed_ns = worked_ns * elapsed_ns / max(elapsed_ns, worked_ns + member.others_ns)
+    member.billed_ns += billed_ns
+    member.waited_ns += elapsed_ns - member.advanced_ns
+    if member.concurrent:
+        member.note_time_together(elapsed_ns)
 
 
-def _take_work_ns(member: Member, progress: Progress, ran: Sequence[Member]) -> float:
-    """As much of the work that it has launched as it has had the time to run."""
-    launched_ns = member.density.true_ns(progress.work_ns) if member.density.sparse else progress.work_ns
-    if member.concurrent:  # the end of a burst, sampled after its launches, would make them seem longer
-        launched_ns = min(launched_ns, progress.work_ns)
-    member.owed_ns += launched_ns
-    member.queued_ns = launched_ns or member.queued_ns
-    worked_ns = min(member.owed_ns, member.unsettled_ns)
-    if member.pays is Pays.CLOCK:
-        # The clock has paid for all but what is still queued, which under the hybrid may yet have company.
-        member.owed_ns = min(member.owed_ns - worked_ns, member.queued_ns) if member.concurrent else 0
-        return member.unsettled_ns
-    if member.pays is Pays.PART and member.queued_ns > member.unsettled_ns:
-        # A long kernel is paid for at the speed that it is expected to have, as it may end under the clock.
-        slowdown = max(1, sum(other.size for other in ran if other.gpus == member.gpus))
-        worked_ns = min(worked_ns, max(member.unsettled_ns / slowdown, member.owed_ns - member.queued_ns))
-    member.owed_ns -= worked_ns
-    return worked_ns
-
-
-# A turn with guests
-
-
-def _note_hosting(member: Member, parties: Parties, progress: Progress, now_ns: int) -> None:
-    for host, *guests in parties:
-        if host is member and guests:
-            wall_ns, guarantee = round(member.unsettled_ns), member.share.guarantee
-            member.density.note_speed(progress.work_ns, wall_ns, len(guests), guarantee, now_ns)
-
-
-def _pay_for_work(member: Member, worked_ns: float, ran: Sequence[Member]) -> None:
-    member.pay(worked_ns)
-    if member.shared:
-        member.waited_ns += round(member.unsettled_ns - member.advance_ns(worked_ns))
-    payers = [other for other in ran if other.refundable_ns and other.gpus == member.gpus]
-    paid_ns = sum(payer.refundable_ns for payer in payers)
-    for payer in payers:
-        payer.refund(payer.refundable_ns * min(1, worked_ns / paid_ns))
-
-
-# Side by side
-
-
-def _settle_hybrid(
-    members: Sequence[Member],
-    parties: Parties,
-    worked_ns: Mapping[Member, float],
-    timings: Mapping[Member, Footprint],
-    queue: FairQueue,
-    now_ns: int,
-) -> None:
-    advanced_ns = {
-        member: member.unsettled_ns if member.pays is Pays.CLOCK else member.advance_ns(worked_ns[member])
-        for member in timings
-    }
-    for party in parties:
-        hybrid.learn_slowdown(party, timings, advanced_ns, now_ns)
-    rivals_by_gpu: dict[frozenset[str], list[Member]] = defaultdict(list)
-    for member in members:
-        if member.wanted_ns:
-            rivals_by_gpu[member.gpus].append(member)
-    holders = {party[0] for party in parties}
-    for rivals in rivals_by_gpu.values():
-        together = {each: worked_ns[each] for each in rivals if each.pays is Pays.PART and each in timings}
-        for member, billed_ns in _bills_ns(together).items():
-            queue.charge_beside(member, together[member], member.unsettled_ns if member in holders else 0)
-            member.bill_part(billed_ns, together[member])
-        hybrid.note_arrears(rivals, advanced_ns)
-        for member in rivals:
-            member.appetite.age(member.wanted_ns)
-            member.wanted_ns = 0
-
-
-def _bills_ns(worked_ns: Mapping[Member, float]) -> dict[Member, float]:
-    """The time in which they kept the GPU busy, divided by their work."""
-    apart_ns = {member: member.unsettled_ns * member.density.busy_part for member in worked_ns}
-    busy_ns = min(sum(member.even_ns for member in worked_ns), sum(apart_ns.values()))
-    weights = worked_ns if any(worked_ns.values()) else apart_ns
-    whole = sum(weights.values())
-    return {member: busy_ns * weight / whole for member, weight in weights.items()}
+def _wait(member: Member, rate: float, elapsed_ns: int) -> None:
+    throttled_ns = min(elapsed_ns, -member.limit_credit_ns / member.share.limit) if member.capped else 0
+    member.elapse(elapsed_ns, rate, 0, 0)
+    member.advance_for_free(throttled_ns)  # it is not owed what its own limit denies it
+    member.waited_ns += elapsed_ns
+    # While its limit sets its part, it would wait as long on an empty GPU.
+    at_limit = rate >= member.share.limit and member.density.busy_part > rate and not member.short
+    member.throttled_ns += elapsed_ns if at_limit and member.share.limit < 1 else throttled_ns

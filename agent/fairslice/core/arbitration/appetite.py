@@ -47,7 +47,7 @@ class Appetite:
         width = min(1, self._filled_ns / self._sized_ns) if seen else UNSEEN_WIDTH
         return width * busy_part + self._hidden
 
-    def note_work(self, ran_ns: float, work_ns: int, since: Footprint) -> None:
+    def note_work(self, ran_ns: float, work_ns: float, since: Footprint) -> None:
         self._ran_ns += ran_ns
         kept = 0.5 ** (max(work_ns, since.sized_ns) / WIDTH_HALF_LIFE_NS)
         self._work_ns = kept * self._work_ns + work_ns
@@ -59,13 +59,13 @@ class Appetite:
         if self._waited_ns >= self._wait_ns:
             if self._on_trial:
                 self._wait_ns = max(FIRST_RETRY_NS, self._wait_ns // 2)
-            self._hidden, self._waited_ns, self._on_trial = self._hidden / 2, 0, True
+            self._hidden, self._waited_ns, self._on_trial = self._hidden / 2, 0.0, True
 
     def _correct(self, change: float) -> None:
         self._hidden = max(0, self._hidden + change)
         if change > 0 and self._on_trial:
             self._wait_ns = min(2 * self._wait_ns, LONGEST_RETRY_NS)
-            self._waited_ns, self._on_trial = 0, False
+            self._waited_ns, self._on_trial = 0.0, False
 
 
 def correct(

@@ -25,7 +25,7 @@ class Bursts:
     def end(self) -> None:
         ran_ns = min(self.ran_ns, 2 * LONGEST_NS)
         self.usual_ns = DECAY * self.usual_ns + (1 - DECAY) * ran_ns if self.usual_ns else ran_ns
-        self.ran_ns = self.waited_ns = 0
+        self.ran_ns = self.waited_ns = 0.0
 
     @property
     def ends_soon(self) -> bool:

@@ -4,6 +4,11 @@ import enum
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from fairslice.core.units import MS
+
+# A process publishes its progress as it polls, which may be this late.
+POLL_NS = 2 * MS
+
 
 class Gate(enum.IntEnum):
     CLOSED = 0  # launches wait
@@ -31,19 +36,18 @@ class Report:
     busy: bool  # it is using its turn, or still has work on the GPU
     remaining_ns: int = 0  # its estimate of that work
     stuck: bool = False  # none of that work has finished for far longer than it should take
+    idle_ns: int = 0  # it has just closed its own gate, having had no work for this long
 
 
 class Progress(NamedTuple):
-    """A process's running totals. It takes samples only in turns that it has to itself."""
+    """What a process has done, by its own events."""
 
-    work_ns: int = 0  # launched in turns, by its own estimates
-    sampled_ns: int = 0
-    sampled_busy_ns: int = 0  # the part of that in which it had work on the GPU
-    sampled_work_ns: int = 0  # the part of `work_ns` launched in it
+    work_ns: int = 0  # a running total of the time in which its finished work ran, each moment counted once
+    running_ns: int = 0  # the age of its oldest unfinished launch
 
 
 class Footprint(NamedTuple):
-    """More running totals, which show how a process would run side by side with others, and how it has."""
+    """Running totals, which show how a process would run side by side with others, and how it has."""
 
     sized_ns: int = 0  # GPU time of the kernels whose grids were seen
     filled_ns: int = 0  # the same, each times the part of the multiprocessors that its grid fills

@@ -1,17 +1,23 @@
-"""Carries out the queue's choices: opens and closes a tenant's gates, and waits for its work to drain."""
+"""Carries out the line-up: opens and closes a tenant's gates, and waits for its work to drain."""
 
 from fairslice.core.arbitration.gate import Gate, Order, Peer, Report
 from fairslice.core.arbitration.members import Drain, Member, Process, Role
 from fairslice.core.units import MS, SECOND, US
 
 DEFAULT_WINDOW_NS = 2 * MS
-# Processes split their tenant's window, down to this.
-NARROW_WINDOW_NS = 500 * US
+# Each process has a window, or it could not fill a slice. More than this many divide theirs.
+FULL_WINDOWS = 8
+# Nobody waits for a sparse tenant in company to drain. With this many windows it seldom stops at its gate.
+SHARED_WINDOWS = 4
 # Beside a latency-sensitive tenant, whose requests wait for whatever is queued.
 HURRIED_WINDOW_NS = 250 * US
 # Even a tenant that is alone is paced: what it has queued is what a newcomer must wait for.
 FREE_WINDOW_NS = 20 * MS
+# How long a gate stays open with no work behind it. That is longer if others can fill the gap, which spares
+# two messages at each short pause.
 IDLE_NS = 1 * MS
+DENSE_IDLE_NS, SPARSE_IDLE_NS = 3 * MS, 10 * MS
+# Nobody fills the gaps of a latency-sensitive one, so it closes sooner, unless it is mostly back at once.
 LATENCY_IDLE_NS = 200 * US
 
 # Each process may take 2 ms plus 1.5 times the work that it says remains before a drain is overdue.
@@ -33,8 +39,16 @@ class Gates:
         self.orders: list[tuple[Peer, Order]] = []
         self._window_ns = window_ns
 
+    def is_heartbeat(self, process: Process, report: Report, now_ns: int) -> bool:
+        """Notes that the process was heard. True if it said only that it still runs, or still waits."""
+        process.heard_ns = now_ns
+        if report.serial != process.serial:
+            return False
+        if report.busy:
+            return process.gate is Gate.TURN
+        return report.wants and process.wants and not process.busy
+
     def hear(self, process: Process, report: Report) -> None:
-        process.heard_ns = self.now_ns
         # A report that crossed our last order describes a state that is over.
         if report.serial != process.serial or process.gate is Gate.FREE:
             return
@@ -47,19 +61,24 @@ class Gates:
             process.gate = Gate.CLOSED
 
     def open(self, member: Member, shared: bool, hurried: bool) -> None:
-        """Opens the gates of the processes that have work. `hurried` narrows their windows."""
-        changed = member.role is not Role.SEATED or (shared, hurried) != (member.shared, member.hurried)
-        member.role, member.drain, member.shared, member.hurried = Role.SEATED, None, shared, hurried
-        active = [process for process in member.processes.values() if process.wants or process.busy]
-        for process in active:
-            if changed or process.gate is not Gate.TURN:
-                window_ns = (
-                    HURRIED_WINDOW_NS if hurried else max(NARROW_WINDOW_NS, self._window_ns // len(active))
-                )
-                self._order(process, Gate.TURN, window_ns, _idle_ns(member), shared)
+        """Opens the gates of the processes that have work. If `hurried`, requests wait for their queues."""
+        window_ns = self._window_ns * FULL_WINDOWS // max(FULL_WINDOWS, member.active_processes)
+        if shared and not member.dense:  # it must queue through its company's slices
+            window_ns *= 1 if hurried else SHARED_WINDOWS
+        elif hurried:
+            window_ns = HURRIED_WINDOW_NS
+        terms = max(HURRIED_WINDOW_NS, window_ns), _idle_ns(member)
+        changed = member.role is not Role.SEATED or shared != member.shared or terms != member.terms
+        member.role, member.drain, member.shared, member.terms = Role.SEATED, None, shared, terms
+        for process in member.processes.values():
+            if (process.wants or process.busy) and (changed or process.gate is not Gate.TURN):
+                self._order(process, Gate.TURN, *terms, shared)
 
     def close(self, member: Member) -> None:
-        member.role, member.drain = Role.LEAVING, Drain(self.now_ns, self.now_ns + ANSWER_NS)
+        member.role, member.drain = (
+            Role.LEAVING,
+            Drain(self.now_ns, self.now_ns + ANSWER_NS, member.running_ns),
+        )
         quiet_ns = QUIET_NS if len(member.gpus) == 1 else 0  # ranks that wait for a peer must be found soon
         crowded = (
             member.shared
@@ -69,6 +88,13 @@ class Gates:
         for process in member.processes.values():
             if process.gate is not Gate.CLOSED:
                 self._order(process, Gate.CLOSED, idle_ns=quiet_ns, shared=crowded)
+
+    def warn_of_company(self, member: Member) -> None:
+        """Another starts beside the work that it still has, which must then not be timed."""
+        member.shared = True
+        for process in member.processes.values():
+            if process.busy and process.gate is Gate.CLOSED:
+                self._order(process, Gate.CLOSED, shared=True)
 
     def set_free(self, member: Member) -> None:
         member.role, member.drain = Role.FREE, None
@@ -99,11 +125,13 @@ class Gates:
                 # With one GPU a kernel has more likely grown, and the process must learn its new length.
                 self._step(process, shared=len(member.gpus) > 1)
 
-    def dismiss_silent(self, member: Member) -> None:
+    def dismiss_silent(self, member: Member) -> bool:
+        found = False
         for process in member.processes.values():
             if process.busy and self.now_ns - process.heard_ns >= SILENCE_NS:
                 self._order(process, Gate.CLOSED)  # its answer, if it ever wakes, brings it back
-                process.busy = False
+                process.busy, found = False, True
+        return found
 
     def is_drained(self, member: Member, drain: Drain) -> bool:
         """True also when it is no use waiting longer."""
@@ -164,4 +192,8 @@ class Gates:
 
 
 def _idle_ns(member: Member) -> int:
-    return LATENCY_IDLE_NS if member.share.latency_sensitive else IDLE_NS
+    if member.share.latency_sensitive and not member.returns_soon:
+        return LATENCY_IDLE_NS
+    if member.concurrent or not member.takes_guests:
+        return IDLE_NS
+    return DENSE_IDLE_NS if member.dense or member.urgent else SPARSE_IDLE_NS

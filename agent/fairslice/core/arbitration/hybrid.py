@@ -1,9 +1,9 @@
 """Who runs side by side on a GPU whose tenants are MPS clients with no ceilings.
 
-The fair queue still names the holder. It takes along those that add to the work that the card gets done,
+The latest tenant is still the holder. It takes along those that add to the work that the card gets done,
 so narrow tenants run together and wide ones alone. Two things override that: a latency-sensitive tenant
-within its share bears little slowdown, and nobody who is behind what plain turns would have given it is
-kept there by the company of those who are not.
+within its share bears little slowdown, and nobody who lags is
+kept behind by the company of those who are not.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,25 +11,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from fairslice.core.arbitration import appetite
 from fairslice.core.arbitration.gate import Footprint
 from fairslice.core.arbitration.members import Member
-from fairslice.core.shares import divide
-from fairslice.core.units import MS, SECOND
+from fairslice.core.units import MS
 
 LEAST_GAIN = 0.1  # that one more must add to the sum of a party's speeds
 MILD_SLOWDOWN = 1.2
 ABOUT_EQUAL = 1.1
-# Waiting for a turn leaves a tenant up to a quantum behind. From this much it counts as behind, until it
-# has caught up in full. It can neither save up nor be owed more than a few times that.
+# Waiting for a turn leaves a tenant up to a turn behind. From this lag on it counts as behind, until it has
+# caught up in full.
 BEHIND_NS = 20 * MS
-MOST_ARREARS_NS = 3 * BEHIND_NS
-# Slowdown is measured against kernels' lengths alone, so this often one of a party has a turn to itself.
-PROBE_INTERVAL_NS = 1 * SECOND
 # One process's figures can sway its neighbours' by no more than these.
 SLOWEST, FASTEST = 1 / 16, 2
 
 
-def side_by_side(holder: Member, candidates: Sequence[Member], now_ns: int) -> list[Member]:
+def side_by_side(holder: Member, candidates: Sequence[Member]) -> list[Member]:
     rivals = [each for each in candidates if each.concurrent and each.gpus == holder.gpus]
-    urgent = _is_urgent(holder, now_ns)  # those that are come first in the queue
+    urgent = holder.urgent  # those that are come first
     anyone_behind = any(rival.behind for rival in rivals)
 
     def welcomes(guest: Member, slowdown: float) -> bool:
@@ -46,7 +42,7 @@ def side_by_side(holder: Member, candidates: Sequence[Member], now_ns: int) -> l
         if not _gains(len(party) - 1, total - sizes[guest], sizes[guest]):
             party.remove(guest)
             total -= sizes[guest]
-    # A newcomer may be far down the queue, and can join no party until it has been seen alone.
+    # A newcomer may be far from its turn, and can join no party until it has been seen alone.
     newcomer = next((rival for rival in rivals if not rival.appetite.known), None)
     return [newcomer] if newcomer and not urgent else party
 
@@ -70,7 +66,7 @@ def may_start(member: Member, neighbours: Iterable[Member]) -> bool:
 
 def finishing_first(ranked: Sequence[Member]) -> Sequence[Member]:
     """Moves the burst that is nearest its end ahead of those that can wait for it."""
-    begun = [member for member in ranked if member.bursts.ends_soon]
+    begun = [member for member in ranked if member.concurrent and member.bursts.ends_soon]
     if not begun:
         return ranked
     finisher = min(begun, key=lambda member: member.bursts.usual_ns - member.bursts.ran_ns)
@@ -80,53 +76,44 @@ def finishing_first(ranked: Sequence[Member]) -> Sequence[Member]:
     return [*order[:place], finisher, *order[place:]]
 
 
-def due_for_probe(party: Sequence[Member], now_ns: int) -> Member | None:
-    stalest = min(party, key=lambda member: member.density.measured_ns)
-    due = now_ns - stalest.density.measured_ns >= len(party) * PROBE_INTERVAL_NS
-    return stalest if due and (stalest is party[0] or not _is_urgent(party[0], now_ns)) else None
+def learn(competing: Sequence[Member], parties: Sequence[Sequence[Member]], elapsed_ns: int) -> None:
+    """From the span of time that has just been accounted for."""
+    timings: dict[Member, Footprint] = {}
+    for member in competing:
+        if member.concurrent:
+            may_catch_up = member.density.sparse  # in company too
+            member.behind = member.lag_ns > (0 if member.behind and not may_catch_up else BEHIND_NS)
+            if member.busy:
+                timings[member] = member.take_footprint()
+                member.appetite.note_work(elapsed_ns, member.worked_ns, timings[member])
+    for party in parties:
+        if len(party) > 1 and all(member in timings for member in party):
+            _learn_slowdown(party, timings, elapsed_ns)
 
 
-def learn_slowdown(
-    party: Sequence[Member],
-    timings: Mapping[Member, Footprint],
-    advanced_ns: Mapping[Member, float],
-    now_ns: int,
-) -> None:
-    """`advanced_ns` is how long each would have taken alone to get as far."""
+def _learn_slowdown(party: Sequence[Member], timings: Mapping[Member, Footprint], elapsed_ns: int) -> None:
     speeds: dict[Member, float] = {}
-    for member in filter(timings.__contains__, party if len(party) > 1 else ()):
-        if member.density.sparse and not _is_urgent(member, now_ns):  # its gaps may absorb slower kernels
-            speeds[member] = max(SLOWEST, advanced_ns[member] / member.unsettled_ns)
+    for member in party:
+        if member.density.sparse and not member.urgent:  # its gaps may absorb slower kernels
+            speeds[member] = min(max(SLOWEST, member.advanced_ns / elapsed_ns), FASTEST)
         elif (timing := timings[member]).beside_ns:
             speeds[member] = min(max(SLOWEST, timing.beside_alone_ns / timing.beside_ns), FASTEST)
     if not speeds:
         return
-    urgent = [1 / speed for member, speed in speeds.items() if _is_urgent(member, now_ns)]
+    urgent = [1 / speed for member, speed in speeds.items() if member.urgent]
     appetite.correct(
         [member.appetite for member in party],
         total=sum(member.size for member in party),
         slowdown=max([len(speeds) / sum(speeds.values()), *urgent]),
         bearable=MILD_SLOWDOWN if urgent else len(party),  # beyond that, turns would do more
-        for_ns=min(member.unsettled_ns for member in party),
+        for_ns=elapsed_ns,
         kernels=sum(timings[member].kernels for member in speeds) / len(speeds),
     )
-
-
-def note_arrears(rivals: Sequence[Member], advanced_ns: Mapping[Member, float]) -> None:
-    """Of those that wanted one GPU."""
-    for member, part in divide({member: member.share for member in rivals}).items():
-        arrears_ns = member.arrears_ns + part * member.wanted_ns - advanced_ns.get(member, 0)
-        member.part, member.arrears_ns = part, min(max(arrears_ns, -BEHIND_NS), MOST_ARREARS_NS)
-        member.behind = member.arrears_ns > (0 if member.behind else BEHIND_NS)
 
 
 def _gains(count: int, total: float, size: float) -> bool:
     """Whether one of this size adds enough to the speeds of so many, whose sizes have this total."""
     return (count + 1) / max(1, total + size) >= (count / max(1, total) if count > 1 else 1) + LEAST_GAIN
-
-
-def _is_urgent(member: Member, now_ns: int) -> bool:
-    return member.share.latency_sensitive and member.is_due(now_ns)
 
 
 def _can_wait(member: Member, finisher: Member) -> bool:

@@ -21,16 +21,24 @@ class Meeting:
     waiting: list["Hardware"] = field(default_factory=list)
 
 
-@dataclass(slots=True)
 class Kernel:
-    left_ns: float  # at its speed alone
-    estimate_ns: int
-    demand: contention.Demand
-    meeting: Meeting | None = None
-    stream: int = 0
-    count: int = 1  # of the launches that it stands for
-    beside: bool = False  # launched in a shared turn
-    arrived: bool = False
+    """One is made for each launch, so it is a plain class: that is several times faster to make."""
+
+    def __init__(
+        self,
+        duration_ns: int,
+        estimate_ns: int,
+        demand: contention.Demand,
+        meeting: Meeting | None = None,
+        stream: int = 0,
+        count: int = 1,
+        beside: bool = False,
+    ) -> None:
+        self.left_ns = float(duration_ns)  # at its speed alone
+        self.estimate_ns, self.demand, self.meeting, self.stream = estimate_ns, demand, meeting, stream
+        self.count = count  # of the launches that it stands for
+        self.beside = beside  # launched in a shared turn
+        self.arrived = False
 
     @property
     def blocked(self) -> bool:
@@ -42,6 +50,7 @@ class Queue:
     on_run: Callable[[int, float], None]  # told of each stretch of useful time as it ends, and of the speed
     on_finish: Callable[[Kernel], None]
     kernels: deque[Kernel] = field(default_factory=deque)
+    occupied_ns: float = 0  # its work so far, and the time in which a collective waited for its peers
 
 
 class Hardware:
@@ -58,7 +67,6 @@ class Hardware:
     def submit(self, queue: Queue, kernel: Kernel) -> None:
         queue.kernels.append(kernel)
         if len(queue.kernels) == 1:
-            self.advance()
             self._ready.append(queue)
             if len(self._ready) == 1:
                 self._begin_slice()
@@ -83,7 +91,7 @@ class Hardware:
             self._begin_slice()
         self._plan()
         if finished:
-            self._clock.after(0, lambda: queue.on_finish(kernel))
+            queue.on_finish(kernel)
 
     def _count(self, queue: Queue, kernel: Kernel) -> None:
         ran_ns = self._clock.now_ns - self._since_ns
@@ -93,6 +101,7 @@ class Hardware:
                 kernel.left_ns -= ran_ns
                 self.busy_ns += ran_ns
                 queue.on_run(ran_ns, 1)
+            queue.occupied_ns += ran_ns
 
     def _begin_slice(self) -> None:
         if self._ready:
@@ -107,8 +116,10 @@ class Hardware:
         kernel = self._ready[0].kernels[0]
         if kernel.meeting and not kernel.arrived:
             self._arrive(kernel, kernel.meeting)
-        times = [] if kernel.blocked else [self._since_ns + int(kernel.left_ns)]
-        self._alarm.set(min([*times, self._slice_ends_ns] if len(self._ready) > 1 else times, default=None))
+        due_ns = None if kernel.blocked else self._since_ns + int(kernel.left_ns)
+        if len(self._ready) > 1 and (due_ns is None or due_ns > self._slice_ends_ns):
+            due_ns = self._slice_ends_ns
+        self._alarm.set(due_ns)
 
     def _arrive(self, kernel: Kernel, meeting: Meeting) -> None:
         kernel.arrived = True
@@ -142,6 +153,7 @@ class MpsHardware:
         self.busy_ns += ran_ns if self._speeds else 0
         for queue, speed in self._speeds.items() if ran_ns else ():
             queue.on_run(ran_ns, speed)
+            queue.occupied_ns += ran_ns * speed
             queue.kernels[0].left_ns -= ran_ns * speed
             if queue.kernels[0].left_ns <= 0:
                 self._clock.after(0, partial(queue.on_finish, queue.kernels.popleft()))

@@ -4,31 +4,28 @@ Its streams are told apart at the gate. On the GPU their kernels run one after a
 wide kernels take side by side.
 """
 
-from collections import Counter
 from collections.abc import Callable
 
 from fairslice.core.arbitration.gate import Footprint, Gate, Order, Progress, Report
 from fairslice.core.units import US
 from fairslice.sim.contention import MULTIPROCESSORS, Demand
 from fairslice.sim.gpu.clock import Alarm, Clock
+from fairslice.sim.gpu.estimate import Coverage, Estimate
 from fairslice.sim.gpu.hardware import Hardware, Kernel, MpsHardware, Queue
 from fairslice.sim.gpu.programs import Launch, Program, Sleep, Sync
+from fairslice.sim.gpu.scenario import MAX_STREAMS
 from fairslice.sim.gpu.timing import (
     FREE_LAUNCHES,
-    HABITUAL_GAPS,
     HAND_OVER_NS,
-    HASTY_IDLE_NS,
     HEARTBEAT_NS,
     LATE_NS,
-    LONG_GAP_NS,
     OTHERS_SLICES_NS,
     PATIENCE_NS,
-    SETTLING_NS,
-    SHORT_GAP_NS,
     STALL_NS,
     STEP_NS,
     STUCK_NS,
     TURN_LAUNCHES,
+    WIDE_WINDOW_NS,
 )
 
 LAUNCH_NS = 4 * US
@@ -37,7 +34,7 @@ NEVER_NS = 2**62
 
 
 class Process:
-    """With no `send`, it runs on the bare driver."""
+    """With no `send`, it runs on the bare driver. Its tenant's other processes share `siblings`."""
 
     def __init__(
         self,
@@ -47,42 +44,54 @@ class Process:
         demand_at: Callable[[int], Demand],
         on_run: Callable[[int, float], None],
         send: Callable[["Process", Report], None] | None,
+        siblings: Coverage | None,
     ) -> None:
         self._clock, self._gpu, self._program, self._send = clock, gpu, program, send
         self.concurrent, self._demand_at = isinstance(gpu, MpsHardware), demand_at
         self._queue = Queue(on_run, self._finished)
         self._order = Order(Gate.CLOSED if send else Gate.FREE, 0)
         self._gate = self._order.gate
-        self._step: Launch | Sync | None = None  # the one that it is waiting to take
+        self._step: Launch | Sync | Sleep | None = None  # the one that it is waiting to take
+        self._coming: Launch | Sync | Sleep | None = None
+        self._on_next = self._next
         self._said_wants = self._said_busy = False
         self._queued_ns = self._head_began_ns = self._emptied_ns = self._ordered_ns = self._reported_ns = 0
-        self._in_flight = self._long_gaps = self._sampled_to_ns = 0
-        self._launches, self._stream_ns = (
-            Counter[int](),
-            Counter[int](),
-        )  # queued, by stream
+        self._in_flight = self._work_ns = self._alone_since_ns = 0
+        self._estimate, self._siblings = Estimate(bool(siblings)), siblings
+        self._alone_ns = self._fresh_ns = (
+            1  # its work with no company, and the part that no sibling's covered
+        )
+        self._resident = False  # the last kernel on the GPU was its own
+        self._follows = False  # its running kernel was queued behind another
+        self._launches: dict[int, int] = {}  # queued, by stream
+        self._stream_ns = [0] * MAX_STREAMS
         self._answer_ns: int | None = None
         self._give_up_ns: int | None = None
-        self._progress, self._footprint = Progress(), Footprint()
+        self._footprint = Footprint()
         self._retry, self._keeper = Alarm(clock, self._resume), Alarm(clock, self._keep)
         clock.after(0, self._next)
 
     def progress(self) -> Progress:
-        self._sample()
-        return self._progress
+        return Progress(self._work_ns, self._clock.now_ns - self._head_began_ns if self._in_flight else 0)
 
     def footprint(self) -> Footprint:
         return self._footprint
+
+    @property
+    def occupied_ns(self) -> float:
+        return self._queue.occupied_ns
 
     @property
     def is_free(self) -> bool:
         return self._gate is Gate.FREE
 
     def obey(self, order: Order) -> None:
-        self._sample()
-        self._order, self._gate, self._ordered_ns = order, order.gate, self._clock.now_ns
+        if not (order.gate is self._gate is Gate.TURN):
+            self._ordered_ns = self._reported_ns = self._clock.now_ns
+        self._resident &= self._gate is Gate.TURN and not order.shared
+        self._order, self._gate = order, order.gate
+        self._alone_since_ns = NEVER_NS if order.shared else min(self._alone_since_ns, self._clock.now_ns)
         self._said_wants, self._said_busy = False, order.gate not in (Gate.FREE, Gate.PERMIT)
-        self._reported_ns = self._clock.now_ns
         quiet_ns = order.idle_ns if self._load()[0] < order.idle_ns else 0
         delay_ns = {Gate.CLOSED: quiet_ns, Gate.STEP: HAND_OVER_NS}.get(order.gate)
         self._answer_ns = None if delay_ns is None else self._clock.now_ns + delay_ns
@@ -94,33 +103,35 @@ class Process:
     # The launching thread
 
     def _next(self) -> None:
-        step = next(self._program, None)
-        if isinstance(step, Sleep):
-            self._clock.after(step.duration_ns, self._next)
-            return
-        if isinstance(step, Launch) and not self._in_flight:
-            gap_ns = self._clock.now_ns - self._emptied_ns
-            if gap_ns >= SHORT_GAP_NS:
-                self._long_gaps = self._long_gaps + 1 if gap_ns > LONG_GAP_NS else 0
-        self._step = step
-        self._resume()
+        self._step, self._coming = self._coming or next(self._program, None), None
+        if isinstance(self._step, Sleep):
+            self._clock.after(self._step.duration_ns, self._on_next)
+        else:
+            self._resume()
 
     def _resume(self) -> None:
         step = self._step
         if isinstance(step, Sync) and not self._in_flight:
-            self._step = None
-            self._clock.after(LAUNCH_NS, self._next)
+            self._return_from_call()
         elif isinstance(step, Launch) and self._admits(step):
             self._step = self._give_up_ns = None
             self._launch(step)
-            self._clock.after(LAUNCH_NS, self._next)
+            self._return_from_call()
+
+    def _return_from_call(self) -> None:
+        """A sleep that follows is taken with it, which saves an event."""
+        self._step, coming = None, next(self._program, None)
+        if isinstance(coming, Sleep):
+            self._clock.after(LAUNCH_NS + coming.duration_ns, self._on_next)
+        else:
+            self._coming = coming
+            self._clock.after(LAUNCH_NS, self._on_next)
 
     def _admits(self, step: Launch) -> bool:
         if not self._send:
             return self._in_flight < DRIVER_QUEUE
         if self._gate is Gate.PERMIT:
-            self._sample()
-            self._gate, self._ordered_ns = Gate.TURN, self._clock.now_ns
+            self._gate, self._ordered_ns, self._alone_since_ns = Gate.TURN, self._clock.now_ns, NEVER_NS
             self._report(busy=True)
         if self._gate is Gate.STEP and step.stream not in self._launches:
             self._gate = Gate.CLOSED
@@ -141,7 +152,8 @@ class Process:
             return now_ns
         remaining_ns, overrun_ns = self._load()
         self._give_up_ns = self._give_up_ns or now_ns + remaining_ns + PATIENCE_NS
-        if self._launches[stream] * streams > (FREE_LAUNCHES if self.is_free else TURN_LAUNCHES):
+        wide = self.is_free or (self._order.shared and self._order.window_ns >= WIDE_WINDOW_NS)
+        if self._launches[stream] * streams > (FREE_LAUNCHES if wide else TURN_LAUNCHES):
             return self._give_up_ns
         excess_ns = self._stream_ns[stream] - self._order.window_ns // streams
         head_left_ns = 0
@@ -158,17 +170,10 @@ class Process:
         return self._head_began_ns + 2 * self._head_ns() + STALL_NS
 
     def _launch(self, step: Launch) -> None:
-        sampling = self._sample()
-        if self._gate is Gate.TURN:
-            work_ns, sampled_ns, busy_ns, sampled_work_ns = self._progress
-            cost_ns = step.estimate_ns
-            self._progress = Progress(
-                work_ns + cost_ns, sampled_ns, busy_ns, sampled_work_ns + sampling * cost_ns
-            )
         if not self._in_flight:
             self._head_began_ns = self._clock.now_ns
         self._in_flight += 1
-        self._launches[step.stream] += step.count
+        self._launches[step.stream] = self._launches.get(step.stream, 0) + step.count
         self._stream_ns[step.stream] += step.estimate_ns
         self._queued_ns += step.estimate_ns
         demand, beside = self._demand_at(self._clock.now_ns), self._order.shared
@@ -180,7 +185,8 @@ class Process:
             self._keep()
 
     def _finished(self, kernel: Kernel) -> None:
-        self._sample()
+        if self._send:
+            self._count(kernel)
         if self.concurrent:
             self._tally(kernel)
         self._in_flight -= 1
@@ -191,8 +197,22 @@ class Process:
         self._queued_ns -= kernel.estimate_ns
         self._head_began_ns = self._emptied_ns = self._clock.now_ns
         self._resume()
-        if self._gate is not Gate.TURN or not self._in_flight:
+        if self._send and (self._gate is not Gate.TURN or not self._in_flight):
             self._keep()
+
+    def _count(self, kernel: Kernel) -> None:
+        alone = self._head_began_ns >= self._alone_since_ns
+        took_ns = self._clock.now_ns - self._head_began_ns
+        follows = self._follows and not self.concurrent
+        took_ns = self._estimate.learn(kernel.estimate_ns, took_ns, alone, follows, self._resident)
+        if self._siblings and self._order.shared:
+            took_ns = round(took_ns * self._fresh_ns / self._alone_ns)
+        elif self._siblings:
+            self._alone_ns += took_ns
+            took_ns = self._siblings.add(self._clock.now_ns - took_ns, self._clock.now_ns)
+            self._fresh_ns += took_ns
+        self._work_ns += took_ns
+        self._resident, self._follows = alone, self._in_flight > 1
 
     def _tally(self, kernel: Kernel) -> None:
         sized_ns, filled_ns, beside_ns, beside_alone_ns, kernels = self._footprint
@@ -216,44 +236,31 @@ class Process:
 
     # The keeper's thread
 
-    def _sample(self) -> bool:
-        """Brings the samples up to now. Returns whether they are being taken."""
-        since_ns = max(self._sampled_to_ns, self._ordered_ns + SETTLING_NS)
-        self._sampled_to_ns = now_ns = self._clock.now_ns
-        if self._gate is not Gate.TURN or self._order.shared or now_ns < since_ns:
-            return False
-        work_ns, sampled_ns, busy_ns, sampled_work_ns = self._progress
-        span_ns = now_ns - since_ns
-        self._progress = Progress(
-            work_ns, sampled_ns + span_ns, busy_ns + bool(self._in_flight) * span_ns, sampled_work_ns
-        )
-        return True
-
     def _is_draining(self) -> bool:
         remaining_ns, overrun_ns = self._load()
         if not self._said_busy:
             return max(remaining_ns, overrun_ns) > LATE_NS
-        return self._in_flight > 0 and (self._order.shared or overrun_ns > 0 or remaining_ns > HAND_OVER_NS)
+        unsure = self._order.shared or overrun_ns > 0 or self._estimate.spread_ns > HAND_OVER_NS
+        return self._in_flight > 0 and (unsure or remaining_ns > HAND_OVER_NS)
 
-    def _report(self, busy: bool) -> None:
+    def _report(self, busy: bool, idle_ns: int = 0) -> None:
         self._said_wants = self._gate is Gate.CLOSED and isinstance(self._step, Launch)
         self._said_busy, self._reported_ns, self._answer_ns = busy, self._clock.now_ns, None
+        if not busy:
+            self._alone_since_ns = NEVER_NS
         if self._send:
             remaining_ns, overrun_ns = self._load()
             stuck = overrun_ns > STUCK_NS + self._head_ns()
-            self._send(self, Report(self._order.serial, self._said_wants, busy, remaining_ns, stuck))
+            self._send(self, Report(self._order.serial, self._said_wants, busy, remaining_ns, stuck, idle_ns))
 
     def _keep(self) -> None:
         now_ns, wakes = self._clock.now_ns, []
         if self._gate is Gate.TURN and not self._in_flight and not isinstance(self._step, Launch):
-            idle_ns = min(
-                self._order.idle_ns, HASTY_IDLE_NS if self._long_gaps >= HABITUAL_GAPS else NEVER_NS
-            )
-            ends_ns = max(self._emptied_ns, self._ordered_ns) + idle_ns
+            idle_ns = now_ns - max(self._emptied_ns, self._ordered_ns)
+            ends_ns = now_ns - idle_ns + self._order.idle_ns
             if now_ns >= ends_ns:
-                self._sample()
                 self._gate = Gate.CLOSED
-                self._report(busy=False)
+                self._report(False, idle_ns)
             else:
                 wakes.append(ends_ns)
         elif self._gate is Gate.CLOSED:
@@ -262,11 +269,11 @@ class Process:
             ):
                 self._report(self._is_draining())
             wakes += [] if self._answer_ns is None else [self._answer_ns]
-            remaining_ns, overrun_ns = self._load()
+            remaining_ns, _ = self._load()
             if self._in_flight and not self._said_busy:
                 wakes.append(now_ns + LATE_NS)
-            elif self._in_flight == 1 and not overrun_ns and not self._order.shared:
-                wakes.append(now_ns + max(1, remaining_ns - HAND_OVER_NS))
+            elif self._in_flight == 1 and remaining_ns > HAND_OVER_NS and not self._order.shared:
+                wakes.append(now_ns + remaining_ns - HAND_OVER_NS)
         if self._said_busy:
             if now_ns - self._reported_ns >= HEARTBEAT_NS:
                 self._report(busy=True)

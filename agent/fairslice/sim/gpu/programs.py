@@ -3,7 +3,6 @@
 import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
 from typing import Protocol
 
 from fairslice.core.units import MS, SECOND, US
@@ -15,21 +14,29 @@ from fairslice.sim.gpu.scenario import TenantPlan
 BATCH_NS = 200 * US
 
 
-@dataclass(frozen=True, slots=True)
 class Launch:
-    duration_ns: int
-    estimate_ns: int
-    meeting: Meeting | None = None
-    count: int = 1  # of the short kernels that it stands for
-    stream: int = 0
+    def __init__(
+        self,
+        duration_ns: int,
+        estimate_ns: int,
+        meeting: Meeting | None = None,
+        count: int = 1,
+        stream: int = 0,
+    ) -> None:
+        self.duration_ns, self.estimate_ns, self.meeting, self.stream = (
+            duration_ns,
+            estimate_ns,
+            meeting,
+            stream,
+        )
+        self.count = count  # of the short kernels that it stands for
 
 
-@dataclass(frozen=True, slots=True)
 class Sleep:
-    duration_ns: int
+    def __init__(self, duration_ns: int) -> None:
+        self.duration_ns = duration_ns
 
 
-@dataclass(frozen=True, slots=True)
 class Sync:
     pass
 
@@ -58,7 +65,7 @@ def of(
     kernel_ns = round(plan.kernel_us * US)
     if plan.requests:
         rate = plan.requests.per_second
-        arrivals_ns = _poisson_ns(rate, rng) if rate else trace_ns
+        arrivals_ns = poisson_ns(rate, rng) if rate else trace_ns
         program = requests(arrivals_ns, round(plan.requests.work_ms * MS), kernel_ns, clock, answered)
     elif plan.bursts:
         program = bursty(kernel_ns, round(plan.bursts.work_ms * MS), round(plan.bursts.pause_ms * MS), rng)
@@ -79,7 +86,8 @@ def saturating(kernel_ns: int, depth: int, spread: float, rng: random.Random) ->
     while True:
         for _ in range(max(1, depth // batch)):
             mean_ns = kernel_ns * batch
-            yield Launch(max(1, round(mean_ns * (1 + spread * rng.uniform(-1, 1)))), mean_ns, count=batch)
+            duration_ns = max(1, round(mean_ns * (1 + spread * rng.uniform(-1, 1)))) if spread else mean_ns
+            yield Launch(duration_ns, mean_ns, count=batch)
         yield Sync()
 
 
@@ -89,7 +97,7 @@ def launch_bound(kernel_ns: int, gap_ns: int, depth: int, rng: random.Random) ->
         yield Launch(kernel_ns, kernel_ns)
         if count % depth == 0:
             yield Sync()
-        yield Sleep(round(gap_ns * rng.uniform(0.1, 1.9)))
+        yield Sleep(int(gap_ns * (0.1 + 1.8 * rng.random())))
 
 
 def bursty(kernel_ns: int, work_ns: int, pause_ns: int, rng: random.Random) -> Program:
@@ -127,7 +135,9 @@ def across(program: Program, streams: int) -> Program:
     """Deals the launches out to the streams in turn."""
     dealt = itertools.cycle(range(streams))
     for step in program:
-        yield replace(step, stream=next(dealt)) if isinstance(step, Launch) else step
+        if isinstance(step, Launch):
+            step = Launch(step.duration_ns, step.estimate_ns, step.meeting, step.count, next(dealt))
+        yield step
 
 
 def during(program: Program, spans_ns: Iterable[tuple[int, int]], clock: Clock) -> Program:
@@ -139,5 +149,8 @@ def during(program: Program, spans_ns: Iterable[tuple[int, int]], clock: Clock) 
         yield Sync()
 
 
-def _poisson_ns(per_second: float, rng: random.Random) -> Iterable[int]:
-    return itertools.accumulate(round(rng.expovariate(per_second) * SECOND) for _ in itertools.count())
+def poisson_ns(per_second: float, rng: random.Random) -> Iterator[int]:
+    at_ns = 0
+    while True:
+        at_ns += round(rng.expovariate(per_second) * SECOND)
+        yield at_ns

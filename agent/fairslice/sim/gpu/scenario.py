@@ -15,7 +15,7 @@ from fairslice.core.units import SECOND
 from fairslice.documents import Section, Version
 
 SHORTEST_SECONDS, MAX_SECONDS = 0.1, 3600
-MAX_TENANTS = 256
+MAX_TENANTS, MAX_STREAMS = 256, 32
 
 
 class Requests(Section):
@@ -55,7 +55,7 @@ class TenantPlan(Shape):
     latency_sensitive: bool = False
     gpus: tuple[int, ...] = Field(default=(0,), min_length=1, max_length=16)  # several: ranks of one job
     processes: int = Field(default=1, ge=1, le=64)
-    streams: int = Field(default=1, ge=1, le=32)  # of each process
+    streams: int = Field(default=1, ge=1, le=MAX_STREAMS)  # of each process
     kernel_us: float = Field(default=1000, ge=1, le=60e6)
     kernel_spread: float = Field(default=0, ge=0, le=1)
     gap_us: float = Field(default=0, ge=0, le=60e6)
