@@ -45,6 +45,7 @@ def causes(state, figures=None, now=NOW):
         ({"recent": Pace(busy=0.4, entitled=0.4, waiting=0.6), "time_limit": 0.8}, ["FairContention"]),
         ({"recent": Pace(busy=0.1, entitled=0.4, waiting=0.9)}, ["BelowShare"]),
         ({"recent": Pace(busy=0.05, entitled=0.5)}, ["BelowShare"]),  # beside a kernel that does not end
+        ({"recent": Pace(busy=0.02, entitled=0.03, waiting=0.85)}, ["BelowShare"]),  # it syncs often
         ({"recent": Pace(busy=0.2, entitled=0.2)}, ["NotSubmitting"]),
         ({"recent": Pace(busy=0.1, entitled=0.1, waiting=0.2)}, ["FairContention", "NotSubmitting"]),
         ({"recent": Pace(), "idle_since": NOW - timedelta(hours=3)}, ["NotSubmitting"]),

@@ -2,6 +2,7 @@
 
 import random
 import sys
+from dataclasses import replace
 from itertools import groupby
 
 import pytest
@@ -31,7 +32,7 @@ def tick(work=1.0, *, width=1.0, waited=0.0, throttled=0.0, stretched=0.0, pause
     together = (ns(work + stretched), ns(work)) if stretched else (0, 0)
     return Usage(
         gpu_ns=ns(work),
-        wait_ns=ns(waited),
+        wait_ns=ns(waited + stretched),
         throttled_ns=ns(throttled),
         kernels=Histogram((ns(work) // 1_000_000,), ns(work)),
         traits=Traits(*sized, pauses, ns(paused), *together),
@@ -79,8 +80,14 @@ def test_a_steady_tenant_is_described_as_it_would_run_alone(each, category, figu
 
 def test_kernels_that_are_no_longer_counted_are_forgotten():
     """As when a container turns out to have whole GPUs. Its time must not be divided by a fading count."""
-    counted, uncounted = [tick()] * 10, [Usage(kernels=Histogram((0,), TICK_S * SECOND))] * 1000
+    counted, uncounted = [tick()] * 10, [Usage(gpu_ns=TICK_S * SECOND)] * 1000
     assert watch(counted + uncounted)[-1] == Profile(category="saturating", demand=1)
+
+
+def test_streams_that_overlap_count_once():
+    overlapping = replace(tick(0.2), kernels=tick(1.6).kernels, traits=tick(1.6).traits)
+    profile = watch([overlapping] * 10)[-1]
+    assert (profile.demand, profile.kernel_seconds) == (0.2, 0.001)
 
 
 def test_nothing_is_learnt_from_the_wait_for_the_first_kernel_or_from_the_first_seconds():

@@ -14,12 +14,10 @@ def container(**values):
     return {f"fairslice_container_{name}{OF}": text for name, text in values.items()}
 
 
-def busy(gpu_s, due_s, share):
+def busy(gpu_s, wait_s, share):
     """With so many seconds of each minute."""
     return container(
-        gpu_seconds_total=f"0+{gpu_s}x30",
-        entitled_seconds_total=f"0+{due_s}x30",
-        time_share_ratio=f"{share}x30",
+        gpu_seconds_total=f"0+{gpu_s}x30", wait_seconds_total=f"0+{wait_s}x30", time_share_ratio=f"{share}x30"
     )
 
 
@@ -58,7 +56,8 @@ TROUBLES = [
     ("ArbiterDown", {'fairslice_agent_up{part="arbiter"}': "0x30"}, 1, 3),
     ("ArbiterDown", {"fairslice_agent_arbiter_restarts_total": "0+1x30"}, 4, 8),
     ("MemoryOverQuota", container(memory_used_bytes=f"{2 * GIB}x30", memory_limit_bytes=f"{GIB}x30"), 4, 6),
-    ("ShareMissed", busy(gpu_s=20, due_s=30, share=0.5), 10, 16),
+    ("ShareMissed", busy(gpu_s=26, wait_s=34, share=0.5), 10, 16),
+    ("ShareMissed", busy(gpu_s=0.5, wait_s=40, share=0.5), 10, 16),
     ("OpenStackOutOfStep", {'fairslice_openstack_synced{part="machines"}': "0x30"}, 14, 16),
     ("GPUsMissing", {'fairslice_openstack_missing_gpus{node="n"}': "1x30"}, 14, 16),
     ("FairnessDrift", {"fairslice_gpu_fairness_ratio": "0.8x30"}, 9, 11),
@@ -79,9 +78,9 @@ NO_TROUBLES = {
     "a card is cordoned": {'fairslice_gpu_out_of_service{cause="cordon"}': "1x30"},
     "a card is at its power cap": {'fairslice_gpu_slowed{cause="power_cap"}': "1x30"},
     "a whole GPU is full": container(memory_used_bytes=f"{GIB + 2**27}x30", memory_limit_bytes=f"{GIB}x30"),
-    "a container gets its guarantee and no spare time": busy(gpu_s=15, due_s=30, share=0.25),
-    "a container wants less than its share": busy(gpu_s=6, due_s=6.1, share=0.5),
-    "a container with no guarantee waits": busy(gpu_s=0.5, due_s=2, share=0),
+    "a container gets its guarantee and no spare time": busy(gpu_s=15, wait_s=45, share=0.25),
+    "a container wants less than its share": busy(gpu_s=6, wait_s=20, share=0.5),
+    "a container with no guarantee waits": busy(gpu_s=0.5, wait_s=59.5, share=0),
     "fairness dips": {"fairslice_gpu_fairness_ratio": "1x5 0.5 0.6 1x23"},
     "a container is lightly used": holding("0+1x400"),
     "a container has ended": container(gpu_seconds_total="500x400"),

@@ -63,22 +63,24 @@ class _Sums(NamedTuple):
     """Times are in nanoseconds."""
 
     elapsed: float
-    work: float  # what its kernels take alone
+    work: float
+    kernel_time: float  # with streams that overlap counted apart
     kernels: float
     waited: float
-    throttled: float
-    stretched: float  # by kernels beside its own
+    throttled: float  # the part of that for its own limit
+    stretched: float  # and for kernels beside its own
     sized: float
     filled: float
     pauses: float
     paused: float
 
     @classmethod
-    def of(cls, usage: Usage, now_s: float) -> "_Sums":
+    def of(cls, usage: Usage, now_s: float, under_mps: bool) -> "_Sums":
         traits = usage.traits
         return cls(
             now_s * SECOND,
-            _work_ns(usage),
+            _work_ns(usage, under_mps),
+            usage.kernels.sum_ns,
             sum(usage.kernels.counts),
             usage.wait_ns,
             usage.throttled_ns,
@@ -101,16 +103,16 @@ class Profiler:
         self._faded: _Sums | None = None  # None until the first step is over
         self._learnt_s = 0.0
 
-    def note(self, usage: Usage, now_s: float) -> None:
+    def note(self, usage: Usage, now_s: float, under_mps: bool = False) -> None:
         """`usage` is all that it has used so far. A step ends only on new work, so a pause counts once it
         is known not to be idleness."""
-        before_ns, self._work_ns = self._work_ns, _work_ns(usage)
+        before_ns, self._work_ns = self._work_ns, _work_ns(usage, under_mps)
         if before_ns is None or self._work_ns <= before_ns:
             return
         span_s = now_s - self._last.elapsed / SECOND if self._last else math.inf
         if span_s < STEP_S:
             return
-        last, self._last = self._last, _Sums.of(usage, now_s)
+        last, self._last = self._last, _Sums.of(usage, now_s, under_mps)
         if last is None or span_s > IDLE_S + STEP_S:
             return
         if self._faded is None:
@@ -130,18 +132,18 @@ class Profiler:
                 self.outline = self.profile.outline()
 
 
-def _work_ns(usage: Usage) -> int:
-    """Of a tenant that is not intercepted only NVML's utilisation is known."""
-    return usage.kernels.sum_ns or usage.gpu_ns
+def _work_ns(usage: Usage, under_mps: bool) -> int:
+    """Its bill, unless that is only its part of the time in which several ran at once."""
+    return (under_mps and usage.kernels.sum_ns) or usage.gpu_ns
 
 
 def _profile(sums: _Sums, former: str | None) -> Profile:
-    own_ns = max(sums.elapsed - sums.waited - sums.stretched, sums.work)
+    own_ns = max(sums.elapsed - sums.waited, sums.work)
     demand = sums.work / own_ns
     if sums.kernels < 0.5:  # a count that only fades never comes to 0
         return Profile(category=_category(demand, None, 0, former), demand=round(demand, 3))
     # Graphs and copies have no grid, and a few kernels among them say little.
-    width = min(1, sums.filled / sums.sized) if sums.sized >= sums.work / 2 else None
+    width = min(1, sums.filled / sums.sized) if sums.sized >= sums.kernel_time / 2 > 0 else None
     # Each process counts its own pauses, so together they can claim more time than there was.
     bursts_ns = max(own_ns - sums.paused, sums.work)
     in_pauses = (own_ns - bursts_ns) / max(own_ns - sums.work, 1)
@@ -150,10 +152,10 @@ def _profile(sums: _Sums, former: str | None) -> Profile:
         category=_category(demand, width, in_pauses, former),
         demand=round(demand, 3),
         width=width and round(width, 3),
-        kernel_seconds=_seconds(sums.work / sums.kernels),
+        kernel_seconds=_seconds(sums.kernel_time / sums.kernels),
         burst_seconds=_seconds(bursts_ns / sums.pauses) if sums.pauses >= 0.5 else None,
         density=round(sums.work / bursts_ns, 3),
-        slowdown=round(1 + (max(0, sums.waited - sums.throttled) + sums.stretched) / alone_ns, 2),
+        slowdown=round(1 + max(0, sums.waited - sums.throttled) / alone_ns, 2),
         side_by_side_slowdown=round(1 + sums.stretched / alone_ns, 2),
     )
 

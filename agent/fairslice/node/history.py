@@ -68,7 +68,7 @@ class History:
                 usage = registry.meter.latest(tenant, gpu)
                 if tenant.exempt:  # it may have launched some kernels before it was known to be
                     usage = Usage(gpu_ns=usage.gpu_ns)
-                self.profilers[tenant.name].note(usage, now_s)
+                self.profilers[tenant.name].note(usage, now_s, tenant.sharing != "turns")
 
 
 def _continued(trend: Trend | None, usage: Usage, now_s: float, now: datetime) -> Trend:

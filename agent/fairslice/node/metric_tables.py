@@ -60,8 +60,8 @@ def _seconds_by_nvml(gpu: GpuState, duration_ns: int) -> float | None:
 
 # fmt: off
 CONTAINER_TOTALS = Table[Usage]("fairslice_container_", Account._fields, [
-    Row("gpu_seconds_total", "GPU time charged.", lambda u: u.gpu_ns / SECOND),
-    Row("wait_seconds_total", "Time lost waiting for a turn, or sharing one.", lambda u: u.wait_ns / SECOND),
+    Row("gpu_seconds_total", "The time in which its own work ran.", lambda u: u.gpu_ns / SECOND),
+    Row("wait_seconds_total", "Time that it lost against running alone.", lambda u: u.wait_ns / SECOND),
     Row("memory_refusals_total", "Allocations refused at the quota.", lambda u: u.refusals),
 ])
 
@@ -71,7 +71,7 @@ LIVE_CONTAINER_TOTALS = Table[Usage]("fairslice_container_", Account._fields, [
         lambda u: u.throttled_ns / SECOND),
     Row("entitled_seconds_total", "GPU time that it was due, given who else had work. 0 on whole GPUs.",
         lambda u: u.entitled_ns / SECOND),
-    Row("dropped_connections_total", "Processes that the arbiter turned away. They take no turns.",
+    Row("dropped_connections_total", "Connections that the arbiter closed, as faulty or too many.",
         lambda u: u.dropped_connections),
 ])
 
@@ -143,7 +143,7 @@ STRAYS = Table[Sequence[Stray]]("fairslice_gpu_", ["namespace", "pod", "containe
 BILLS = Table[Mapping[Item, float]]("fairslice_pool_", Payer._fields, [
     Row("reserved_gpu_seconds_total", "Time held, times the larger of a container's memory and time parts.",
         lambda bill: bill["reserved"]),
-    Row("used_gpu_seconds_total", "GPU time charged.", lambda bill: bill["used"]),
+    Row("used_gpu_seconds_total", "The time in which its containers' work ran.", lambda bill: bill["used"]),
 ])
 
 AGENT_VERSIONS = Table[None]("fairslice_agent_", ["version", "driver_version"], [Row("info", "1.", _one)])

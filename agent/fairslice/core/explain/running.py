@@ -102,10 +102,16 @@ def _of_time(container: ContainerReport, pace: Pace, now: datetime) -> list[_Fin
         f"It received {pace.busy:.0%} of the time, where its share of {container.time_share:.0%} and its "
         f"part of the spare time came to {pace.entitled:.0%}."
     )
-    if pace.busy < pace.entitled - TOLERANCE:
+    if slow := 1 - pace.waiting < (1 - TOLERANCE) * container.time_share:
+        outcome = (
+            f"It ran at {1 - pace.waiting:.0%} of its own speed, where its share promises "
+            f"{container.time_share:.0%}. Its work took {pace.busy:.0%} of the time."
+        )
+    if slow or pace.busy < pace.entitled - TOLERANCE:
         cure = (
-            "A long kernel, its own or a neighbour's, cannot be cut short, and is evened out afterwards. If "
-            "this lasts, tell an administrator."
+            "A long kernel cannot be cut short, and is evened out afterwards. A job on several GPUs leaves "
+            "some idle while it waits for the others, so they need room to spare. If this lasts, tell an "
+            "administrator."
         )
         found.append(("BelowShare", outcome, cure))
     # At its limit it would have had no more of an empty GPU.

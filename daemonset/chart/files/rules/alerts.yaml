@@ -108,18 +108,14 @@ groups:
           summary: A container holds more GPU memory than its quota.
           description: "{{ $labels.namespace }}/{{ $labels.pod }} is {{ $value | humanize1024 }}B over."
       - alert: FairsliceShareMissed
-        # Entitlement shows demand. Waiting does not: beside an endless kernel a container is slow in its turn.
-        expr: >-
-          container:fairslice_gpu_time:ratio_rate5m
-          < 0.8 * fairslice_container_time_share_ratio
-          < 0.8 * (container:fairslice_entitled_time:ratio_rate5m > 0.02)
+        expr: container:fairslice_speed:ratio_rate5m < 0.9 * fairslice_container_time_share_ratio
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: A container with work gets much less than its guaranteed time.
+          summary: A container runs more slowly than its share promises.
           description: >-
-            {{ $labels.namespace }}/{{ $labels.pod }} gets {{ $value | humanizePercentage }} of
-            {{ $labels.gpu }} on {{ or $labels.node $labels.instance }}.
+            {{ $labels.namespace }}/{{ $labels.pod }} runs at {{ $value | humanizePercentage }} of its own speed on
+            {{ $labels.gpu }} of {{ or $labels.node $labels.instance }}.
       - alert: FairsliceFairnessDrift
         expr: avg_over_time(fairslice_gpu_fairness_ratio[5m]) < 0.9
         for: 10m

@@ -5,6 +5,8 @@ groups:
         expr: rate(fairslice_container_gpu_seconds_total[5m])
       - record: container:fairslice_entitled_time:ratio_rate5m
         expr: rate(fairslice_container_entitled_seconds_total[5m])
+      - record: container:fairslice_speed:ratio_rate5m
+        expr: clamp_min(1 - rate(fairslice_container_wait_seconds_total[5m]), 0)
 
   - name: fairslice-chargeback
     rules:
