@@ -1,6 +1,6 @@
 import itertools
-import statistics
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -31,7 +31,7 @@ def search(first: int, count: int, jobs: int | None) -> None:
     """List the mixes that fail in virtual time, and sum all of them up. The status is 1 if any fails."""
     seeds = range(first, first + count)
     with ProcessPoolExecutor(jobs) as pool:
-        verdicts = zip(map(str, seeds), pool.map(_judge_seed, seeds), strict=True)
+        verdicts = zip(map(str, seeds), map(mix, seeds), pool.map(_judge_seed, seeds), strict=True)
         failed = _sum_up("In a MODEL", verdicts, LEAST_SPEED)
     raise SystemExit(failed)
 
@@ -54,7 +54,8 @@ def replay_command(names: tuple[str, ...], count: int) -> None:
     names = names or (*cases, *map(str, itertools.islice(playable, count)))
     with tempfile.TemporaryDirectory() as folder, Node(Path(folder), [Card(80 * GIB)] * MOST_GPUS) as node:
         node.start_agent()
-        verdicts = ((name, _compare(node, name, cases.get(name) or mix(int(name)))) for name in names)
+        scenarios = {name: cases.get(name) or mix(int(name)) for name in names}
+        verdicts = ((name, each, _compare(node, name, each)) for name, each in scenarios.items())
         failed = _sum_up("On the SIMULATED GPU", verdicts, LEAST_REAL_SPEED)
     raise SystemExit(failed)
 
@@ -74,33 +75,28 @@ def _compare(node: Node, name: str, scenario: Scenario) -> Verdict:
     return real
 
 
-def _sum_up(where: str, named: Iterable[tuple[str, Verdict]], least_speed: float) -> bool:
-    verdicts, failures = list[Verdict](), {"promise": 0, "bill": 0}
-    for name, verdict in named:
-        verdicts.append(verdict)
-        faults = verdict.faults(least_speed)
-        for tenant, kind in sorted(faults):
-            ratio = (verdict.speeds if kind == "promise" else verdict.bills)[tenant]
+def _sum_up(where: str, named: Iterable[tuple[str, Scenario, Verdict]], least_speed: float) -> bool:
+    ratios, failed = defaultdict[str, list[float]](list), False
+    for name, scenario, verdict in named:
+        for tenant, kind in sorted(verdict.faults(least_speed)):
+            ratio, failed = (verdict.speeds if kind == "promise" else verdict.bills)[tenant], True
             click.echo(f"{name} {tenant} {kind} {ratio:.2f}")
-        for kind in {kind for _, kind in faults}:
-            failures[kind] += 1
-    click.echo(f"\n{where}, of {len(verdicts)} mixes:")
-    for kind, failed in failures.items():
-        click.echo(f"  mixes in which a {kind} is missed: {failed}")
-    for title, ratios in {
-        "each mix's worst speed over the promise": [
-            min(each.speeds.values(), default=1) for each in verdicts
-        ],
-        "each tenant's bill over its work": [bill for each in verdicts for bill in each.bills.values()],
-        "throughput over the bare driver's": [each.throughput for each in verdicts],
-    }.items():
-        ratios.sort()
-        low, high = ratios[len(ratios) // 100], ratios[-1 - len(ratios) // 100]
-        click.echo(
-            f"  {title}: {ratios[0]:.2f} to {ratios[-1]:.2f}, median {statistics.median(ratios):.3f}, "
-            f"first and last percentiles {low:.2f} and {high:.2f}"
-        )
-    return any(failures.values())
+        job = "a" if any(len(plan.gpus) > 1 for plan in scenario.tenants) else "no"
+        worst = min(verdict.speeds.values(), default=1)
+        ratios[f"worst speed over the promise, in mixes with {job} job on several GPUs"].append(worst)
+        ratios["throughput over the bare driver's"].append(verdict.throughput)
+        for plan in (plan for plan in scenario.tenants if plan.name in verdict.bills):
+            processes = "several processes" if plan.processes > 1 else "one process on each GPU"
+            ratios[f"bill over the work, of tenants with {processes}"].append(verdict.bills[plan.name])
+    click.echo(f"\n{where}:")
+    for title, values in sorted(ratios.items()):
+        values.sort()
+        places = 0, len(values) // 100, len(values) // 2, -1 - len(values) // 100, -1
+        click.echo(f"  {title} ({len(values)}): {', '.join(f'{values[place]:.3f}' for place in places)}")
+    click.echo(
+        "The figures are the least, the first percentile, the median, the last percentile and the most."
+    )
+    return failed
 
 
 @main.command("shrink")

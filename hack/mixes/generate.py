@@ -4,7 +4,7 @@ import math
 import random
 from typing import Any
 
-from fairslice.core.arbitration.turns import LONGEST_GANG_TURN_NS, TURN_NS
+from fairslice.core.arbitration.timers import LONGEST_GANG_TURN_NS, TURN_NS
 from fairslice.core.units import SECOND, US
 from fairslice.sim.gpu.scenario import Scenario, TenantPlan
 

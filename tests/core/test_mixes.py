@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from fairslice.core import units
+from fairslice.core.arbitration.lineup import SLACK_NS
+from fairslice.core.arbitration.timers import TURN_NS
 from fairslice.sim.gpu import timing
 from fairslice.sim.gpu.scenario import Scenario
 from hack.mixes.generate import mix
@@ -80,6 +82,17 @@ def test_the_listed_cases_keep_their_promises_and_are_billed_their_work(name):
     verdict = judge(listed_cases()[name])
     assert min(verdict.speeds.values()) > 0.98
     assert verdict.bills == pytest.approx(dict.fromkeys(verdict.bills, 1), abs=0.02)
+
+
+@pytest.mark.parametrize("pause_ms", [0.5, 3, 20])
+def test_nobody_is_later_than_the_slack_and_one_round(pause_ms):
+    pausing = tenant(0.7, bursts={"workMs": 10, "pauseMs": pause_ms})
+    world = model([pausing, tenant(0.2, kernelUs=50_000), tenant(0.1, kernelUs=5000)])
+    round_ns, latest_ns = 3 * TURN_NS + (2 + 50 + 5 + 2) * units.MS, 0
+    for ms in range(2000):
+        world.clock.run_until(ms * units.MS)
+        latest_ns = max(latest_ns, *(member.late_ns for member in world._turns._members.values()))
+    assert SLACK_NS < latest_ns < SLACK_NS + round_ns
 
 
 @pytest.mark.slow

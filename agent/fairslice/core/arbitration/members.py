@@ -8,7 +8,7 @@ from fairslice.core.arbitration.appetite import Appetite
 from fairslice.core.arbitration.bursts import Bursts
 from fairslice.core.arbitration.density import Density
 from fairslice.core.arbitration.gate import Footprint, Gate, Peer
-from fairslice.core.arbitration.lag import Claim
+from fairslice.core.arbitration.lag import UNMATCHED_NS, Claim
 from fairslice.core.units import MS
 from fairslice.core.usage import NO_DURATIONS, NO_TRAITS, Histogram, Traits, Usage
 
@@ -202,7 +202,7 @@ class Member(Claim):
             traits=traits if self.together_ns else NO_TRAITS,
         )
         self._shortfall_ns += entitled_ns - billed_ns - self.written_off_ns * self.density.busy_part
-        self.waited_ns -= waited_ns
+        self.waited_ns = max(self.waited_ns - waited_ns, -UNMATCHED_NS)  # or it could hide later waits
         self.billed_ns = self.throttled_ns = self.written_off_ns = self.together_work_ns = 0.0
         self.hand_overs, self.together_ns = NO_DURATIONS, 0
         return usage

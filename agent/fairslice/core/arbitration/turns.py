@@ -11,24 +11,17 @@ from dataclasses import dataclass
 
 from fairslice.core.arbitration import accounts, hybrid, lag
 from fairslice.core.arbitration.gate import Gate, Order, Peer, Report
-from fairslice.core.arbitration.gates import DEFAULT_WINDOW_NS, SILENCE_NS, Gates
+from fairslice.core.arbitration.gates import DEFAULT_WINDOW_NS, Gates
 from fairslice.core.arbitration.lineup import SLACK_NS, Lineup, line_up, mark_urgent
-from fairslice.core.arbitration.members import ROUND_NS, Drain, Member, Process, Role
+from fairslice.core.arbitration.members import Drain, Member, Process, Role
+from fairslice.core.arbitration.timers import TURN_NS, next_wake_ns, turn_ns
 from fairslice.core.shares import Share
 from fairslice.core.units import MS, SECOND
 from fairslice.core.usage import HAND_OVER_BOUNDS_NS, Histogram, Usage
 
-TURN_NS = 10 * MS
-SHORTEST_TURN_NS = 1 * MS
-# A hand-over costs two messages for each process, so a tenant with many has fewer and longer turns.
-TURN_PER_PROCESS_NS = 3 * MS
-LONGEST_TURN_NS = 40 * MS
-# A gang's ranks do not all work while it drains, so its turns are long against that.
-GANG_TURN_PER_DRAIN, LONGEST_GANG_TURN_NS = 8, 200 * MS
 # Processes stop waiting for an arbiter that is silent for this long, so such a gap is nobody's turn.
 ABSENCE_NS = 1 * SECOND
-HOLD_CHECK_NS = 2 * MS
-DRAIN_MEMORY = 0.9
+DRAIN_MEMORY = 0.9  # how much of a long drain is still expected after a short one
 LONGEST_GAP_NS = 20 * MS  # that a process is believed to have kept its gate open for
 
 
@@ -200,7 +193,7 @@ class Turns:
                 self._update(member)
             if member.share.latency_sensitive:
                 gates.set_permits(member, member.urgent)
-        self.wake_ns = self._next_wake_ns()
+        self.wake_ns = next_wake_ns(self._competing, self._lineup, now_ns)
 
     def _end_drain(self, member: Member, drain: Drain) -> None:
         took_ns = self._now_ns - drain.began_ns
@@ -238,56 +231,9 @@ class Turns:
             if member.role is not Role.SEATED or member.turn_ends_ns <= now_ns:
                 member.turn_began_ns = now_ns
             if member.turn_began_ns == now_ns or not member.is_gang:  # a newcomer shortens it
-                member.turn_ends_ns = max(
-                    now_ns + 1, member.turn_began_ns + _turn_ns(member, self._competing)
-                )
+                member.turn_ends_ns = max(now_ns + 1, member.turn_began_ns + turn_ns(member, self._competing))
             self._gates.open(member, shared, bool(servers) and _delays_any(member, servers, seated))
             self._update(member)
-
-    def _next_wake_ns(self) -> int | None:
-        now_ns, lineup, times = self._now_ns, self._lineup, list[float]()
-        waiting = len(lineup.chosen) < sum([member.active for member in self._competing])
-        for member in self._competing:
-            if member.active and member.is_plain and not (member.busy or member.drain):
-                continue
-            share = member.share
-            if member.drain:
-                times.append(member.drain.overdue_ns)
-            if member.busy:
-                times.append(
-                    min([each.heard_ns for each in member.processes.values() if each.busy]) + SILENCE_NS
-                )
-                if member.role is Role.SEATED and not member.shared:
-                    if member.catching_up_ns > 0:
-                        times.append(now_ns + member.catching_up_ns)
-                    elif member.probe_until_ns > now_ns:
-                        times.append(now_ns + max(0, member.probe_left_ns))
-                if member.role is Role.SEATED and member.dense and waiting:
-                    times.append(member.turn_ends_ns)
-                elif share.limit < 1 or waiting or member.urgent:
-                    times.append(now_ns + TURN_NS)
-                elif len(self._competing) > 1:
-                    times.append(now_ns + SLACK_NS)
-            elif waiting and not member.active and member.late_ns > SLACK_NS:
-                # It may be what the others wait for, until its pause has made it no later than they are.
-                times.append(now_ns + HOLD_CHECK_NS)
-            if member.capped and not member.busy and (member.active or share.latency_sensitive):
-                times.append(now_ns - member.limit_credit_ns / share.limit)
-            elif member.burst_ns < 0 < share.guarantee and not member.active:
-                times.append(now_ns - member.burst_ns / share.guarantee)
-        if lineup.until_ns < float("inf"):
-            times.append(lineup.until_ns)
-        return int(min(times)) + 1 if times else None
-
-
-def _turn_ns(member: Member, competing: list[Member]) -> int:
-    if member.is_gang:
-        # If time is short, the wait for its GPUs must be a small part too.
-        drains = [each for each in competing if each.gpus & member.gpus] if member.short else [member]
-        turn_ns = GANG_TURN_PER_DRAIN * max([each.drain_ns for each in drains])
-        return round(min(max(LONGEST_TURN_NS, turn_ns), LONGEST_GANG_TURN_NS))
-    turn_ns = min(max(member.part * ROUND_NS - DEFAULT_WINDOW_NS, SHORTEST_TURN_NS), TURN_NS)
-    return round(min(turn_ns + (member.active_processes - 1) * TURN_PER_PROCESS_NS, LONGEST_TURN_NS))
 
 
 def _delays_any(member: Member, servers: list[Member], seated: list[Member]) -> bool:
