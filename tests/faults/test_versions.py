@@ -3,6 +3,7 @@ like, as it was captured from the programs. Add a folder for a new version; neve
 
 import json
 import os
+import re
 import shutil
 import socket
 from contextlib import closing
@@ -86,9 +87,9 @@ def test_a_record_is_readable_after_a_rollback_and_after_a_later_release_has_add
 def test_a_container_of_version_1_finds_its_files_as_they_were_and_where_its_reply_says(store):
     store.load("enforce")
     for old in (FIRST / "state/tenants/t").iterdir():
-        assert (
-            old.name == TenantRecord.FILE or (store.folder("t") / old.name).read_bytes() == old.read_bytes()
-        )
+        # Its interposer skips the lines of its limits that it does not know.
+        now = re.sub(rb"time-share-ppm \d+\n", b"", (store.folder("t") / old.name).read_bytes())
+        assert old.name == TenantRecord.FILE or now == old.read_bytes()
     mounts = container_edits(Path("/state/tenants/t"), [Card(GPU, 0, 0, "", 0)], DEFAULTS, None).mounts
     paths = {str(mount.container_path): str(mount.host_path) for mount in mounts}
     assert includes(paths, json.loads((FIRST / "mounts.json").read_text()))
