@@ -4,7 +4,6 @@ import ctypes
 import os
 import socket
 import time
-from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -113,13 +112,12 @@ def test_each_gpu_is_billed_for_what_ran_on_it(admit, host, limit):
 
 def part_while_breaking_its_link(machine):
     open_context()
-    began_s = time.monotonic()
+    began_s, send = time.monotonic(), ctypes.CDLL(None).send
     while time.monotonic() - began_s < 3:
         spin(MS, 20)
         synchronize()
-        for fd in range(3, 64):
-            with suppress(OSError), socket.fromfd(fd, socket.AF_UNIX, socket.SOCK_SEQPACKET) as sock:
-                sock.send(b"nonsense")
+        for fd in range(3, 256):
+            send(fd, b"nonsense", 8, int(socket.MSG_NOSIGNAL))  # fails on all but a socket
     return machine.snapshot().process(os.getpid()).busy_ns / 1e9 / (time.monotonic() - began_s)
 
 
@@ -130,4 +128,4 @@ def test_a_tenant_that_keeps_breaking_its_link_gains_nothing(admit, host):
     print(f"it took {part:.2f}")
     assert 0.1 < part < 0.25
     dropped = partial(host.metric, "container_dropped_connections_total", container="breaker")
-    wait_until("its connections are counted", lambda: dropped() > 10)
+    wait_until("its connections are counted", lambda: dropped() > 10, timeout_s=10)

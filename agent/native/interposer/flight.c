@@ -135,12 +135,15 @@ static int64_t count_run(struct site *site, struct run run, const struct company
     if (run.ended_ns > unarbitrated_until_ns && run.seen_ns > run.took_ns + run.tiny_ns + NOTABLY_LONGER_NS)
         run.took_ns = run.seen_ns - run.tiny_ns;
     int64_t here_ns, anywhere_ns, began_ns = run.ended_ns - run.took_ns;
-    if (company->present) { /* when it ran is not known */
+    /* In company, launches that waited together seem to end together. Only narrow ones then ran together. */
+    if (company->present && !run.is_narrow) {
         here_ns = overlap_expect(&site->overlap, run.took_ns);
         anywhere_ns = overlap_expect(&overlap, run.took_ns);
     } else {
         here_ns = coverage_add(&site->coverage, began_ns, run.ended_ns);
         anywhere_ns = coverage_add(&coverage, began_ns, run.ended_ns);
+    }
+    if (!company->present) {
         if (has_siblings(company, now) && site->gpu >= 0) { /* their events time ours too, and ours theirs */
             int64_t theirs_ns = later(0, here_ns - ledger_cover(site->gpu, began_ns, run.ended_ns));
             here_ns -= theirs_ns;
@@ -260,8 +263,10 @@ struct load flight_load(int64_t now) {
     int64_t longest_ns = 0;
     for (const struct site *site = sites; site; site = site->next) {
         for (const struct track *track = site->tracks; track; track = track->next) {
-            if (has_surely_ended(site, track, now))
+            if (has_surely_ended(site, track, now)) {
+                load.emptied_ns = later(load.emptied_ns, track->began_ns + track->cost_ns);
                 continue;
+            }
             add_track(&load, track, now);
             longest_ns = later(longest_ns, work_ns(&track->first->work));
         }

@@ -115,9 +115,13 @@ struct run track_retire(struct track *track, struct capacity capacity, struct co
     int64_t tiny_ns = work->unmarked_ns < work->unmarked * TINY_KERNEL_NS ? work->unmarked_ns : 0;
     bool is_timed = sample == SAMPLE_EXACT || (sample == SAMPLE_ROUGH && alone) || work->unknown;
     int64_t own_ns = is_timed ? took_ns : length_ns;
-    struct run run = {ended_ns, own_ns + work->unmarked_ns - tiny_ns, tiny_ns,
-                      alone ? track->polled_ns - began_ns : 0};
-    tally_width(grid_width(work->grid, capacity), work->unmarked_ns + length_ns);
+    double width = grid_width(work->grid, capacity);
+    struct run run = {.ended_ns = ended_ns,
+                      .took_ns = own_ns + work->unmarked_ns - tiny_ns,
+                      .is_narrow = width > 0 && width <= 0.5,
+                      .tiny_ns = tiny_ns,
+                      .seen_ns = alone ? track->polled_ns - began_ns : 0};
+    tally_width(width, work->unmarked_ns + length_ns);
     tally(work->kernel != 0, length_ns);
     tally(work->unmarked, work->unmarked_ns);
 

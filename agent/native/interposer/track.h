@@ -56,6 +56,7 @@ static inline bool has_siblings(const struct company *company, int64_t now) {
  * known. They end too soon to overlap by much. */
 struct run {
     int64_t ended_ns, took_ns;
+    bool is_narrow;  /* another as wide would fit beside it */
     int64_t tiny_ns; /* more, some time before */
     int64_t
         seen_ns; /* with no company, how long it was seen to last: that shows estimates that are too short */

@@ -14,7 +14,7 @@ from fairslice.core.units import MS
 
 # Time that a dense tenant leaves empty brings it this many times nearer to being measured again.
 DOUBT = 20
-DENSE_PROBE_ROUNDS, PROBES_WHILE_LAGGING = 4, 8
+DENSE_PROBE_ROUNDS, PROBES_IN_DOUBT = 4, 8
 # A sparse tenant that has had company first runs what it queued meanwhile, which would make it seem denser.
 CATCH_UP_NS = 3 * MS
 # A pause makes up for lost time only slowly if the share is near 1. Beyond this the tenant is just idle, and
@@ -65,7 +65,8 @@ def _run(member: Member, rate: float, elapsed_ns: int) -> None:
         return
     member.alone_for_ns, member.catching_up_ns = 0, CATCH_UP_NS * density.sparse
     if density.sparse:  # while it lags, its promise may rest on how exactly its density is known
-        member.unmeasured_ns += elapsed_ns * (PROBES_WHILE_LAGGING if member.lag_ns > 0 else 1)
+        in_doubt = member.lag_ns > 0 or density.is_first_impression
+        member.unmeasured_ns += elapsed_ns * (PROBES_IN_DOUBT if in_doubt else 1)
     else:  # little rests on its density, unless the GPU is far from full
         empty_ns = max(0, FULL * elapsed_ns - worked_ns - member.others_ns)
         member.unmeasured_ns += elapsed_ns / DENSE_PROBE_ROUNDS + DOUBT * empty_ns

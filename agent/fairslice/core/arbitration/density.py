@@ -14,7 +14,7 @@ DENSE = 0.9
 FULL = 0.75  # of a GPU that several share
 LEAST_BUSY = 0.01
 MEMORY_NS = 1 * SECOND  # of the time in which it has work
-FIRST_SAMPLE_NS = 5 * MS
+FIRST_SAMPLE_NS, FIRST_IMPRESSION_NS = 5 * MS, 60 * MS
 
 
 @dataclass(slots=True)
@@ -22,13 +22,20 @@ class Density:
     known: bool = False
     sparse: bool = False  # it would leave much of a turn empty
     busy_part: float = 1  # of the time, without the gaps that closed its gate
+    _seen_ns: float = 0
     _work_ns: float = 0
     _open_ns: float = 0
     _timed_gaps_ns: float = 0
 
+    @property
+    def is_first_impression(self) -> bool:
+        """A program's first moments are seldom typical of it."""
+        return self._seen_ns < FIRST_IMPRESSION_NS
+
     def learn(self, worked_ns: float, open_ns: float, timed_gap_ns: float = 0) -> None:
         self._work_ns += worked_ns
         self._open_ns += open_ns
+        self._seen_ns += open_ns
         self._timed_gaps_ns += timed_gap_ns
         self.known = self.known or self._open_ns >= FIRST_SAMPLE_NS
         if self.known:

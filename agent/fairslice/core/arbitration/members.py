@@ -189,7 +189,9 @@ class Member(Claim):
     def take_usage(self) -> Usage:
         """It was entitled to its work and to what it is short of. What would take a counter down is kept."""
         billed_ns, waited_ns = round(self.billed_ns), max(0, round(self.waited_ns))
-        shortfall_ns = (self.lag_ns + self.written_off_ns) * self.density.busy_part - self._shortfall_ns
+        lost_ns = self.written_off_ns * self.density.busy_part
+        owed_ns = min(self.lag_ns, self.lag_ns * self.density.busy_part)  # it would have had gaps
+        shortfall_ns = lost_ns + owed_ns - self._shortfall_ns
         entitled_ns = max(0, round(billed_ns + shortfall_ns))
         together_work_ns = min(self.together_ns, round(self.together_work_ns))
         traits = Traits(together_ns=self.together_ns, together_work_ns=together_work_ns)
@@ -201,7 +203,7 @@ class Member(Claim):
             hand_overs=self.hand_overs,
             traits=traits if self.together_ns else NO_TRAITS,
         )
-        self._shortfall_ns += entitled_ns - billed_ns - self.written_off_ns * self.density.busy_part
+        self._shortfall_ns += entitled_ns - billed_ns - lost_ns
         self.waited_ns = max(self.waited_ns - waited_ns, -UNMATCHED_NS)  # or it could hide later waits
         self.billed_ns = self.throttled_ns = self.written_off_ns = self.together_work_ns = 0.0
         self.hand_overs, self.together_ns = NO_DURATIONS, 0
