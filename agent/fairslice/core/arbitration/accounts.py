@@ -64,8 +64,11 @@ def _run(member: Member, rate: float, elapsed_ns: int) -> None:
         member.advanced_ns = float(elapsed_ns)
         return
     member.alone_for_ns, member.catching_up_ns = 0, CATCH_UP_NS * density.sparse
-    if density.sparse:  # while it lags, its promise may rest on how exactly its density is known
-        in_doubt = member.lag_ns > 0 or density.is_first_impression
+    if density.sparse:
+        # While it lags, its promise may rest on its density. Long kernels are best billed alone, and to
+        # measure a tenant that is nearly dense costs little.
+        is_cheap = member.long_for_ns > 0 and density.is_nearly_dense
+        in_doubt = member.lag_ns > 0 or density.is_first_impression or is_cheap
         member.unmeasured_ns += elapsed_ns * (PROBES_IN_DOUBT if in_doubt else 1)
     else:  # little rests on its density, unless the GPU is far from full
         empty_ns = max(0, FULL * elapsed_ns - worked_ns - member.others_ns)

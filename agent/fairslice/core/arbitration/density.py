@@ -14,6 +14,7 @@ DENSE = 0.9
 FULL = 0.75  # of a GPU that several share
 LEAST_BUSY = 0.01
 MEMORY_NS = 1 * SECOND  # of the time in which it has work
+LONGEST_SAMPLE_NS = 200 * MS  # or a long time alone would outweigh the brief ones that follow
 FIRST_SAMPLE_NS, FIRST_IMPRESSION_NS = 5 * MS, 60 * MS
 
 
@@ -32,6 +33,10 @@ class Density:
         """A program's first moments are seldom typical of it."""
         return self._seen_ns < FIRST_IMPRESSION_NS
 
+    @property
+    def is_nearly_dense(self) -> bool:
+        return self._work_ns >= FULL * self._open_ns
+
     def learn(self, worked_ns: float, open_ns: float, timed_gap_ns: float = 0) -> None:
         self._work_ns += worked_ns
         self._open_ns += open_ns
@@ -45,7 +50,7 @@ class Density:
 
     def age(self, elapsed_ns: int) -> None:
         if self._open_ns > FIRST_SAMPLE_NS:
-            kept = MEMORY_NS / (MEMORY_NS + elapsed_ns)
+            kept = min(MEMORY_NS / (MEMORY_NS + elapsed_ns), LONGEST_SAMPLE_NS / self._open_ns)
             self._work_ns *= kept
             self._open_ns *= kept
             self._timed_gaps_ns *= kept
