@@ -15,6 +15,7 @@ from fairslice.core.units import MS
 # Time that a dense tenant leaves empty brings it this many times nearer to being measured again.
 DOUBT = 20
 DENSE_PROBE_ROUNDS, PROBES_IN_DOUBT = 4, 8
+LAGGING_NS = 8 * MS
 # A sparse tenant that has had company first runs what it queued meanwhile, which would make it seem denser.
 CATCH_UP_NS = 3 * MS
 # A pause makes up for lost time only slowly if the share is near 1. Beyond this the tenant is just idle, and
@@ -68,7 +69,7 @@ def _run(member: Member, rate: float, elapsed_ns: int) -> None:
         # While it lags, its promise may rest on its density. Long kernels are best billed alone, and to
         # measure a tenant that is nearly dense costs little.
         is_cheap = member.long_for_ns > 0 and density.is_nearly_dense
-        in_doubt = member.lag_ns > 0 or density.is_first_impression or is_cheap
+        in_doubt = member.late_ns > LAGGING_NS or density.is_first_impression or is_cheap
         member.unmeasured_ns += elapsed_ns * (PROBES_IN_DOUBT if in_doubt else 1)
     else:  # little rests on its density, unless the GPU is far from full
         empty_ns = max(0, FULL * elapsed_ns - worked_ns - member.others_ns)

@@ -139,8 +139,12 @@ class Member(Claim):
             self.idle_since_ns, self.unexplained_ns = now_ns, 0
             self.bursts.end()
         elif active and not self.active:
-            change = 1 if now_ns - self.idle_since_ns < QUICK_RETURN_NS else -1
-            self.quick_returns = min(max(0, self.quick_returns + change), 2 * HABIT)
+            idle_ns = now_ns - self.idle_since_ns
+            is_quick = idle_ns < QUICK_RETURN_NS
+            self.quick_returns = min(max(0, self.quick_returns + (1 if is_quick else -1)), 2 * HABIT)
+            # Within a turn it pays for such a gap. Were one between turns free, short turns would gain.
+            if is_quick and self.dense and self.lag_ns < 0 and not self.urgent:
+                self.lag_ns -= idle_ns
         self.active = active
 
     def read_progress(self, elapsed_ns: int) -> None:
