@@ -66,10 +66,11 @@ def _run(member: Member, rate: float, elapsed_ns: int) -> None:
         return
     member.alone_for_ns, member.catching_up_ns = 0, CATCH_UP_NS * density.sparse
     if density.sparse:
-        # While it lags, its promise may rest on its density. Long kernels are best billed alone, and to
-        # measure a tenant that is nearly dense costs little.
-        is_cheap = member.long_for_ns > 0 and density.is_nearly_dense
-        in_doubt = member.late_ns > LAGGING_NS or density.is_first_impression or is_cheap
+        # While it lags, its promise may rest on its density. Long kernels are best billed alone, and on a
+        # full GPU nothing else would show that their tenant has become dense.
+        may_be_dense = density.is_nearly_dense or worked_ns + member.others_ns > FULL * elapsed_ns
+        is_suspect = member.long_for_ns > 0 and may_be_dense
+        in_doubt = member.late_ns > LAGGING_NS or density.is_first_impression or is_suspect
         member.unmeasured_ns += elapsed_ns * (PROBES_IN_DOUBT if in_doubt else 1)
     else:  # little rests on its density, unless the GPU is far from full
         empty_ns = max(0, FULL * elapsed_ns - worked_ns - member.others_ns)
