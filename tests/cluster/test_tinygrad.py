@@ -66,7 +66,7 @@ def test_two_trainers_step_at_one_to_three_and_do_not_notice_a_third_run_out_of_
         meanwhile = rates(undisturbed, next_progress(namespace))
 
         print(f"steps a second: {small:.2f} and {large:.2f}; beside the third, {meanwhile}")
-        assert large / small == pytest.approx(3, rel=0.05)  # 2.98 to 2.99
+        assert large / small == pytest.approx(3, rel=0.05)  # 2.85 to 3.0
         assert re.match(r"MemoryError: Allocation of .* failed on CUDA", namespace.output("too-large")[-1])
         namespace.warning("too-large", "was refused", "Its quota is 2Gi")
         assert meanwhile == pytest.approx([small, large], rel=0.05)  # they lost 1 to 2%
