@@ -230,4 +230,4 @@ def test_a_copy_that_holds_the_contexts_lock_is_not_billed_as_a_kernel(admit, ho
     """Each pair of copies takes 42 ms, and the first of them hides that the kernel before it has ended."""
     admit("--memory 1Gi --gpu 0").first.call(open_context)
     admit("--memory 1Gi --gpu 0 --name copier").run(copy_after_each_kernel)
-    assert 0.01 < billed_s(host, "copier") < 0.12
+    assert 0.008 < billed_s(host, "copier") < 0.05  # its kernels take 0.01 s
