@@ -20,7 +20,6 @@ FIRST_SAMPLE_NS, FIRST_IMPRESSION_NS = 5 * MS, 60 * MS
 
 @dataclass(slots=True)
 class Density:
-    known: bool = False
     sparse: bool = False  # it would leave much of a turn empty
     busy_part: float = 1  # of the time, without the gaps that closed its gate
     _seen_ns: float = 0
@@ -42,8 +41,7 @@ class Density:
         self._open_ns += open_ns
         self._seen_ns += open_ns
         self._timed_gaps_ns += timed_gap_ns
-        self.known = self.known or self._open_ns >= FIRST_SAMPLE_NS
-        if self.known:
+        if self._seen_ns >= FIRST_SAMPLE_NS:
             untimed_ns = max(1, self._work_ns, self._open_ns - self._timed_gaps_ns)
             self.busy_part = max(LEAST_BUSY, self._work_ns / untimed_ns)
             self.sparse = self._work_ns + POLL_NS < DENSE * self._open_ns

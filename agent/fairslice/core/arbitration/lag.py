@@ -8,9 +8,9 @@ makes no debt. So a tenant with no lag has had at least its part of the speed th
 Its *lateness* is its lag over its part: how long ago it was last level. `lineup` keeps that bounded.
 """
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from fairslice.core.shares import BEST_EFFORT_WEIGHT, Share, divide
 from fairslice.core.units import MS
@@ -94,6 +94,9 @@ class Claim:
             self.limit_credit_ns = float(LIMIT_CREDIT_NS)
 
 
+C = TypeVar("C", bound=Claim)
+
+
 class Parts:
     """Dividing takes longer than a hand-over, and the same tenants compete again and again."""
 
@@ -119,7 +122,7 @@ class Parts:
 def _divide(claims: Sequence[Claim]) -> list[float]:
     """A tenant with several GPUs has the least of its parts of them, and leaves the rest to the others."""
     shares = {claim: claim.share if claim.active else _while_idle(claim) for claim in claims}
-    rivals = _by_gpu(claims)
+    rivals = by_gpu(claims)
 
     def least_parts() -> dict[Claim, float]:
         parts = {gpu: divide({claim: shares[claim] for claim in there}) for gpu, there in rivals.items()}
@@ -144,7 +147,7 @@ def balance(claims: Sequence[Claim], elapsed_ns: int) -> None:
     their order.
     """
     debts_kept, lags_kept, short = dict[Claim, float](), dict[Claim, float](), set[Claim]()
-    for there in _by_gpu(claims).values():
+    for there in by_gpu(claims).values():
         owed_ns = sum([claim.lag_ns for claim in there if claim.lag_ns > 0])
         debts_ns = -sum([claim.lag_ns for claim in there if claim.lag_ns < 0])
         for claim in there:
@@ -164,9 +167,9 @@ def balance(claims: Sequence[Claim], elapsed_ns: int) -> None:
             claim.lag_ns -= max(0, claim.part - claim.share.guarantee) * elapsed_ns
 
 
-def _by_gpu(claims: Iterable[Claim]) -> dict[str, Collection[Claim]]:
-    by_gpu: dict[str, list[Claim]] = defaultdict(list)
+def by_gpu(claims: Iterable[C]) -> dict[str, list[C]]:
+    rivals: dict[str, list[C]] = {}
     for claim in claims:
         for gpu in claim.gpus:
-            by_gpu[gpu].append(claim)
-    return dict(by_gpu)
+            rivals.setdefault(gpu, []).append(claim)
+    return rivals

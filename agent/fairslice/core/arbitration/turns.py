@@ -43,7 +43,7 @@ class Turns:
         self._competing: list[Member] = []  # those with work, or with an account that time still changes
         self._rates: list[float] = []  # of their lags
         self._lineup = Lineup()
-        self._now_ns = self._settled_ns = self._balanced_ns = 0
+        self._now_ns = self._balanced_ns = 0
 
     @property
     def gpus(self) -> set[str]:

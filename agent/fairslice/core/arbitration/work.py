@@ -7,6 +7,7 @@ So the arbiter takes the figures as claims, and grants no more than the span hol
 from collections.abc import Sequence
 
 from fairslice.core.arbitration.gate import POLL_NS
+from fairslice.core.arbitration.lag import by_gpu
 from fairslice.core.arbitration.members import Member
 from fairslice.core.units import MS
 
@@ -22,14 +23,12 @@ LONGEST_ROUNDS = 4  # of slices, that a short kernel may wait for
 
 def measure(busy: Sequence[Member], elapsed_ns: int) -> None:
     """Sets `worked_ns`, `others_ns` and `company` of each."""
-    by_gpu: dict[str, list[Member]] = {}
     for member in busy:
         member.read_progress(elapsed_ns)
         member.worked_ns = float(max(0, elapsed_ns - member.gap_ns))
         member.others_ns, member.company = 0.0, False
-        for gpu in member.gpus:
-            by_gpu.setdefault(gpu, []).append(member)
-    for there in by_gpu.values():
+    rivals = by_gpu(busy).values()
+    for there in rivals:
         if len(there) == 1:
             _grant(there[0], there[0].unbilled_ns + there[0].running_ns)
         elif all(member.concurrent for member in there):
@@ -38,7 +37,7 @@ def measure(busy: Sequence[Member], elapsed_ns: int) -> None:
                 _grant(member, member.unbilled_ns + member.running_ns / slowdown)
         else:
             _divide(there, elapsed_ns)
-    for there in by_gpu.values():
+    for there in rivals:
         if len(there) > 1:
             all_ns = sum([member.worked_ns for member in there])
             for member in there:
