@@ -54,7 +54,7 @@ def command(
     report_path: Path,
     output: str,
 ) -> None:
-    """Try fairslice on an idle card, in under 8 minutes, and write one report.
+    """Try fairslice on an idle card, in under 10 minutes, and write one report.
 
     It needs no network and no root, and changes no setting of the card. The status is 1 if a check fails.
     """

@@ -1,5 +1,6 @@
 """Programs on the driver API, each with one habit of real ones. They run on the simulated GPU too."""
 
+import time
 from ctypes import c_void_p
 
 from fairslice.core.units import MS, SECOND, US
@@ -75,6 +76,21 @@ def trainer() -> Unit:
 
 def server() -> Unit:
     return _spins(10, 100 * US)
+
+
+def decoder() -> Unit:
+    """Short kernels, and a pause after each token."""
+    token = _spins(100, 30 * US)
+
+    def unit() -> None:
+        token()
+        time.sleep(0.002)
+
+    return unit
+
+
+def long_kernels() -> Unit:
+    return _spins(2, 20 * MS)
 
 
 def _spins(count: int, kernel_ns: int) -> Unit:

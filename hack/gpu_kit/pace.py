@@ -4,7 +4,7 @@ and waits for the GPU to finish it."""
 import pkgutil
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from fairslice.doctor.probe import Steps
 
@@ -12,6 +12,7 @@ Unit = Callable[[], object]
 Program = Callable[[], Unit]
 
 REQUEST_GAP_S = 0.02
+WARM_UP_S = 0.5
 
 
 def repeat(program: str, seconds: float, rounds: int) -> Steps:
@@ -23,15 +24,28 @@ def repeat(program: str, seconds: float, rounds: int) -> Steps:
     unit()
     yield start_s
     while True:
-        yield [_units_per_s(unit, seconds / rounds) for _ in range(rounds)]
+        yield [rate(_run(unit, seconds / rounds)) for _ in range(rounds)]
 
 
-def _units_per_s(unit: Unit, seconds: float) -> float:
+def count(program: str, seconds: float) -> Steps:
+    """Says when it is ready; then, at each step, the units that it did and the seconds that they took."""
+    unit = pkgutil.resolve_name(program)()
+    _run(unit, WARM_UP_S)
+    yield None
+    while True:
+        yield _run(unit, seconds)
+
+
+def rate(run: Mapping[str, float]) -> float:
+    return run["units"] / run["seconds"]
+
+
+def _run(unit: Unit, seconds: float) -> dict[str, float]:
     began_s, units = time.monotonic(), 0
     while not units or time.monotonic() - began_s < seconds:
         unit()
         units += 1
-    return units / (time.monotonic() - began_s)
+    return {"units": units, "seconds": time.monotonic() - began_s}
 
 
 def serve(program: str, seconds: float) -> Steps:

@@ -3,22 +3,29 @@
 import importlib
 import os
 import pkgutil
+import re
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from http.client import HTTPConnection
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from fairslice.core.errors import InputError
 from fairslice.doctor.probe import Probe, Steps, step_together
-from fairslice.doctor.rig import QUOTA_BYTES, Rig
+from fairslice.doctor.rig import AGENT_LOG, QUOTA_BYTES, Rig
 from fairslice.sim.machine import Card
 from hack.gpu_kit import probe_log
 
 BARE, TENANT = None, ""  # as the flags of `KitRig.start`
+BILL = "fairslice_container_gpu_seconds_total"
+BILLING_S = 0.05  # for the last work to be seen to end
 
 
 class UnavailableError(Exception):
@@ -42,6 +49,16 @@ class KitRig(Rig):
 
     def seconds_left(self) -> float:
         return self._deadline_s - time.monotonic()
+
+    def gpu_seconds(self) -> dict[str, float]:
+        """Each tenant's bill so far, by its name."""
+        time.sleep(BILLING_S)
+        port = re.findall(r"serving .* on port (\d+)", (self._folder / AGENT_LOG).read_text())[-1]
+        with closing(HTTPConnection("127.0.0.1", int(port))) as agent:
+            agent.request("GET", "/metrics")
+            families = text_string_to_metric_families(agent.getresponse().read().decode())
+        samples = (sample for family in families for sample in family.samples if sample.name == BILL)
+        return {sample.labels["container"]: sample.value for sample in samples}
 
     def bare(self, steps: Callable[..., Steps], *values: Any, **options: Any) -> Probe:
         return super().bare(*self._logged(steps, values), **options)

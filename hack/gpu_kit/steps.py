@@ -11,10 +11,12 @@ from hack.gpu_kit import (
     array_programs,
     constants,
     driver_programs,
+    habits,
     launches,
     machine,
     overhead,
     pace,
+    pairs,
     suspension,
     torch_programs,
     trainers,
@@ -49,7 +51,7 @@ def _framework(name: str, program: pace.Program, kept_s: int, *imports: str) -> 
     }
 
 
-_DOCTOR = partial(examination.findings, only=("lookups", "memory", "capture", "processes"))
+_DOCTOR = partial(examination.findings, only=examination.CHECKS.keys() - {"pytorch"})
 _SPIN_TRAINERS = partial(
     trainers.check, name="spin-trainers", trainer=driver_programs.trainer, server=driver_programs.server
 )
@@ -60,10 +62,30 @@ _TORCH_TRAINERS = partial(
     server=torch_programs.server,
     imports=("torch", "torch._dynamo"),  # which an optimizer would import at its first step
 )
+_SPIN_PAIRS = partial(
+    pairs.check,
+    name="spin-pairs",
+    tenants={
+        "decoder": pairs.Tenant(driver_programs.decoder, 0.5, work_s=0.003),
+        "trainer": pairs.Tenant(driver_programs.trainer, 0.3, work_s=0.01),
+        "long": pairs.Tenant(driver_programs.long_kernels, 0.1, work_s=0.04),
+    },
+)
+_TORCH_PAIRS = partial(
+    pairs.check,
+    name="pairs",
+    tenants={
+        "eager": pairs.Tenant(torch_programs.eager, 0.4),
+        "graphs": pairs.Tenant(torch_programs.graphs, 0.3),
+        "trainer": pairs.Tenant(torch_programs.trainer, 0.2),
+        "products": pairs.Tenant(torch_programs.products, 0.1),
+    },
+    imports=("torch", "torch._dynamo"),
+)
 
 STEPS = {
     FIRST: Step(machine.check, 8),
-    "doctor": Step(_DOCTOR, 15),
+    "doctor": Step(_DOCTOR, 25),
     "constants": Step(constants.check, 18),
     "locks": Step(constants.check_locks, 7),
     **_driver("launches", driver_programs.launch_bound, 0.97),
@@ -73,8 +95,11 @@ STEPS = {
     "quota-driver": Step(allocators.check_driver, 10),
     "hooks-driver": Step(launches.check_driver, 7),
     "spin-trainers": Step(_SPIN_TRAINERS, 18),
+    "spin-pairs": Step(_SPIN_PAIRS, 22),
     "quota-pytorch": Step(allocators.check_pytorch, 20, RUNTIME, ("torch",)),
     "trainers": Step(_TORCH_TRAINERS, 25, RUNTIME, ("torch",)),
+    "pairs": Step(_TORCH_PAIRS, 45, RUNTIME, ("torch",)),
+    "habits": Step(habits.check, 20, RUNTIME, ("torch",)),
     "hooks-pytorch": Step(launches.check_pytorch, 15, RUNTIME, ("torch",)),
     **_framework("decode", torch_programs.decode, 22, "torch", "transformers.models.llama.modeling_llama"),
     **_framework("graphs", torch_programs.graphs, 16, "torch"),

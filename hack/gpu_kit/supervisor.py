@@ -20,7 +20,7 @@ from hack.gpu_kit.report import KitReport
 from hack.gpu_kit.rig import Settings
 from hack.gpu_kit.steps import FIRST, Step
 
-TOTAL_S = 470
+TOTAL_S = 570
 STEP_S = 60
 SHORTEST_S = 1
 KILLING_S = 3  # the part of a step's time that is kept for ending its processes

@@ -106,6 +106,34 @@ def trainer() -> Unit:
     return unit
 
 
+def eager() -> Unit:
+    """A forward pass whose kernels are shorter than their launches."""
+    import torch
+
+    torch.set_grad_enabled(False)
+    forward, tokens = transformer(8, 512)[0], torch.randn(1, 16, 512, device=DEVICE)
+    return lambda: forward(tokens).sum().item()
+
+
+def products() -> Unit:
+    """Two long kernels."""
+    import torch
+
+    matrix = torch.randn(8192, 8192, device=DEVICE)
+    return lambda: (matrix @ matrix @ matrix)[0, 0].item()
+
+
+def work_s(unit: Unit, units: int = 5) -> float:
+    """The seconds for which a unit's kernels run, by the profiler."""
+    import torch
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(units):
+            unit()
+    on_card = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    return float(sum(event.device_time for event in on_card)) / 1e6 / units
+
+
 def server() -> Unit:
     import torch
 

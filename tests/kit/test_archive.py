@@ -62,6 +62,9 @@ def test_every_step_runs_with_no_network_and_no_root_or_says_that_it_needs_a_car
         assert all(found[f"{program}/{place}"]["figures"]["speed"] > 0 for place in ("alone", "neighbour"))
     assert found["spin-trainers/shares"]["figures"]["ratio"] > 1.5  # due 3; with no arbiter it is 1
     assert found["spin-trainers/server"]["figures"]["trainers_busy"]["requests"] > 0
+    assert found["spin-pairs/long+decoder"]["figures"]["bill"] == pytest.approx(
+        1, abs=0.3
+    )  # unbilled, it is 0
     assert "holds up cuEventQuery" in found["lock/cuMemFree"]["summary"]
 
     header = (hatch_build.SOURCES / "simgpu/constants.h").read_text()

@@ -4,19 +4,29 @@ import pytest
 
 from fairslice.core.units import GIB, MIB, MS, US
 from fairslice.doctor.report import Verdict
-from hack.gpu_kit import allocators, launches, measurements, overhead, supervisor, suspension, trainers
+from hack.gpu_kit import (
+    allocators,
+    habits,
+    launches,
+    measurements,
+    overhead,
+    pairs,
+    supervisor,
+    suspension,
+    trainers,
+)
 from hack.gpu_kit.steps import STEPS
 
 
 @pytest.mark.parametrize("installing_s", [2, 200])
-def test_steps_that_all_hang_take_at_most_60_s_each_and_under_8_minutes_in_all(installing_s: float) -> None:
+def test_steps_that_all_hang_take_at_most_60_s_each_and_under_10_minutes_in_all(installing_s: float) -> None:
     steps, taken_s = list(STEPS.values()), []
     for place in range(len(steps)):
         left_s = supervisor.TOTAL_S - installing_s - sum(taken_s)
         limit_s = supervisor.time_limit_s(left_s, steps[place + 1 :], supervisor.STEP_S)
         taken_s.append(limit_s + supervisor.KILLING_S if limit_s >= supervisor.SHORTEST_S else 0)
 
-    assert max(taken_s) <= 60 and installing_s + sum(taken_s) < 480
+    assert max(taken_s) <= 60 and installing_s + sum(taken_s) < 600
     if installing_s == 2:
         assert all(seconds >= step.kept_s for seconds, step in zip(taken_s, steps, strict=True))
 
@@ -32,6 +42,22 @@ def test_a_program_must_keep_its_speed(units_per_s: float, verdict: Verdict) -> 
 )
 def test_trainers_must_complete_steps_one_to_three(small: float, large: float, verdict: Verdict) -> None:
     assert trainers.judge("trainers", 40, small, large).verdict is verdict
+
+
+@pytest.mark.parametrize(
+    ("speed", "bill", "verdict"),
+    [(0.47, 1.05, Verdict.PASS), (0.45, 1, Verdict.FAIL), (0.5, 1.2, Verdict.FAIL), (0.5, 0.8, Verdict.FAIL)],
+)
+def test_each_of_a_pair_must_have_its_part_and_a_true_bill(speed, bill, verdict):
+    assert pairs.judge("pairs/a+b", 0.5, speed, 0.5, bill, 1).verdict is verdict
+
+
+@pytest.mark.parametrize(
+    ("bare", "shared", "verdict"),
+    [(2.0, 2.001, "pass"), (2.0, 2.1, "fail"), (2.0, "it crashed", "fail"), ("it crashed", "too", "skip")],
+)
+def test_a_habit_must_give_the_answer_that_it_gives_bare(bare, shared, verdict):
+    assert habits.judge("habit/nccl", bare, shared).verdict == verdict
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def heading(report: Report) -> str:
 
 
 def line(finding: Finding) -> str:
-    label = f"{finding.verdict.upper():<6}{finding.name:<22}"
+    label = f"{finding.verdict.upper():<6}{finding.name:<21} "
     margin = " " * len(label)
     paragraphs = [(label, finding.summary), *([(margin, f"Fix: {finding.fix}")] if finding.fix else [])]
     filled = [
