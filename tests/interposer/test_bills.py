@@ -3,7 +3,9 @@
 import ctypes
 import os
 import socket
+import threading
 import time
+from contextlib import chdir, suppress
 from functools import partial
 
 import pytest
@@ -129,3 +131,33 @@ def test_a_tenant_that_keeps_breaking_its_link_gains_nothing(admit, host):
     assert 0.1 < part < 0.25
     dropped = partial(host.metric, "container_dropped_connections_total", container="breaker")
     wait_until("its connections are counted", lambda: dropped() > 10, timeout_s=10)
+
+
+def part_while_refused(machine):
+    open_context()
+    spin(MS)  # it waits a second to be served
+    synchronize()
+    began_s = time.monotonic()
+    spin(MS, 300)
+    synchronize()
+    return 0.3 / (time.monotonic() - began_s)
+
+
+def test_a_process_that_the_arbiter_keeps_refusing_keeps_to_its_share(admit):
+    """0.20 was measured. With no arbiter at all it takes the whole of an idle GPU."""
+    tenant = admit("--memory 1Gi --gpu 0 --time-share 0.2")
+    (path := tenant.folder / "arbiter.sock").unlink()
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener, chdir(path.parent):
+        listener.bind(path.name)  # the whole path is too long for an address
+        listener.listen()
+
+        def refuse():
+            with suppress(OSError):
+                while True:
+                    listener.accept()[0].close()
+
+        threading.Thread(target=refuse, daemon=True).start()
+        part = tenant.run(part_while_refused)
+        listener.shutdown(socket.SHUT_RDWR)
+    print(f"it took {part:.2f}")
+    assert 0.1 < part < 0.25
