@@ -16,10 +16,13 @@ from fairslice.arbiter.tenant import Connection, Tenant
 from fairslice.core.arbitration.allowance import PART_OF_A_CORE
 from fairslice.core.arbitration.turns import Policy, Turns
 from fairslice.core.shares import Share
-from fairslice.core.units import SECOND
+from fairslice.core.units import SECOND, US
 from fairslice.core.usage import Usage
 
 log = logging.getLogger(__name__)
+
+# A collection from a full node takes many turns' time, so it breaks off this often for them to go on.
+LONGEST_COLLECTING_NS = 300 * US
 
 
 class Arbiter:
@@ -28,7 +31,7 @@ class Arbiter:
     def __init__(self, control: socket.socket, policy: Policy) -> None:
         self._control = control
         self._policy = policy
-        self._told: set[str] = set()  # since the last collection
+        self._news, self._told = set[str](), set[str]()  # since the last collection began
         self._at_rest: dict[str, list[Usage]] = {}  # the levels that the agent has of tenants with no sums
         self._unread = b""
         self._running = True
@@ -36,35 +39,40 @@ class Arbiter:
         self._ignored_until_ns: dict[Tenant, int] = {}
         self._queues: list[Turns] = []
         self._poller = select.epoll()
-        self._readers: dict[int, Callable[[], None]] = {}
-        self._watch(control.fileno(), self._serve_agent)
+        self._poller.register(control, select.EPOLLIN)
+        self._by_descriptor: dict[int, Tenant] = {}
 
     def run(self) -> None:
         while self._running:
             wakes = [turns.wake_ns for turns in self._queues if turns.wake_ns is not None]
             wakes += self._ignored_until_ns.values()
             timeout_s = max(0, min(wakes) - time.monotonic_ns()) / SECOND if wakes else None
-            for fd, _ in self._poller.poll(timeout_s):
-                if read := self._readers.get(fd):  # not closed earlier in this round
-                    read()
-            # After the messages: if we were the ones who were late, nobody else was silent.
-            for turns in self._queues:
-                if turns.wake_ns is not None and turns.wake_ns <= (now_ns := time.monotonic_ns()):
-                    turns.tick(now_ns)
-                self._send_orders(turns)
-            for tenant, until_ns in list(self._ignored_until_ns.items()):
-                if until_ns <= time.monotonic_ns():
-                    del self._ignored_until_ns[tenant]
-                    self._poller.modify(tenant, select.EPOLLIN)
+            if self._serve_tenants(timeout_s):
+                self._serve_agent()
+                self._serve_tenants(0)
+            self._tell_news()
 
-    def _watch(self, fd: int, read: Callable[[], None]) -> None:
-        self._readers[fd] = read
-        self._poller.register(fd, select.EPOLLIN)
+    def _serve_tenants(self, timeout_s: float | None) -> bool:
+        """Does what is due. True if the agent has spoken."""
+        ready = [fd for fd, _ in self._poller.poll(timeout_s)]
+        for fd in ready:
+            if tenant := self._by_descriptor.get(fd):
+                self._serve_tenant(tenant)
+        # After the messages: if we were the ones who were late, nobody else was silent.
+        for turns in self._queues:
+            if turns.wake_ns is not None and turns.wake_ns <= (now_ns := time.monotonic_ns()):
+                turns.tick(now_ns)
+            self._send_orders(turns)
+        for tenant, until_ns in list(self._ignored_until_ns.items()):
+            if until_ns <= time.monotonic_ns():
+                del self._ignored_until_ns[tenant]
+                self._poller.modify(tenant, select.EPOLLIN)
+        return self._control.fileno() in ready
 
     def _serve_tenant(self, tenant: Tenant) -> None:
         began_ns = time.thread_time_ns()
         tenant.serve()
-        self._tell("stirred")
+        self._news.add("stirred")
         now_ns = time.monotonic_ns()
         if (until_ns := tenant.allowance.spend(time.thread_time_ns() - began_ns, now_ns)) > now_ns:
             tenant.warn("its messages take over %.0f%% of a core, and must wait", 100 * PART_OF_A_CORE)
@@ -78,9 +86,9 @@ class Arbiter:
 
     # The agent: a line of JSON in, a line out. Both ends are always of the same release.
 
-    def _tell(self, news: str) -> None:
+    def _tell_news(self) -> None:
         """The only lines that are not answers. With them the agent need not poll an idle node."""
-        if news not in self._told:
+        for news in self._news - self._told:
             self._told.add(news)
             with contextlib.suppress(ConnectionError):
                 self._control.sendall(f'"{news}"\n'.encode())
@@ -113,7 +121,7 @@ class Arbiter:
             self._drop(name)  # its processes will connect again
         if name not in self._tenants:
             try:
-                turns, on_refusal = self._queue_for(gpus, now_ns), partial(self._tell, "refused")
+                turns, on_refusal = self._queue_for(gpus, now_ns), partial(self._news.add, "refused")
                 tenant = self._tenants[name] = Tenant(name, Path(folder), gpus, turns, on_refusal)
             except OSError as error:
                 log.error("tenant %s gets no turns and will pace itself: %s", name, error)
@@ -123,7 +131,8 @@ class Arbiter:
                 tenant.own_turns = Turns(self._policy)
                 self._queues.append(tenant.own_turns)
             tenant.listen()
-            self._watch(tenant.fileno(), partial(self._serve_tenant, tenant))
+            self._by_descriptor[tenant.fileno()] = tenant
+            self._poller.register(tenant, select.EPOLLIN)
         self._tenants[name].set_share(Share(**share), now_ns)
 
     def _queue_for(self, gpus: list[str], now_ns: int) -> Turns:
@@ -147,7 +156,7 @@ class Arbiter:
             self._at_rest.pop(name, None)
             self._ignored_until_ns.pop(tenant, None)
             self._poller.unregister(tenant)
-            del self._readers[tenant.fileno()]
+            del self._by_descriptor[tenant.fileno()]
             tenant.close()
 
     def _observed(self, gpu: str, bytes_by_pid: dict[str, int]) -> None:
@@ -157,9 +166,13 @@ class Arbiter:
 
     def _usage(self, also: Collection[str] = ()) -> dict[str, list[dict[str, Any]]]:
         """Leaves out the tenants that have done nothing and hold what they held, but for those in `also`."""
-        now_ns, news = time.monotonic_ns(), {}
+        news, served_ns = {}, time.monotonic_ns()
+        self._news.clear()
         self._told.clear()
         for name, tenant in self._tenants.items():
+            if (now_ns := time.monotonic_ns()) - served_ns > LONGEST_COLLECTING_NS:
+                self._serve_tenants(0)
+                now_ns = served_ns = time.monotonic_ns()
             tenant.listen()
             usages = tenant.take_usage(now_ns)
             if usages != self._at_rest.get(name) or name in also:
