@@ -101,14 +101,14 @@ def test_with_more_than_fit_the_places_go_by_share():
     outcomes = hybrid(tenants, 3)
     assert busy(outcomes) > 1.6
     assert received(outcomes) == pytest.approx(
-        [busy(outcomes) * part / 8 for part in (1, 1, 1, 1, 2, 2)], abs=0.02
+        [busy(outcomes) * part / 8 for part in (1, 1, 1, 1, 2, 2)], abs=0.005
     )
 
 
 @pytest.mark.parametrize("kernel_us", [1000, 20_000])
 def test_company_that_would_break_a_guarantee_is_sent_away_for_long_enough(kernel_us):
     tenants = [tenant(0.85, width=0.7, kernelUs=kernel_us), tenant(0.05, width=0.7)]  # 2/3 of their speeds
-    large, small = hybrid(tenants, 2)
+    large, small = hybrid(tenants, 4)
     assert large.received > 0.93  # its part under plain turns, less the time to find that out
     assert small.received > 0.07
 

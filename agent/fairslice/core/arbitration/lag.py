@@ -142,25 +142,28 @@ def _while_idle(claim: Claim) -> Share:
 def balance(claims: Sequence[Claim], elapsed_ns: int) -> None:
     """What is owed on a GPU should match the debts there. `elapsed_ns` is the time since the last call.
 
-    Time that nobody else was owed is no debt. Time that went to nobody, as in a hand-over, cannot be repaid,
-    and comes out of spare time before it comes out of guarantees. Lags shrink in proportion, which keeps
-    their order.
+    Time that nobody else was owed is no debt, and is forgiven by parts, so that debtors stay as far apart.
+    Time that went to nobody, as in a hand-over, cannot be repaid, and comes out of spare time before it comes
+    out of guarantees. Lags then shrink in proportion, which keeps their order.
     """
-    debts_kept, lags_kept, short = dict[Claim, float](), dict[Claim, float](), set[Claim]()
+    forgiven_ns, kept, short = dict[Claim, float](), dict[Claim, float](), set[Claim]()
     for there in by_gpu(claims).values():
         owed_ns = sum([claim.lag_ns for claim in there if claim.lag_ns > 0])
         debts_ns = -sum([claim.lag_ns for claim in there if claim.lag_ns < 0])
+        debtors_part = sum([claim.part for claim in there if claim.lag_ns < 0])
         for claim in there:
             if claim.lag_ns < 0:
-                debts_kept[claim] = max(debts_kept.get(claim, 0), (owed_ns + UNMATCHED_NS) / debts_ns)
+                excess_ns = max(0, debts_ns - owed_ns - UNMATCHED_NS) * claim.part / debtors_part
+                forgiven_ns[claim] = min(forgiven_ns.get(claim, -claim.lag_ns), excess_ns)
             elif claim.lag_ns and (len(there) > 1 or len(claim.gpus) == 1):
-                lags_kept[claim] = min(lags_kept.get(claim, 1), (debts_ns + UNMATCHED_NS) / owed_ns)
+                kept[claim] = min(kept.get(claim, 1), (debts_ns + UNMATCHED_NS) / owed_ns)
         if owed_ns - debts_ns > SHORTAGE_NS and len(there) > 1:
             short.update(there)
-    for claim, kept in (debts_kept | lags_kept).items():
-        if kept < 1:
-            claim.written_off_ns += max(0, claim.lag_ns) * (1 - kept)
-            claim.lag_ns *= kept
+    for claim, part in kept.items():
+        claim.written_off_ns += claim.lag_ns * (1 - part)
+        claim.lag_ns *= part
+    for claim, debt_ns in forgiven_ns.items():
+        claim.lag_ns += debt_ns
     for claim in claims:
         claim.short = claim in short
         if claim.short and claim.active:
