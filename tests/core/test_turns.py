@@ -220,3 +220,18 @@ def test_a_latency_sensitive_tenant_holds_a_permit_and_using_it_closes_the_other
 def test_with_enforcement_off_every_gate_stays_open():
     stage = Stage(enforce=False)
     assert stage.enter("first", limit=0.5).gate is stage.enter("second").gate is Gate.FREE
+
+
+@pytest.mark.parametrize(("rate", "window_ns"), [(1, 2 * MS), (0.5, 8 * MS)], ids=["dense", "sparse"])
+def test_a_thread_that_is_slow_to_wake_does_not_make_its_tenant_sparse(rate, window_ns):
+    stage = Stage()
+    first, second = stage.pair()
+    woke_ns = stage.now_ns + 5 * MS
+    first.progress = lambda: Progress(round(rate * max(0, stage.now_ns - woke_ns)))
+    first.say(wants=True)
+    for _ in range(20):
+        stage.wait(MS)
+        stage.turns.take_usage("first", stage.now_ns)
+    second.say(wants=True)
+    assert first.order.shared == (rate < 1)
+    assert first.order.window_ns == window_ns

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from fairslice.core.arbitration import work
 from fairslice.core.arbitration.density import FULL
 from fairslice.core.arbitration.members import Member
-from fairslice.core.units import MS
+from fairslice.core.units import MS, US
 
 # Time that a dense tenant leaves empty brings it this many times nearer to being measured again.
 DOUBT = 20
@@ -18,6 +18,8 @@ DENSE_PROBE_ROUNDS, PROBES_IN_DOUBT = 4, 8
 LAGGING_NS = 8 * MS
 # A sparse tenant that has had company first runs what it queued meanwhile, which would make it seem denser.
 CATCH_UP_NS = 3 * MS
+# A thread at the gate takes up to this long to launch, which would make a short turn seem sparse.
+WAKING_NS = 400 * US
 # A pause makes up for lost time only slowly if the share is near 1. Beyond this the tenant is just idle, and
 # its share grows no longer, so a GPU is never kept empty for long.
 LONGEST_PAUSE_NS = 250 * MS
@@ -58,7 +60,9 @@ def _run(member: Member, rate: float, elapsed_ns: int) -> None:
         if member.catching_up_ns > 0:
             member.catching_up_ns -= elapsed_ns
         else:
-            density.learn(worked_ns, elapsed_ns)
+            if member.unexplained_ns <= member.alone_for_ns:  # until it shows some work, it is only waking
+                waking_ns = 0 if member.alone_for_ns else min(WAKING_NS, elapsed_ns - worked_ns)
+                density.learn(worked_ns, elapsed_ns - waking_ns)
             member.note_time_alone(elapsed_ns)
         member.elapse(elapsed_ns, rate, elapsed_ns, worked_ns)
         member.billed_ns += worked_ns

@@ -1,7 +1,7 @@
 """Carries out the line-up: opens and closes a tenant's gates, and waits for its work to drain."""
 
 from fairslice.core.arbitration.gate import Gate, Order, Peer, Report
-from fairslice.core.arbitration.members import Drain, Member, Process, Role
+from fairslice.core.arbitration.members import ROUND_NS, Drain, Member, Process, Role
 from fairslice.core.units import MS, SECOND, US
 
 DEFAULT_WINDOW_NS = 2 * MS
@@ -64,7 +64,8 @@ class Gates:
         """Opens the gates of the processes that have work. If `hurried`, requests wait for their queues."""
         window_ns = self._window_ns * FULL_WINDOWS // max(FULL_WINDOWS, member.active_processes)
         if shared and not member.dense:  # it must queue through its company's slices
-            window_ns *= 1 if hurried else SHARED_WINDOWS
+            can_repay = SHARED_WINDOWS * window_ns <= member.part * ROUND_NS
+            window_ns *= SHARED_WINDOWS if can_repay and not hurried else 1
         elif hurried:
             window_ns = HURRIED_WINDOW_NS
         terms = max(HURRIED_WINDOW_NS, window_ns), _idle_ns(member)
