@@ -104,6 +104,22 @@ def test_a_sample_of_mixes_keeps_every_promise(seed):
     assert verdict.faults() <= crowds
 
 
+def test_kernels_that_outlast_a_latency_sensitive_burst_take_nothing_from_a_neighbour():
+    """With only the burst's own time charged to it, the neighbour has 0.41 of its promise."""
+    assert judge(mix(730)).faults() == set()
+
+
+def test_tenants_that_sync_after_each_small_kernel_lose_no_guarantee_to_switching():
+    tenants = [tenant(0.4, kernelUs=21, depth=1), tenant(0.3, kernelUs=48, depth=1), tenant(0.3)]
+    assert min(judge(model(tenants, seconds=2).scenario).speeds.values()) > 0.95
+
+
+def test_requests_of_one_kernel_that_never_run_alone_are_billed_their_work():
+    server = tenant(0.3, latencySensitive=True, kernelUs=3300, requests={"workMs": 3.3, "perSecond": 20})
+    outcome, _ = run([server, tenant(0.7, kernelUs=50_000)], seconds=4)
+    assert outcome.billed == pytest.approx(outcome.received, rel=0.1)
+
+
 @pytest.mark.parametrize("guests", [True, False])
 def test_a_turn_that_is_left_empty_is_not_billed_and_does_not_count_against_a_limit(guests):
     eager = tenant(0.05, timeLimit=0.05, gapUs=500, kernelUs=50)  # 0.1 of the GPU alone

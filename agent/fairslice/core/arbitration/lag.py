@@ -79,7 +79,9 @@ class Claim:
             self.limit_credit_ns = min(credit_ns, LIMIT_CREDIT_NS + max(0, self.lag_ns))
         if share.latency_sensitive:
             burst_ns = min(self.burst_ns + share.guarantee * elapsed_ns - charged_ns, LONGEST_BURST_NS)
-            self.burst_ns = burst_ns if self.urgent else max(burst_ns, min(0, self.burst_ns))
+            # Spare time costs it no priority, but a kernel that outlasts its burst is paid for in full.
+            least_ns = min(0, self.burst_ns, self.lag_ns + FIRST_BURST_NS)
+            self.burst_ns = burst_ns if self.urgent else max(burst_ns, least_ns)
 
     def advance_for_free(self, advanced_ns: float) -> None:
         if self.lag_ns > 0:

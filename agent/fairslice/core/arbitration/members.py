@@ -107,7 +107,10 @@ class Member(Claim):
 
     @property
     def dense(self) -> bool:
-        return not (self.density.sparse and self.takes_guests)
+        """While time is being lost, small gaps are not worth the switches that it takes to fill them."""
+        if self.density.sparse and self.takes_guests:
+            return self.short and self.density.is_nearly_dense
+        return True
 
     @property
     def is_gang(self) -> bool:

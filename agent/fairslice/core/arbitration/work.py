@@ -70,10 +70,10 @@ def _divide(there: Sequence[Member], elapsed_ns: int) -> None:
             estimated.append(member)
             continue
         rest.append(member)
-    if elapsed_ns > 2 * slices * SLICE_NS:  # whatever the others claim, they had no slice of the dense ones'
-        taken = sum([member.slices for member in rest if not member.density.sparse])
-        for member in estimated:
-            _grant(member, elapsed_ns * member.slices / (member.slices + taken))
+    # Whatever the others claim, they had no slice of the dense ones'.
+    taken = sum([member.slices for member in rest if not member.density.sparse])
+    for member in estimated:
+        _grant(member, elapsed_ns * member.slices / (member.slices + taken))
     _fill(rest, _fill(estimated, elapsed_ns) / (1 + slices * SWITCH))
     for member in rest:
         if not member.density.sparse:
