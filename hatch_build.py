@@ -57,10 +57,11 @@ def build_interposer(cc: Sequence[str] = (), folder: Path = NATIVE) -> None:
     link_library(
         cc,
         folder / "libfairslice.so",
-        (SOURCES / "interposer").glob("*.c"),
+        (SOURCES / "interposer").glob("*/*.c"),
+        f"-I{SOURCES}/interposer",
         "-Wl,-z,nodelete",
         "-Wl,-Bsymbolic",
-        f"-Wl,--version-script={SOURCES}/interposer/versions.map",
+        f"-Wl,--version-script={SOURCES}/interposer/exports/versions.map",
     )
 
 

@@ -15,7 +15,7 @@ from hack.mixes.judge import AMPLE, Verdict, judge, listed_cases, misses
 from hack.mixes.shrink import as_document, shrink
 from tests.core.modelled import model, run, tenant
 
-HEADER = Path(__file__).parents[2] / "agent/native/interposer/timing.h"
+HEADER = Path(__file__).parents[2] / "agent/native/interposer/time/timing.h"
 MIXES = [mix(seed) for seed in range(300)]
 
 

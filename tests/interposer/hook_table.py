@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-SOURCE = Path(__file__).resolve().parents[2] / "agent/native/interposer/hooks.def"
+SOURCE = Path(__file__).resolve().parents[2] / "agent/native/interposer/base/hooks.def"
 
 
 class Hook(NamedTuple):

@@ -37,7 +37,7 @@ def some_limits(chance):
 def parse(tmp_path_factory):
     cc = gcc("-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", f"-I{INTERPOSER_SOURCES}")
     reader = compile_program(
-        cc, "read_limits", tmp_path_factory.mktemp("limits"), INTERPOSER_SOURCES / "tenant.c"
+        cc, "read_limits", tmp_path_factory.mktemp("limits"), INTERPOSER_SOURCES / "process/limits.c"
     )
 
     def run(texts):

@@ -49,7 +49,7 @@ def compile_program(cc: list[str], name: str, folder: Path, *link_flags: object)
 def hook_table() -> list[tuple[str, str, int]]:
     """Each row's kind, symbol and CUDA version."""
     row = r"^([A-Z_]+)\((\w+), (\w*), (\d+)(?:, (_pt\w+))?"
-    rows = re.findall(row, (INTERPOSER_SOURCES / "hooks.def").read_text(), re.MULTILINE)
+    rows = re.findall(row, (INTERPOSER_SOURCES / "base/hooks.def").read_text(), re.MULTILINE)
     return [(kind, name + suffix + twin, int(version)) for kind, name, suffix, version, twin in rows]
 
 

@@ -1,4 +1,4 @@
-"""A tenant's limits as the interposer reads them; `tenant.c` is the other end."""
+"""A tenant's limits as the interposer reads them; `limits.c` is the other end."""
 
 import re
 from pathlib import Path

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "tenant.h"
+#include "process/limits.h"
 
 static void print(const struct limits *limits) {
     printf("{\"time_limit_ppm\": %" PRIu32 ", \"gpus\": [", limits->time_limit_ppm);

@@ -1,4 +1,4 @@
-"""A process under the interposer, as `gate.c` and `keeper.c` behave, with exact knowledge of its queue.
+"""A process under the interposer, as `gate.c` and `arbiter_client.c` behave, knowing its queue exactly.
 
 Its streams are told apart at the gate. On the GPU their kernels run one after another, which takes as long as
 wide kernels take side by side.

@@ -1,0 +1,82 @@
+/* The real driver's functions. The interposer never links to the driver and never loads it: it finds
+ * the copies that the program loaded. */
+#pragma once
+
+#include "base/library.h"
+
+#include <stdlib.h> /* here, or cuda.h would include it as hidden */
+
+/* Drops the macros that rename cuMemAlloc to cuMemAlloc_v2, so every symbol has its true name. */
+#define __CUDA_API_VERSION_INTERNAL
+#pragma GCC visibility push(hidden)
+#include <cuda.h>
+#include <cudaTypedefs.h>
+#pragma GCC visibility pop
+
+/* A hook is written under the driver's name for it, but that symbol is its entry point's (entry_points.c). */
+#define HOOK(name, suffix, version)                                                                          \
+    __typeof__(*(PFN_##name##_v##version)0) name##suffix __asm__("hook_" #name #suffix);
+#define TWIN(name, suffix, version, twin)                                                                    \
+    __typeof__(*(PFN_##name##_v##version##twin)0) name##suffix##twin __asm__("hook_" #name #suffix #twin);
+#define USES(name, suffix, version)
+#include "base/hooks.def"
+
+/* One copy of the driver library. A function that it is too old for is NULL. Its handles and its device
+ * ordinals mean nothing to another copy, which may use the same numbers. */
+struct driver_copy {
+#define HOOK(name, suffix, version) PFN_##name##_v##version name##suffix;
+#define TWIN(name, suffix, version, twin) PFN_##name##_v##version##twin name##suffix##twin;
+#define USES HOOK
+#include "base/hooks.def"
+};
+
+extern struct driver_copy driver_copies[ROUTES];
+extern THREAD_LOCAL struct driver_copy *driver_selected;
+
+/* The copy that this thread's call came through. Before REQUIRE, all its functions may be NULL. Since this
+ * is a macro, the type cannot be called `struct driver`. */
+#define driver (*driver_selected)
+
+static inline struct driver_copy *driver_current(void) {
+    return driver_selected;
+}
+
+/* For calls on what another copy owns. A hook must select its own copy again before it goes on. */
+static inline void driver_select(struct driver_copy *copy) {
+    driver_selected = copy;
+}
+
+/* An index for what is kept apart for each copy. */
+static inline int driver_route(void) {
+    return (int)(driver_selected - driver_copies);
+}
+
+/* Whether the copy stays loaded for good, as it does from its first context, memory or launch. */
+static inline bool driver_is_kept(void) {
+    return PEEK(cuda_library.copies[driver_route()].kept);
+}
+
+/* Selects the copy behind the exported symbols, if the call came through one of those. */
+bool driver_find(void);
+
+/* Opens every hook. */
+#define REQUIRE(function)                                                                                    \
+    do {                                                                                                     \
+        if (__builtin_expect(!driver.function, 0) && !(driver_find() && driver.function))                    \
+            return driver_route() == REFUSED_ROUTE ? CUDA_ERROR_NOT_PERMITTED : CUDA_ERROR_NOT_FOUND;        \
+    } while (0)
+
+/* In a per-thread twin, stream 0 is the thread's own stream. Our own calls must name it. */
+static inline CUstream own_stream(CUstream stream) {
+    return stream ? stream : CU_STREAM_PER_THREAD;
+}
+
+/* The device that the stream's work runs on. */
+CUresult stream_device(CUstream stream, CUdevice *device);
+
+/* True also when the driver will not say: the caller must then do nothing that could spoil a capture. */
+bool stream_is_capturing(CUstream stream);
+
+/* Our own queries are harmless, but in the default mode they would end another thread's capture. */
+CUstreamCaptureMode capture_relax(void);
+void capture_restore(CUstreamCaptureMode mode);

@@ -1,0 +1,49 @@
+/* The copies of libcuda and of NVML that a process has loaded. A program may probe one copy, close it and
+ * open another, or keep several open, and each has its own functions, handles and device ordinals.
+ *
+ * Each hook has one entry point for each route (entry_points.c), and the route says which copy a call is for.
+ */
+#pragma once
+
+#include "base/base.h"
+
+#define MAX_COPIES 8 /* of each library, loaded at once */
+/* The exported symbols. They stand for the copy that the loader would have bound the caller to. */
+#define LINKED_ROUTE 0
+/* Routes 1 to MAX_COPIES each lead to one copy. Any further copy gets this one, where every hook fails. */
+#define REFUSED_ROUTE (MAX_COPIES + 1)
+#define ROUTES (MAX_COPIES + 2)
+
+struct library {
+    /* The table of functions that each route selects. entry_points.c needs this to come first. The linked
+     * route selects an empty table until its copy is certain to stay loaded. */
+    void *_Atomic routes[ROUTES];
+
+    const char *soname;
+    const char *anchor; /* a function that every copy defines */
+    const char *proof;  /* another, which tells a copy that has lost its name from a client of the library */
+    const char *const *symbols;
+    size_t symbol_count;
+    void *tables; /* for each route, the address of each symbol */
+
+    struct copy {
+        uint64_t identity; /* 0 while the route is unused */
+        const void *address;
+        uint64_t look_ups;
+        atomic_bool kept;
+    } copies[ROUTES];
+};
+
+extern struct library cuda_library, nvml_library;
+
+/* These give a route to a copy, or LINKED_ROUTE if there is no such copy. Neither keeps it loaded. Like all
+ * that follow they call the loader, so no lock of ours may be held. */
+int library_route_at(struct library *library, const void *address);
+int library_linked_route(struct library *library);
+
+/* NULL if the copy lacks it. */
+void *library_function(const struct library *library, int route, const char *symbol);
+/* Keeps the copy loaded for the life of the process. True for the one call that did so. */
+bool library_keep(struct library *library, int route);
+/* Whether the address is in a copy that goes by the library's own name. */
+bool library_is_named_at(const struct library *library, const void *address);

@@ -1,0 +1,62 @@
+/* dlopen and dlmopen. A library that they isolate is rebound before they return, if it was named by a plain
+ * path. A bare name, or a path with $ORIGIN in it, means what it does to the caller, so we cannot open it
+ * ourselves. Such a library is rebound at the first dlsym on its handle, which is how a program finds its
+ * code. In both cases its constructors have run by then. */
+#include "exports/rebind.h"
+#include "exports/trampoline.h"
+
+#include <string.h>
+
+typedef void *(*dlopen_function)(const char *, int);
+typedef void *(*dlmopen_function)(Lmid_t, const char *, int);
+
+static void *next(void *_Atomic *known, const char *symbol) {
+    void *function = PEEK(*known);
+    if (!function) {
+        function = real_dlsym()(RTLD_NEXT, symbol);
+        POKE(*known, function);
+    }
+    return function;
+}
+
+static dlopen_function real_dlopen(void) {
+    static void *_Atomic known;
+    return (dlopen_function)next(&known, "dlopen");
+}
+
+static dlmopen_function real_dlmopen(void) {
+    static void *_Atomic known;
+    return (dlmopen_function)next(&known, "dlmopen");
+}
+
+static void *rebound(void *handle) {
+    if (handle)
+        rebind_if_isolated(handle);
+    return handle;
+}
+
+static void *dlopen_and_rebind(const char *path, int flags) {
+    return rebound(real_dlopen()(path, flags));
+}
+
+static void *dlmopen_and_rebind(Lmid_t namespace, const char *path, int flags) {
+    return rebound(real_dlmopen()(namespace, path, flags));
+}
+
+static bool rebinds_at_once(Lmid_t namespace, const char *name, int flags) {
+    if (flags & RTLD_DEEPBIND)
+        rebind_expect_deep_binding();
+    bool isolates = (flags & RTLD_DEEPBIND || namespace != LM_ID_BASE) && !(flags & RTLD_NOLOAD);
+    return isolates && name && strchr(name, '/') && !strchr(name, '$');
+}
+
+__attribute__((used)) dlopen_function dlopen_route(const char *name, int flags) {
+    return rebinds_at_once(LM_ID_BASE, name, flags) ? dlopen_and_rebind : real_dlopen();
+}
+
+__attribute__((used)) dlmopen_function dlmopen_route(Lmid_t namespace, const char *name, int flags) {
+    return rebinds_at_once(namespace, name, flags) ? dlmopen_and_rebind : real_dlmopen();
+}
+
+ROUTED(dlopen, dlopen_route)
+ROUTED(dlmopen, dlmopen_route)

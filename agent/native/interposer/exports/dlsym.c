@@ -1,0 +1,123 @@
+/* Programs that look the driver's functions up at run time, as nearly all do, get the hooks too. */
+#include "base/driver.h"
+#include "base/loader.h"
+#include "exports/entry_points.h"
+#include "exports/rebind.h"
+#include "exports/trampoline.h"
+
+#include <string.h>
+
+/* The program's own handle stands for the global scope, as the two special ones do. */
+static bool is_global(void *handle) {
+    return handle == RTLD_DEFAULT || handle == RTLD_NEXT || !((struct link_map *)handle)->l_name[0];
+}
+
+static int route_for(const struct hook *hook, void *handle) {
+    int route = LINKED_ROUTE;
+    if (!is_global(handle))
+        route = library_route_at(hook->library, loader_symbol(handle, hook->library->anchor))
+                    ?: library_route_at(hook->library, loader_symbol(handle, hook->symbol));
+    return route ?: library_linked_route(hook->library);
+}
+
+static void *dlsym_hooked(void *handle, const char *symbol) {
+    const struct hook *hook = hook_for(symbol);
+    int route = route_for(hook, handle);
+    void *drivers = library_function(hook->library, route, symbol);
+    if (handle == RTLD_NEXT && drivers)
+        return hook_entry(hook, route);
+    /* The real look-up comes last, so that dlerror tells of it. Our export must not stand in for a
+     * function that the driver lacks: look past it. `volatile` forbids a tail call, which would make
+     * RTLD_NEXT start from our caller. */
+    void *volatile found = real_dlsym()(handle, symbol);
+    if (found == hook_entry(hook, LINKED_ROUTE))
+        found = drivers ?: real_dlsym()(RTLD_NEXT, symbol);
+    return found && (found == drivers || route == REFUSED_ROUTE) ? hook_entry(hook, route) : found;
+}
+
+/* The same for a caller in another namespace, whose global scope is not ours. NULL if no copy has it. */
+static void *entry_in(Lmid_t namespace, void *handle, const struct hook *hook) {
+    bool is_special = handle == RTLD_DEFAULT || handle == RTLD_NEXT;
+    void *scope = is_special ? loader_open_named(namespace, hook->library->soname) : handle;
+    if (!scope)
+        return NULL;
+    int route = library_route_at(hook->library, loader_symbol(scope, hook->symbol));
+    if (is_special)
+        dlclose(scope);
+    return route ? hook_entry(hook, route) : NULL;
+}
+
+static void *dlsym_hooked_apart(void *handle, const char *symbol) {
+    return entry_in(loader_namespace_of(loader_object_at(__builtin_return_address(0))), handle,
+                    hook_for(symbol));
+}
+
+/* A copy that passes its calls on to another has been through the hooks already, so it gets the other's own
+ * functions. */
+__attribute__((used)) dlsym_function dlsym_route(void *handle, const char *symbol, void *unused,
+                                                 const void *caller) {
+    (void)unused;
+    if (!is_global(handle))
+        rebind_if_isolated(handle);
+    const struct hook *hook = hook_for(symbol);
+    bool hooked = hook && !library_is_named_at(hook->library, caller);
+    Lmid_t namespace = rebind_namespace_of(caller);
+    if (namespace == LM_ID_BASE)
+        return hooked ? dlsym_hooked : real_dlsym();
+    return hooked && entry_in(namespace, handle, hook) ? dlsym_hooked_apart
+                                                       : loader_dlsym_in(namespace) ?: real_dlsym();
+}
+
+ROUTED(dlsym, dlsym_route)
+
+/* Another interposer, loaded before us, asks for the next dlsym by version. It must get ours. This is no
+ * mere alias, since linkers would then drop the plain name, which stands for any version. */
+// clang-format off
+__asm__(".pushsection .text\n"
+        ".globl versioned_dlsym\n"
+        ".type versioned_dlsym, %function\n"
+        ".symver versioned_dlsym, dlsym@" FIRST_GLIBC "\n"
+        "versioned_dlsym:\n"
+#if defined(__x86_64__)
+        "  endbr64\n"
+        "  jmp .Ldlsym\n"
+#else
+        "  hint #34\n"
+        "  b .Ldlsym\n"
+#endif
+        ".popsection\n");
+// clang-format on
+
+static void *drivers_pointer(const struct hook *hook) {
+    void *function = NULL;
+    CUresult result =
+        driver.cuGetProcAddress_v2
+            ? driver.cuGetProcAddress_v2(hook->name, &function, hook->version, hook->flags, NULL)
+            : driver.cuGetProcAddress(hook->name, &function, hook->version, hook->flags);
+    return result == CUDA_SUCCESS ? function : NULL;
+}
+
+/* One name stands for several signatures. Rather than repeat the driver's rules for choosing among
+ * them, ask it for each that we know and see which one it gave the caller. */
+static CUresult substitute(CUresult result, const char *name, void **function) {
+    if (result != CUDA_SUCCESS || !name || !function || !*function)
+        return result;
+    for (const struct hook *hook = hooks; hook->library; hook++) {
+        if (hook->name && strcmp(hook->name, name) == 0 && drivers_pointer(hook) == *function) {
+            *function = hook_entry(hook, driver_route());
+            break;
+        }
+    }
+    return result;
+}
+
+CUresult cuGetProcAddress(const char *name, void **function, int version, cuuint64_t flags) {
+    REQUIRE(cuGetProcAddress);
+    return substitute(driver.cuGetProcAddress(name, function, version, flags), name, function);
+}
+
+CUresult cuGetProcAddress_v2(const char *name, void **function, int version, cuuint64_t flags,
+                             CUdriverProcAddressQueryResult *status) {
+    REQUIRE(cuGetProcAddress_v2);
+    return substitute(driver.cuGetProcAddress_v2(name, function, version, flags, status), name, function);
+}

@@ -1,0 +1,84 @@
+/* Each hook has an entry point for each route, one after another, and the first is the exported symbol. An
+ * entry point selects its route's functions for the thread and jumps to the hook, with the arguments as they
+ * lie. Only assembly can do that for every signature. */
+#include "exports/entry_points.h"
+
+#include "base/driver.h"
+#include "base/nvml_library.h"
+
+#include <string.h>
+
+#define TEXT(value) #value
+#define NUMBER(macro) TEXT(macro)
+
+// clang-format off
+#if defined(__x86_64__)
+#define SELECT_AND_JUMP(routes, selected, hook)                                                              \
+    "  endbr64\n"                                                                                            \
+    "  mov " routes "+8*.Lroute(%rip), %r11\n"                                                               \
+    "  mov " selected "@gottpoff(%rip), %rax\n"                                                              \
+    "  mov %r11, %fs:(%rax)\n"                                                                               \
+    "  jmp " hook "\n"
+#elif defined(__aarch64__)
+#define SELECT_AND_JUMP(routes, selected, hook)                                                              \
+    "  hint #34\n" /* bti c */                                                                               \
+    "  adrp x16, " routes "+8*.Lroute\n"                                                                     \
+    "  ldr x16, [x16, :lo12:" routes "+8*.Lroute]\n"                                                         \
+    "  adrp x17, :gottprel:" selected "\n"                                                                   \
+    "  ldr x17, [x17, :gottprel_lo12:" selected "]\n"                                                        \
+    "  mrs x9, tpidr_el0\n"                                                                                  \
+    "  str x16, [x9, x17]\n"                                                                                 \
+    "  b " hook "\n"
+#else
+#error "the hooks need entry points for this processor"
+#endif
+
+#define ENTRIES(symbol, library, selected)                                                                   \
+    extern char entries_##symbol[] __attribute__((visibility("hidden")));                                    \
+    __asm__(".pushsection .text\n"                                                                           \
+            ".balign " NUMBER(ENTRY_BYTES) "\n"                                                              \
+            ".globl " #symbol ", entries_" #symbol "\n"                                                      \
+            ".hidden entries_" #symbol "\n"                                                                  \
+            ".type " #symbol ", %function\n"                                                                 \
+            #symbol ":\n"                                                                                    \
+            "entries_" #symbol ":\n"                                                                         \
+            ".set .Lroute, 0\n"                                                                              \
+            ".rept " NUMBER(ROUTES) "\n"                                                                     \
+            SELECT_AND_JUMP(#library, #selected, "hook_" #symbol)                                            \
+            ".balign " NUMBER(ENTRY_BYTES) "\n"                                                              \
+            ".set .Lroute, .Lroute + 1\n"                                                                    \
+            ".endr\n"                                                                                        \
+            ".size " #symbol ", . - " #symbol "\n"                                                           \
+            ".popsection\n");
+// clang-format on
+
+#define HOOK(name, suffix, version) ENTRIES(name##suffix, cuda_library, driver_selected)
+#define TWIN(name, suffix, version, twin) ENTRIES(name##suffix##twin, cuda_library, driver_selected)
+#define USES(name, suffix, version)
+#include "base/hooks.def"
+#define NVML_ENTRIES(name) ENTRIES(name, nvml_library, nvml_selected)
+NVML_HOOKS(NVML_ENTRIES)
+
+// clang-format off
+const struct hook hooks[] = {
+#define HOOK(name, suffix, version)                                                                          \
+    {&cuda_library, #name #suffix, #name, version, CU_GET_PROC_ADDRESS_LEGACY_STREAM, entries_##name##suffix},
+#define TWIN(name, suffix, version, twin)                                                                    \
+    {&cuda_library, #name #suffix #twin, #name, version, CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM,      \
+     entries_##name##suffix##twin},
+#define USES(name, suffix, version)
+#include "base/hooks.def"
+#define NVML_HOOK(name) {&nvml_library, #name, NULL, 0, 0, entries_##name},
+    NVML_HOOKS(NVML_HOOK)
+    {0},
+};
+// clang-format on
+
+const struct hook *hook_for(const char *symbol) {
+    if (strncmp(symbol, "cu", 2) != 0 && strncmp(symbol, "nvml", 4) != 0)
+        return NULL;
+    for (const struct hook *hook = hooks; hook->library; hook++)
+        if (strcmp(hook->symbol, symbol) == 0)
+            return hook;
+    return NULL;
+}

@@ -1,0 +1,28 @@
+/* Defines the hook of a call that puts work on the multiprocessors. Each is split in two, so that the common
+ * case stays a test and a jump.
+ *
+ * `parameters` and `arguments` are in parentheses. `kernel` is the key under which the work's duration is
+ * learnt. A key may come to mean other work when a graph or a module is destroyed and its handle reused;
+ * the estimate is then wrong until it is next timed, which buys the tenant nothing. */
+#pragma once
+
+#include "time/gate.h"
+
+#define GATED_CALL(function, parameters, arguments, kernel, grid, stream, call)                              \
+    static __attribute__((noinline)) CUresult gated_##function parameters {                                  \
+        REQUIRE(function);                                                                                   \
+        struct pass pass = gate_enter(kernel, grid, stream);                                                 \
+        return gate_leave(pass, call);                                                                       \
+    }                                                                                                        \
+    CUresult function parameters {                                                                           \
+        if (batch_takes(kernel, stream) && driver.function)                                                  \
+            return call;                                                                                     \
+        return gated_##function arguments;                                                                   \
+    }
+
+#define GATED(function, parameters, arguments, kernel, grid, stream)                                         \
+    GATED_CALL(function, parameters, arguments, kernel, grid, stream, driver.function arguments)
+
+#define WITH_TWIN(function, parameters, arguments, kernel, grid, stream)                                     \
+    GATED(function, parameters, arguments, kernel, grid, stream)                                             \
+    GATED(function##_ptsz, parameters, arguments, kernel, grid, own_stream(stream))

@@ -1,0 +1,288 @@
+/* Graph memory. A graph's allocations cost nothing until it is uploaded or launched. The driver then backs
+ * them from a cache that all the process's graphs on that device share, and keeps the cache until it is
+ * trimmed. A launch cannot be undone but an upload can, so we upload first and launch only what fits. */
+#include "memory/cache.h"
+#include "memory/memory.h"
+
+#include <string.h>
+
+atomic_bool graphs_allocate;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct graphs {
+    struct table executables; /* only those that allocate; owner: the struct graph_need */
+    struct cache caches[MAX_DEVICES];
+    unsigned outlasting[MAX_DEVICES]; /* announced graphs whose allocations outlast them */
+} graphs_of[ROUTES];
+
+static struct graphs *graphs(void) {
+    return &graphs_of[driver_route()];
+}
+
+/* False if the cache holds more than the quota has room for. */
+static bool settle(CUdevice device) {
+    struct reading reading = cache_begin_reading();
+    CUstreamCaptureMode mode = capture_relax();
+    reading.failed = driver.cuDeviceGetGraphMemAttribute(device, CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT,
+                                                         &reading.held_bytes) != CUDA_SUCCESS;
+    capture_restore(mode);
+    pthread_mutex_lock(&lock);
+    bool fits = cache_note(&graphs()->caches[device], reading);
+    pthread_mutex_unlock(&lock);
+    return fits;
+}
+
+static void trim(CUdevice device) {
+    CUstreamCaptureMode mode = capture_relax();
+    driver.cuDeviceGraphMemTrim(device);
+    capture_restore(mode);
+}
+
+/* The device by which a copy of the driver holds graph memory on the card, or CU_DEVICE_INVALID. */
+static CUdevice device_with_cache(int route, int gpu) {
+    CUdevice found = CU_DEVICE_INVALID;
+    pthread_mutex_lock(&lock);
+    for (CUdevice device = 0; device < MAX_DEVICES; device++)
+        if (graphs_of[route].caches[device].charged_bytes && graphs_of[route].caches[device].gpu == gpu)
+            found = device;
+    pthread_mutex_unlock(&lock);
+    return found;
+}
+
+static void settle_card(int gpu, bool trimming) {
+    struct driver_copy *own = driver_current();
+    for (int route = 1; route <= MAX_COPIES && PEEK(graphs_allocate); route++) {
+        CUdevice device = device_with_cache(route, gpu);
+        if (device == CU_DEVICE_INVALID)
+            continue;
+        driver_select(&driver_copies[route]);
+        if (trimming)
+            trim(device);
+        settle(device);
+    }
+    driver_select(own);
+}
+
+void graphs_refresh(int gpu) {
+    settle_card(gpu, false);
+}
+
+void graphs_trim(int gpu) {
+    settle_card(gpu, true);
+}
+
+void graphs_forget(void) {
+    lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    memset(graphs_of, 0, sizeof graphs_of);
+    graphs_allocate = false;
+}
+
+static bool announce_on(const struct graph_need *need, CUdevice device) {
+    int gpu = gpu_of_device(device);
+    pthread_mutex_lock(&lock);
+    struct cache *cache = &graphs()->caches[device];
+    cache->gpu = gpu;
+    /* An upload cannot allow for what another thread's graph is about to keep, so neither shares its room. */
+    bool shares = !cache->announced_bytes || !(need->outlasts || graphs()->outlasting[device]);
+    uint64_t bytes = need->bytes[device];
+    bool fits = cache_announce(cache, bytes, shares ? less(bytes, cache->charged_bytes) : bytes);
+    graphs()->outlasting[device] += fits && need->outlasts;
+    pthread_mutex_unlock(&lock);
+    return fits;
+}
+
+/* From the devices before `end`. */
+static void withdraw(const struct graph_need *need, CUdevice end) {
+    pthread_mutex_lock(&lock);
+    for (CUdevice device = 0; device < end; device++) {
+        if (need->bytes[device]) {
+            cache_withdraw(&graphs()->caches[device], need->bytes[device]);
+            graphs()->outlasting[device] -= need->outlasts;
+        }
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+/* These return the device on which the graph does not fit, or CU_DEVICE_INVALID if it fits on all. */
+
+static CUdevice announce(const struct graph_need *need) {
+    for (CUdevice device = 0; device < MAX_DEVICES; device++) {
+        if (need->bytes[device] && !announce_on(need, device)) {
+            withdraw(need, device);
+            return device;
+        }
+    }
+    return CU_DEVICE_INVALID;
+}
+
+static CUdevice settle_for(const struct graph_need *need) {
+    CUdevice full = CU_DEVICE_INVALID;
+    for (CUdevice device = 0; device < MAX_DEVICES; device++)
+        if (need->bytes[device] && !settle(device))
+            full = device;
+    return full;
+}
+
+/* The graph stays announced through its launch, since another thread's trim may undo the upload. */
+static CUdevice attempt(const struct graph_need *need, PFN_cuGraphLaunch_v10000 launch, CUgraphExec graph,
+                        CUstream stream, CUresult *result) {
+    CUdevice full = announce(need);
+    if (full != CU_DEVICE_INVALID)
+        return full;
+    *result = driver.cuGraphUpload(graph, stream);
+    full = settle_for(need);
+    if (launch && full == CU_DEVICE_INVALID && *result == CUDA_SUCCESS) {
+        *result = launch(graph, stream);
+        settle_for(need);
+    }
+    withdraw(need, MAX_DEVICES);
+    return full;
+}
+
+/* Uploads the graph, and launches it too unless `launch` is NULL. */
+static CUresult back_within_quota(const struct graph_need *need, PFN_cuGraphLaunch_v10000 launch,
+                                  CUgraphExec graph, CUstream stream) {
+    CUdevice full;
+    for (int round = 0; round < 2; round++) {
+        CUresult result = CUDA_SUCCESS;
+        if ((full = attempt(need, launch, graph, stream, &result)) == CU_DEVICE_INVALID)
+            return result;
+        for (CUdevice device = 0; device < MAX_DEVICES; device++)
+            if (need->bytes[device])
+                quota_reclaim(gpu_of_device(device)); /* which also undoes the upload */
+    }
+    return quota_refuse(gpu_of_device(full), need->bytes[full]);
+}
+
+/* False if putting this graph on this stream takes no memory. */
+static bool find_need(CUgraphExec graph, CUstream stream, struct graph_need *need) {
+    pthread_mutex_lock(&lock);
+    const struct entry *entry = table_find(&graphs()->executables, (uintptr_t)graph);
+    if (entry)
+        *need = *(const struct graph_need *)entry->owner;
+    pthread_mutex_unlock(&lock);
+    return entry && !stream_is_capturing(stream);
+}
+
+CUresult graph_launch_within_quota(PFN_cuGraphLaunch_v10000 launch, CUgraphExec graph, CUstream stream) {
+    struct graph_need need;
+    return find_need(graph, stream, &need) ? back_within_quota(&need, launch, graph, stream)
+                                           : launch(graph, stream);
+}
+
+static CUresult upload(CUgraphExec graph, CUstream stream) {
+    struct graph_need need;
+    return find_need(graph, stream, &need) ? back_within_quota(&need, NULL, graph, stream)
+                                           : driver.cuGraphUpload(graph, stream);
+}
+
+CUresult cuGraphUpload(CUgraphExec graph, CUstream stream) {
+    REQUIRE(cuGraphUpload);
+    return upload(graph, stream);
+}
+
+CUresult cuGraphUpload_ptsz(CUgraphExec graph, CUstream stream) {
+    REQUIRE(cuGraphUpload_ptsz);
+    return upload(graph, own_stream(stream));
+}
+
+static void forget_locked(CUgraphExec graph) {
+    struct entry entry;
+    if (table_take(&graphs()->executables, (uintptr_t)graph, &entry))
+        free((void *)entry.owner);
+}
+
+static bool remember(CUgraphExec graph, const struct graph_need *need) {
+    static const struct graph_need nothing;
+    if (memcmp(need->bytes, nothing.bytes, sizeof nothing.bytes) == 0)
+        return true;
+    struct graph_need *copy = malloc(sizeof *copy);
+    if (!copy)
+        return false;
+    *copy = *need;
+    pthread_mutex_lock(&lock);
+    forget_locked(graph);
+    bool kept =
+        table_put(&graphs()->executables, (struct entry){.key = (uintptr_t)graph, .owner = (uintptr_t)copy});
+    pthread_mutex_unlock(&lock);
+    graphs_allocate = true;
+    if (!kept)
+        free(copy);
+    return kept;
+}
+
+static CUresult instantiated(CUresult result, const CUgraphExec *executable, CUgraph graph) {
+    struct graph_need need = {0};
+    if (result != CUDA_SUCCESS || (graph_measure(graph, &need) && remember(*executable, &need)))
+        return result;
+    driver.cuGraphExecDestroy(*executable);
+    return CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+CUresult cuGraphInstantiate(CUgraphExec *executable, CUgraph graph, CUgraphNode *culprit, char *log,
+                            size_t log_size) {
+    REQUIRE(cuGraphInstantiate);
+    return instantiated(driver.cuGraphInstantiate(executable, graph, culprit, log, log_size), executable,
+                        graph);
+}
+
+CUresult cuGraphInstantiate_v2(CUgraphExec *executable, CUgraph graph, CUgraphNode *culprit, char *log,
+                               size_t log_size) {
+    REQUIRE(cuGraphInstantiate_v2);
+    return instantiated(driver.cuGraphInstantiate_v2(executable, graph, culprit, log, log_size), executable,
+                        graph);
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned long long flags) {
+    REQUIRE(cuGraphInstantiateWithFlags);
+    return instantiated(driver.cuGraphInstantiateWithFlags(executable, graph, flags), executable, graph);
+}
+
+/* An upload that is asked for with the instantiation is made apart from it, so that it can be refused. */
+static CUresult instantiate(PFN_cuGraphInstantiateWithParams_v12000 call, CUgraphExec *executable,
+                            CUgraph graph, CUDA_GRAPH_INSTANTIATE_PARAMS *options, CUstream default_stream) {
+    if (!options || !(options->flags & CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD))
+        return instantiated(call(executable, graph, options), executable, graph);
+    CUDA_GRAPH_INSTANTIATE_PARAMS without_upload = *options;
+    without_upload.flags &= ~(cuuint64_t)CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD;
+    CUresult result = instantiated(call(executable, graph, &without_upload), executable, graph);
+    options->hErrNode_out = without_upload.hErrNode_out;
+    options->result_out = without_upload.result_out;
+    if (result != CUDA_SUCCESS)
+        return result;
+    result = upload(*executable, options->hUploadStream ? options->hUploadStream : default_stream);
+    if (result != CUDA_SUCCESS) {
+        cuGraphExecDestroy(*executable);
+        options->result_out = CUDA_GRAPH_INSTANTIATE_ERROR;
+    }
+    return result;
+}
+
+CUresult cuGraphInstantiateWithParams(CUgraphExec *executable, CUgraph graph,
+                                      CUDA_GRAPH_INSTANTIATE_PARAMS *options) {
+    REQUIRE(cuGraphInstantiateWithParams);
+    return instantiate(driver.cuGraphInstantiateWithParams, executable, graph, options, CU_STREAM_LEGACY);
+}
+
+CUresult cuGraphInstantiateWithParams_ptsz(CUgraphExec *executable, CUgraph graph,
+                                           CUDA_GRAPH_INSTANTIATE_PARAMS *options) {
+    REQUIRE(cuGraphInstantiateWithParams_ptsz);
+    return instantiate(driver.cuGraphInstantiateWithParams_ptsz, executable, graph, options,
+                       CU_STREAM_PER_THREAD);
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec graph) {
+    REQUIRE(cuGraphExecDestroy);
+    pthread_mutex_lock(&lock);
+    forget_locked(graph);
+    pthread_mutex_unlock(&lock);
+    return driver.cuGraphExecDestroy(graph);
+}
+
+CUresult cuDeviceGraphMemTrim(CUdevice device) {
+    REQUIRE(cuDeviceGraphMemTrim);
+    CUresult result = driver.cuDeviceGraphMemTrim(device);
+    if (result == CUDA_SUCCESS && device_with_cache(driver_route(), gpu_of_device(device)) == device)
+        settle(device);
+    return result;
+}

@@ -1,0 +1,357 @@
+/* Stream-ordered allocation. A freed block stays in its pool, where no neighbour can use it, so a
+ * process pays for what its pools hold and not for the blocks that are in use. */
+#include "memory/cache.h"
+#include "memory/memory.h"
+#include "process/process.h"
+
+/* A pool grows in steps of about this much. */
+#define STEP_BYTES (32 * MIB)
+
+struct pool {
+    struct pool *next;
+    struct driver_copy *copy;
+    CUmemoryPool handle; /* NULL once destroyed; its memory then goes with its last block */
+    struct cache cache;
+    uint64_t live_bytes; /* in blocks that the program has not freed, or is being given */
+    bool roams;          /* managed memory with no home: it is charged to the first card that it serves */
+    /* The handle must not be used once it is destroyed, so these two exclude each other. */
+    unsigned users;
+    bool destroying;
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
+static struct pool *pools;
+
+/* The caller of these locks. */
+
+/* While a pool is being destroyed, its handle may be that pool's still, or already another's. */
+static struct pool *find(CUmemoryPool handle) {
+    for (;; wait_for_change(&changed, &lock)) {
+        struct pool *pool = pools;
+        while (pool && (!handle || pool->handle != handle || pool->copy != driver_current()))
+            pool = pool->next;
+        if (!pool || !pool->destroying)
+            return pool;
+    }
+}
+
+static struct pool *add(CUmemoryPool handle, int gpu, CUmemAllocationType type) {
+    struct pool *pool = malloc(sizeof *pool);
+    if (pool) {
+        *pool = (struct pool){.next = pools,
+                              .copy = driver_current(),
+                              .handle = handle,
+                              .cache.gpu = gpu,
+                              .roams = gpu == NO_GPU && type == CU_MEM_ALLOCATION_TYPE_MANAGED};
+        pools = pool;
+    }
+    return pool;
+}
+
+static void drop_if_gone(struct pool *pool) {
+    if (pool->handle || pool->live_bytes)
+        return;
+    struct pool **link = &pools;
+    while (*link != pool)
+        link = &(*link)->next;
+    *link = pool->next;
+    quota_refund(pool->cache.gpu, pool->cache.charged_bytes);
+    free(pool);
+}
+
+static void stop_using(struct pool *pool) {
+    if (--pool->users == 0 && pool->destroying)
+        pthread_cond_broadcast(&changed);
+}
+
+/* The caller of these does not. */
+
+/* Keeps the pool from being destroyed until `put_back`. NULL if we have not met it. */
+static struct pool *take(CUmemoryPool handle) {
+    pthread_mutex_lock(&lock);
+    struct pool *pool = find(handle);
+    if (pool)
+        pool->users++;
+    pthread_mutex_unlock(&lock);
+    return pool;
+}
+
+static void put_back(struct pool *pool) {
+    pthread_mutex_lock(&lock);
+    stop_using(pool);
+    pthread_mutex_unlock(&lock);
+}
+
+/* Notes a pool unless it is known. False if the host is out of memory. */
+static bool meet(CUmemoryPool handle, int gpu, CUmemAllocationType type, bool is_new) {
+    process_keep_driver();
+    pthread_mutex_lock(&lock);
+    bool known = (!is_new && find(handle)) || add(handle, gpu, type);
+    pthread_mutex_unlock(&lock);
+    return known;
+}
+
+/* False if the pool holds more than the quota has room for. */
+static bool settle(struct pool *pool) {
+    struct reading reading = cache_begin_reading();
+    CUstreamCaptureMode mode = capture_relax();
+    reading.failed = driver.cuMemPoolGetAttribute(pool->handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT,
+                                                  &reading.held_bytes) != CUDA_SUCCESS;
+    capture_restore(mode);
+    pthread_mutex_lock(&lock);
+    bool fits = pool->cache.gpu < 0 || cache_note(&pool->cache, reading);
+    pthread_mutex_unlock(&lock);
+    return fits;
+}
+
+static void trim(struct pool *pool) {
+    CUstreamCaptureMode mode = capture_relax();
+    driver.cuMemPoolTrimTo(pool->handle, 0);
+    capture_restore(mode);
+}
+
+static void settle_card(int gpu, bool trimming) {
+    struct driver_copy *own = driver_current();
+    pthread_mutex_lock(&lock);
+    for (struct pool *pool = pools; pool; pool = pool->next) {
+        if (!pool->handle || pool->destroying || pool->cache.gpu != gpu || !pool->cache.charged_bytes)
+            continue;
+        pool->users++;
+        pthread_mutex_unlock(&lock);
+        driver_select(pool->copy);
+        if (trimming)
+            trim(pool);
+        settle(pool);
+        pthread_mutex_lock(&lock);
+        stop_using(pool);
+    }
+    pthread_mutex_unlock(&lock);
+    driver_select(own);
+}
+
+void pools_refresh(int gpu) {
+    settle_card(gpu, false);
+}
+
+void pools_trim(int gpu) {
+    settle_card(gpu, true);
+}
+
+void pools_forget(void) {
+    lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    changed = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
+    pools = NULL;
+}
+
+struct request {
+    CUdeviceptr *pointer;
+    size_t size;
+    CUstream stream;
+    CUmemoryPool pool;
+    bool names_pool;
+};
+
+static CUresult forward(const struct request *request) {
+    return request->names_pool ? driver.cuMemAllocFromPoolAsync(request->pointer, request->size,
+                                                                request->pool, request->stream)
+                               : driver.cuMemAllocAsync(request->pointer, request->size, request->stream);
+}
+
+/* The least that the pool must grow by is what its spare room lacks. That room includes frees which are
+ * still queued, and which no trim could give back. */
+static bool announce(struct pool *pool, uint64_t size, bool uses_spare_room) {
+    pthread_mutex_lock(&lock);
+    uint64_t spare_bytes = uses_spare_room ? less(pool->cache.charged_bytes, pool->live_bytes) : 0;
+    bool fits = cache_announce(&pool->cache, round_up(size, STEP_BYTES),
+                               round_up(less(size, spare_bytes), STEP_BYTES));
+    pool->live_bytes += fits ? size : 0;
+    pthread_mutex_unlock(&lock);
+    return fits;
+}
+
+/* Makes an announced call. False, with the call undone, if the pool grew by more than was foreseen and than
+ * fits. */
+static bool attempt(struct pool *pool, const struct request *request, CUresult *result) {
+    *result = forward(request);
+    bool stands = settle(pool) || *result != CUDA_SUCCESS;
+    if (!stands) {
+        CUstreamCaptureMode mode = capture_relax();
+        driver.cuMemFree_v2(*request->pointer); /* not in stream order, so that the trim can take it */
+        capture_restore(mode);
+        trim(pool);
+        settle(pool);
+    }
+    bool given = stands && *result == CUDA_SUCCESS;
+    pthread_mutex_lock(&lock);
+    pool->live_bytes -= given ? 0 : request->size;
+    cache_withdraw(&pool->cache, round_up(request->size, STEP_BYTES));
+    pthread_mutex_unlock(&lock);
+    if (given && request->size)
+        block_remember((struct entry){*request->pointer, request->size, (uintptr_t)pool, IN_POOL});
+    return stands;
+}
+
+static CUresult allocate_within_quota(struct pool *pool, int gpu, const struct request *request) {
+    CUresult result;
+    bool tried = announce(pool, request->size, true);
+    if (tried && attempt(pool, request, &result))
+        return result;
+    quota_reclaim(gpu);
+    /* If the driver would not use the spare room once, it is in pieces or tied to another stream. */
+    if (announce(pool, request->size, !tried) && attempt(pool, request, &result))
+        return result;
+    return quota_refuse(gpu, request->size);
+}
+
+static bool is_default_of(CUdevice device, CUmemoryPool handle) {
+    CUmemoryPool devices;
+    return driver.cuDeviceGetDefaultMemPool(&devices, device) == CUDA_SUCCESS && devices == handle;
+}
+
+/* The device whose default pool this is, or CU_DEVICE_INVALID. It is nearly always the stream's own. */
+static CUdevice device_with_default(const struct request *request) {
+    CUdevice device;
+    if (stream_device(request->stream, &device) == CUDA_SUCCESS && is_default_of(device, request->pool))
+        return device;
+    int device_count = 0;
+    driver.cuDeviceGetCount(&device_count);
+    for (device = 0; device < device_count; device++)
+        if (is_default_of(device, request->pool))
+            return device;
+    return CU_DEVICE_INVALID;
+}
+
+/* The card that the pool is charged to, once it serves this stream. */
+static int gpu_of_pool(struct pool *pool, CUstream stream) {
+    CUdevice device;
+    pthread_mutex_lock(&lock);
+    if (pool->roams) {
+        pthread_mutex_unlock(&lock);
+        int first = stream_device(stream, &device) == CUDA_SUCCESS ? gpu_of_device(device) : NO_GPU;
+        pthread_mutex_lock(&lock);
+        if (pool->roams && first != NO_GPU) {
+            pool->cache.gpu = first;
+            pool->roams = false;
+        }
+    }
+    int gpu = pool->cache.gpu;
+    pthread_mutex_unlock(&lock);
+    return gpu;
+}
+
+static CUresult allocate(struct request request) {
+    /* A captured allocation is a node of the graph, and is charged when that is launched. */
+    if (stream_is_capturing(request.stream))
+        return forward(&request);
+    CUdevice device;
+    CUresult result;
+    if (!request.names_pool && ((result = stream_device(request.stream, &device)) != CUDA_SUCCESS ||
+                                (result = driver.cuDeviceGetMemPool(&request.pool, device)) != CUDA_SUCCESS))
+        return result;
+    struct pool *pool = take(request.pool);
+    /* A pool that we have not met is a device's default one, or else one that cannot allocate. */
+    if (!pool && (device = device_with_default(&request)) != CU_DEVICE_INVALID) {
+        if (!meet(request.pool, gpu_of_device(device), CU_MEM_ALLOCATION_TYPE_PINNED, false))
+            return CUDA_ERROR_OUT_OF_MEMORY;
+        pool = take(request.pool);
+    }
+    if (!pool)
+        return forward(&request);
+    int gpu = gpu_of_pool(pool, request.stream);
+    result = gpu != NO_GPU ? allocate_within_quota(pool, gpu, &request) : forward(&request);
+    put_back(pool);
+    return result;
+}
+
+CUresult cuMemAllocAsync(CUdeviceptr *pointer, size_t size, CUstream stream) {
+    REQUIRE(cuMemAllocAsync);
+    return allocate((struct request){pointer, size, stream, NULL, false});
+}
+
+CUresult cuMemAllocAsync_ptsz(CUdeviceptr *pointer, size_t size, CUstream stream) {
+    REQUIRE(cuMemAllocAsync_ptsz);
+    return allocate((struct request){pointer, size, own_stream(stream), NULL, false});
+}
+
+CUresult cuMemAllocFromPoolAsync(CUdeviceptr *pointer, size_t size, CUmemoryPool pool, CUstream stream) {
+    REQUIRE(cuMemAllocFromPoolAsync);
+    return allocate((struct request){pointer, size, stream, pool, true});
+}
+
+CUresult cuMemAllocFromPoolAsync_ptsz(CUdeviceptr *pointer, size_t size, CUmemoryPool pool, CUstream stream) {
+    REQUIRE(cuMemAllocFromPoolAsync_ptsz);
+    return allocate((struct request){pointer, size, own_stream(stream), pool, true});
+}
+
+void pool_block_freed(const struct entry *block) {
+    struct pool *pool = (struct pool *)block->owner;
+    pthread_mutex_lock(&lock);
+    pool->live_bytes -= block->bytes;
+    drop_if_gone(pool);
+    pthread_mutex_unlock(&lock);
+}
+
+CUresult cuMemPoolCreate(CUmemoryPool *handle, const CUmemPoolProps *properties) {
+    REQUIRE(cuMemPoolCreate);
+    CUresult result = driver.cuMemPoolCreate(handle, properties);
+    if (result != CUDA_SUCCESS ||
+        meet(*handle, gpu_of_location(&properties->location), properties->allocType, true))
+        return result;
+    driver.cuMemPoolDestroy(*handle);
+    return CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+/* Every location has default pools of its own, which no call creates. */
+static CUresult look_up(PFN_cuMemGetMemPool_v13000 call, CUmemoryPool *handle, CUmemLocation *location,
+                        CUmemAllocationType type) {
+    CUresult result = call(handle, location, type);
+    if (result == CUDA_SUCCESS && !meet(*handle, location ? gpu_of_location(location) : NO_GPU, type, false))
+        result = CUDA_ERROR_OUT_OF_MEMORY;
+    return result;
+}
+
+CUresult cuMemGetDefaultMemPool(CUmemoryPool *handle, CUmemLocation *location, CUmemAllocationType type) {
+    REQUIRE(cuMemGetDefaultMemPool);
+    return look_up(driver.cuMemGetDefaultMemPool, handle, location, type);
+}
+
+CUresult cuMemGetMemPool(CUmemoryPool *handle, CUmemLocation *location, CUmemAllocationType type) {
+    REQUIRE(cuMemGetMemPool);
+    return look_up(driver.cuMemGetMemPool, handle, location, type);
+}
+
+CUresult cuMemPoolTrimTo(CUmemoryPool handle, size_t keep_bytes) {
+    REQUIRE(cuMemPoolTrimTo);
+    CUresult result = driver.cuMemPoolTrimTo(handle, keep_bytes);
+    struct pool *pool = take(handle);
+    if (pool) {
+        settle(pool);
+        put_back(pool);
+    }
+    return result;
+}
+
+/* It waits only for threads that are asking the driver about this very pool. */
+CUresult cuMemPoolDestroy(CUmemoryPool handle) {
+    REQUIRE(cuMemPoolDestroy);
+    pthread_mutex_lock(&lock);
+    struct pool *pool = find(handle);
+    if (pool)
+        pool->destroying = true;
+    while (pool && pool->users)
+        wait_for_change(&changed, &lock);
+    pthread_mutex_unlock(&lock);
+    CUresult result = driver.cuMemPoolDestroy(handle);
+    if (!pool)
+        return result;
+    pthread_mutex_lock(&lock);
+    pool->destroying = false;
+    if (result == CUDA_SUCCESS) {
+        pool->handle = NULL;
+        drop_if_gone(pool);
+    }
+    pthread_cond_broadcast(&changed);
+    pthread_mutex_unlock(&lock);
+    return result;
+}

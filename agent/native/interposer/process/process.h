@@ -1,0 +1,17 @@
+/* This process's membership of its tenant, from its first use of the GPU until it exits or forks. */
+#pragma once
+
+#include "process/limits.h"
+
+/* Valid once `process_join` has succeeded. */
+extern struct limits process_limits;
+extern struct status *process_status;
+
+/* Reads the limits and joins the ledger. If that fails the process gets no GPU: it never runs unlimited. */
+bool process_join(void);
+
+/* Keeps the thread's copy of the driver loaded for good. No lock of ours may be held the first time. */
+void process_keep_driver(void);
+
+/* Both of those, and connects to the arbiter. A program that only asks for sizes never comes this far. */
+bool process_start(void);

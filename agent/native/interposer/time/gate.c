@@ -1,0 +1,341 @@
+/* The launching thread's side of the gate. A launch waits for two things: for the gate to be open, and
+ * for the work already queued to fit the window. Queued work cannot be withdrawn, so the window is what
+ * lets a turn end soon after it is ordered to. */
+#include "process/ledger.h"
+#include "process/mps.h"
+#include "process/process.h"
+#include "time/gate_state.h"
+#include "time/stall.h"
+#include "time/timing.h"
+
+/* In a turn, a new kernel waits this long for its stream to empty, so that the turn can end while it loads.
+ */
+#define LOAD_NS (2 * MS)
+/* The most estimated work in a batch: for a tenant that is alone, and in a turn. */
+#define FREE_BATCH_NS (2 * MS)
+#define TURN_BATCH_NS (250 * US)
+#define WIDE_BATCH_NS (1 * MS)
+/* A thread at a closed gate looks this often whether its work has stalled. */
+#define STALL_POLL_NS (5 * MS)
+/* A tenant that is alone spins through shorter waits, as the driver does when its own queue is full. */
+#define SPIN_NS (1 * MS)
+/* With no arbiter, the GPU time that a limited tenant may use at once after a rest. */
+#define BURST_NS (5 * MS)
+/* A gap this long ends a burst. Unmarked launches, which we do not see, can hide a shorter one. */
+#define PAUSE_NS (10 * MS)
+
+struct gate gate = {.lock = PTHREAD_MUTEX_INITIALIZER};
+/* This thread is in a gated call. The driver may launch through its own exports, which are ours. */
+static THREAD_LOCAL bool is_inside;
+
+static bool is_unarbitrated(void) {
+    return gate.state == GATE_FREE || gate.state == GATE_UNKEPT;
+}
+
+bool gate_paces_itself(void) {
+    return gate.state == GATE_UNKEPT && gate.time_limit_ppm < WHOLE_PPM;
+}
+
+bool gate_is_free(void) {
+    return is_unarbitrated() && !gate_paces_itself();
+}
+
+/* Nobody waits for it to drain. */
+static bool has_wide_window(void) {
+    return gate.company.present && gate.window_ns >= WIDE_WINDOW_NS;
+}
+
+void gate_set(int state, int64_t window_ns) {
+    gate.company.resident &= gate.state == GATE_TURN || is_unarbitrated();
+    gate.state = state;
+    gate.window_ns = window_ns;
+    gate.company.present &= !is_unarbitrated();
+    gate.company.alone_since_ns =
+        gate.company.present ? INT64_MAX : earlier(gate.company.alone_since_ns, now_ns());
+    gate.unarbitrated_until_ns =
+        is_unarbitrated() ? INT64_MAX : earlier(gate.unarbitrated_until_ns, now_ns());
+    POKE(batch_is_in_turn, state == GATE_TURN);
+    POKE(batch_limit_ns, gate_is_free() ? FREE_BATCH_NS
+                         : state == GATE_TURN
+                             ? earlier(window_ns / 4, has_wide_window() ? WIDE_BATCH_NS : TURN_BATCH_NS)
+                             : 0);
+    pthread_cond_broadcast(&gate.changed);
+    pthread_cond_broadcast(&gate.watch);
+}
+
+static int64_t at_limit_ns(int64_t work_ns) {
+    return (int64_t)((double)work_ns * WHOLE_PPM / gate.time_limit_ppm);
+}
+
+/* The arbiter's own rule for limits, on a clock that the tenant's processes share. */
+static void pay_for(int64_t work_ns, int64_t now) {
+    _Atomic int64_t *paced_until_ns = ledger_paced_until_ns();
+    int64_t before_ns = *paced_until_ns, rested_ns = now - work_ns - at_limit_ns(BURST_NS);
+    while (!atomic_compare_exchange_weak(paced_until_ns, &before_ns,
+                                         later(before_ns, rested_ns) + at_limit_ns(work_ns))) {
+    }
+}
+
+void gate_poll(struct site *site) {
+    int64_t counted_ns = site ? site_poll(site, &gate.lock, &gate.company, &gate.unarbitrated_until_ns) : 0;
+    if (counted_ns && gate_paces_itself())
+        pay_for(counted_ns, now_ns());
+}
+
+struct load gate_load(int64_t now) {
+    struct load load = flight_load(now);
+    POKE(process_status->running_ns, load.running_ns);
+    return load;
+}
+
+void gate_sleep(pthread_cond_t *condition, int64_t wake_ns) {
+    struct timespec wake = as_timespec(wake_ns);
+    pthread_cond_timedwait(condition, &gate.lock, &wake);
+}
+
+static void pause_until(int64_t wake_ns) {
+    if (gate_is_free() && wake_ns - now_ns() < SPIN_NS) {
+        pthread_mutex_unlock(&gate.lock);
+        while (now_ns() < wake_ns) {
+        }
+        pthread_mutex_lock(&gate.lock);
+    } else {
+        gate_sleep(&gate.changed, wake_ns);
+    }
+}
+
+/* A launch at the gate. */
+struct launch {
+    CUcontext context;
+    CUstream stream;
+    uint64_t kernel;
+    struct grid grid;
+    struct batch batch; /* the unmarked launches before it */
+    bool ends_batch;
+    bool queues; /* behind marked work */
+    bool late;   /* and that has outrun its estimate */
+    int64_t arrived_ns;
+};
+
+/* A gate that is closed has no window, but some launches pass it. */
+static int64_t window_ns(void) {
+    return gate.window_ns ? gate.window_ns : PACED_WINDOW_NS;
+}
+
+static struct work describe_batch(const struct launch *launch) {
+    return (struct work){.grid = launch->grid,
+                         .unmarked = launch->batch.launches,
+                         .unmarked_ns = launch->batch.cost_ns,
+                         .unmarked_since_ns = launch->batch.since_ns};
+}
+
+static struct work describe(const struct launch *launch) {
+    const struct estimate *estimate = estimate_find(launch->kernel);
+    struct work work = describe_batch(launch);
+    work.kernel = launch->kernel;
+    work.unknown = !estimate;
+    work.doubted = estimate && estimate_is_doubted(estimate);
+    work.cost_ns = estimate ? PEEK(estimate->mean_ns) : window_ns() / 2;
+    work.low_ns = estimate ? estimate->low_ns : 0;
+    work.beside = estimate && gate.company.present && mps_is_client();
+    return work;
+}
+
+/* The streams that are making progress divide the window. One that waits takes nothing from the others. */
+static bool has_room(const struct outlook *ahead, const struct work *work, int64_t waited_ns) {
+    if (!ahead->track) /* an empty stream always takes a launch, so that streams can wait for each other */
+        return true;
+    if (work->unknown && gate.state == GATE_TURN && waited_ns < LOAD_NS)
+        return false;
+    int streams = 1 + ahead->siblings;
+    int64_t overrun_ns = later(0, ahead->overrun_ns - (gate.company.present ? OTHERS_SLICES_NS : 0));
+    return ahead->track->unknown < 2 &&
+           (ahead->remaining_ns + work->unmarked_ns + overrun_ns) * streams < window_ns() &&
+           ahead->track->launches * streams <=
+               (gate_is_free() || has_wide_window() ? FREE_LAUNCHES : TURN_LAUNCHES);
+}
+
+static void note_pause(struct load load, int64_t unmarked_ns, int64_t now) {
+    int64_t gap_ns = now - load.emptied_ns - unmarked_ns;
+    if (gap_ns >= PAUSE_NS && load.emptied_ns && !load.launches && gate.waiting + gate.launching == 1) {
+        RAISE(process_status->total.pauses, 1);
+        RAISE(process_status->total.paused_ns, (uint64_t)gap_ns);
+    }
+}
+
+static void note_arrival(const struct launch *launch, struct load load, int64_t now) {
+    note_pause(load, gate_is_free() ? launch->batch.cost_ns : 0, now);
+    if (ledger_note_launch())
+        gate.company.sibling_ns = now;
+    if (!load.launches)
+        estimate_note_pause(launch->batch.last, now - load.emptied_ns);
+}
+
+/* Returns with the lock let go. NULL if the driver gives no events; the work is then not followed. */
+static struct marker *unlock_with_marker(const struct launch *launch, struct work work) {
+    struct site *site = gate.stopped ? NULL : site_find(launch->context);
+    struct marker *marker = site ? site_take_spare(site, work.timed) : NULL;
+    pthread_mutex_unlock(&gate.lock);
+    if (site && !marker)
+        marker = marker_create(launch->context, work.timed);
+    if (marker)
+        *marker = (struct marker){.begin = marker->begin,
+                                  .end = marker->end,
+                                  .context = launch->context,
+                                  .stream = launch->stream,
+                                  .work = work};
+    return marker;
+}
+
+static void lock_with_marker(struct marker *marker, bool launched) {
+    bool recorded = marker && launched && marker_end(marker);
+    pthread_mutex_lock(&gate.lock);
+    if (marker && flight_add(marker, recorded) && !is_unarbitrated())
+        pthread_cond_broadcast(&gate.watch);
+}
+
+static bool is_closed(int64_t now) {
+    return gate.state == GATE_CLOSED || gate.state == GATE_STEP ||
+           (gate_paces_itself() && *ledger_paced_until_ns() > now);
+}
+
+static bool may_pass(struct launch *launch, int64_t now) {
+    struct outlook ahead = flight_outlook(site_find(launch->context), launch->stream, now);
+    struct work work = describe(launch);
+    launch->queues |= ahead.track != NULL;
+    launch->late = ahead.overrun_ns > 0;
+    if (gate.state == GATE_STEP && !ahead.track) {
+        gate_set(GATE_CLOSED, 0);
+        return true;
+    }
+    if ((is_closed(now) && !ahead.awaited) || !has_room(&ahead, &work, now - launch->arrived_ns))
+        return ahead.track && stall_releases(ahead.track, &work, ahead.stalled_ns, ahead.others_run, now);
+    if (ahead.track)
+        stall_note_admission(ahead.track);
+    return true;
+}
+
+static void wait_for_admission(struct launch *launch) {
+    int64_t give_up_ns = 0;
+    while (!gate.stopped) {
+        gate_poll(site_find(launch->context));
+        int64_t now = now_ns();
+        struct load load = gate_load(now);
+        if (!launch->arrived_ns) {
+            launch->arrived_ns = now;
+            note_arrival(launch, load, now);
+        }
+        if (gate.state == GATE_PERMIT)
+            keeper_use_permit(now);
+        if (may_pass(launch, now))
+            return;
+        if (launch->batch.launches) { /* there is time for a marker, which shows when the batch really ends */
+            lock_with_marker(unlock_with_marker(launch, describe_batch(launch)), true);
+            batch_forget_tail(now);
+            launch->batch = (struct batch){0};
+            if (is_closed(now))
+                pthread_cond_broadcast(&gate.watch);
+        } else if (!is_closed(now)) {
+            give_up_ns = give_up_ns ? give_up_ns : now + load.remaining_ns + PATIENCE_NS;
+            if (now >= give_up_ns)
+                return;
+            pause_until(now + load.pause_ns);
+        } else if (gate_paces_itself()) {
+            pause_until(earlier(*ledger_paced_until_ns(), now + (load.launches ? load.pause_ns : SECOND)));
+        } else {
+            keeper_ask_for_turn(now);
+            pause_until(
+                now + (load.launches ? STALL_POLL_NS : SECOND)); /* the keeper opens it if the arbiter goes */
+        }
+    }
+}
+
+static bool wants_timing(const struct launch *launch, const struct work *work) {
+    if (work->unknown)
+        return true;
+    struct estimate *estimate = estimate_find(launch->kernel);
+    bool due = estimate_wants_sample(estimate, launch->ends_batch);
+    /* A batch that the GPU has not kept up with may hold a kernel that has grown. */
+    return (work->beside || !gate.company.present || estimate->samples < MEAN_SAMPLES) &&
+           (due || (launch->ends_batch && launch->queues));
+}
+
+struct pass gate_enter(uint64_t kernel, struct grid grid, CUstream stream) {
+    if (is_inside)
+        return (struct pass){0};
+    struct launch launch = {.stream = stream, .kernel = kernel, .grid = grid, .batch = batch_close(stream)};
+    launch.ends_batch = launch.batch.launches;
+    if (stream_is_capturing(stream) || driver.cuStreamGetCtx(stream, &launch.context) != CUDA_SUCCESS ||
+        !process_start())
+        return (struct pass){0};
+
+    int cancellation;
+    is_inside = true;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);
+    pthread_mutex_lock(&gate.lock);
+    if (!site_find(launch.context))
+        watcher_start(launch.context);
+    gate.waiting++;
+    wait_for_admission(&launch);
+    gate.waiting--;
+    gate.launching++;
+
+    struct work work = describe(&launch);
+    struct pass pass = {.admitted = true, .may_load = work.unknown, .opens_batch = !launch.late};
+    work.timed = wants_timing(&launch, &work);
+    if (pass.may_load) {
+        gate.loading++;
+        gate.loading_ns = now_ns();
+    }
+    if (!is_unarbitrated() && (pass.may_load || gate.state != GATE_TURN))
+        pthread_cond_broadcast(&gate.watch);
+    pass.marker = unlock_with_marker(&launch, work);
+    pthread_setcancelstate(cancellation, NULL);
+    if (pass.marker)
+        marker_begin(pass.marker);
+    return pass;
+}
+
+CUresult gate_leave(struct pass pass, CUresult result) {
+    if (!pass.admitted)
+        return result;
+    struct marker *marker = pass.marker;
+    CUstream stream = marker ? marker->stream : NULL;
+    lock_with_marker(marker, result == CUDA_SUCCESS);
+    gate.launching--;
+    gate.loading -= pass.may_load;
+    /* The turn may have ended while it was in the driver. */
+    if (gate.state == GATE_PERMIT)
+        keeper_use_permit(now_ns());
+    if (gate.state == GATE_CLOSED)
+        pthread_cond_broadcast(&gate.watch);
+    pthread_mutex_unlock(&gate.lock);
+    if (marker && result == CUDA_SUCCESS)
+        batch_open(stream, pass.opens_batch ? BATCH_LAUNCHES - 1 : 0, now_ns());
+    is_inside = false;
+    return result;
+}
+
+void gate_suspend_context(CUcontext context) {
+    pthread_mutex_lock(&gate.lock);
+    if (!gate.stopped)
+        gate_poll(site_find(context));
+    struct site *site = site_find(context);
+    if (site)
+        site->suspended++;
+    while (!gate.stopped && (site = site_find(context)) && site->polling_ns)
+        gate_sleep(&gate.changed, now_ns() + 100 * US);
+    pthread_mutex_unlock(&gate.lock);
+}
+
+void gate_resume_context(CUcontext context, bool ended) {
+    pthread_mutex_lock(&gate.lock);
+    struct site *site = site_find(context);
+    if (site) {
+        site->suspended -= site->suspended > 0;
+        if (ended)
+            site_end(site);
+        pthread_cond_broadcast(&gate.watch);
+    }
+    pthread_mutex_unlock(&gate.lock);
+}

@@ -1,0 +1,26 @@
+/* The gate that launches pass: it holds them until the tenant has a turn (gate.c). Threads of our own keep it
+ * as the arbiter orders (arbiter_client.c) and follow the work in each context (watcher.c). One gate serves
+ * all the process's threads and GPUs. */
+#pragma once
+
+#include "time/batch.h"
+#include "time/marker.h"
+
+bool gate_start(int status_fd);
+void gate_stop(void);
+void gate_forget_after_fork(void);
+
+/* Bracket a call that may end the context. No lock may be held. */
+void gate_suspend_context(CUcontext context);
+void gate_resume_context(CUcontext context, bool ended);
+
+struct pass {
+    bool admitted; /* false for a launch that is only recorded in a graph, or that the driver will refuse */
+    bool may_load; /* the kernel is new to us, so the driver may load it now */
+    bool opens_batch; /* not behind work that is late, which may be a kernel that has grown */
+    struct marker *marker;
+};
+
+/* Every launch that no batch takes goes between these two. */
+struct pass gate_enter(uint64_t kernel, struct grid grid, CUstream stream);
+CUresult gate_leave(struct pass pass, CUresult result);

@@ -1,0 +1,71 @@
+/* The work that this process has on the GPU, in each context and on each stream, as its markers show it.
+ * The caller holds the gate's lock. Only `site_poll` calls the driver, and it lets the lock go meanwhile. */
+#pragma once
+
+#include "base/coverage.h"
+#include "time/stream_queue.h"
+
+/* One context. Events belong to a context, so each has its own spares. */
+struct site {
+    struct site *next;
+    struct driver_copy *copy;
+    CUcontext context;
+    int gpu; /* in the limits file, or -1 */
+    struct capacity capacity;
+    struct coverage coverage;
+    struct overlap overlap;
+    struct track *tracks;
+    struct marker *spares[2]; /* by `timed` */
+    int64_t polling_ns;       /* when the poll that is under way began, or 0 */
+    int suspended;            /* while the context may be ending, its events must not be touched */
+    bool resting;             /* its watcher sleeps until it has work again */
+    bool ended;
+};
+
+/* Of this thread's copy of the driver. NULL if there is none. */
+struct site *site_find(CUcontext context);
+void site_add(struct site *site);
+/* Takes it off the list. It is freed later, when nobody polls it. */
+void site_end(struct site *site);
+void site_free(struct site *site);
+
+/* NULL if the site has none. */
+struct marker *site_take_spare(struct site *site, bool timed);
+/* True if the site was resting. */
+bool flight_add(struct marker *marker, bool recorded);
+/* It has no work, and the latest launch was in another context, whose watcher will see the process fall idle.
+ */
+bool site_may_rest(const struct site *site);
+
+/* Retires the markers that have finished, and counts their work in the process's status. Returns the part of
+ * it that came before `unarbitrated_until_ns`. It does nothing if another thread is at it. */
+int64_t site_poll(struct site *site, pthread_mutex_t *lock, struct company *company,
+                  const int64_t *unarbitrated_until_ns);
+/* Whether some context's watcher is neither blocked nor resting. */
+bool flight_is_watched(void);
+
+/* All the process's work, as last polled. */
+struct load {
+    int launches;
+    int64_t remaining_ns; /* estimated */
+    int64_t overrun_ns;   /* how far the running launches are past their estimates */
+    int64_t running_ns;   /* how long the oldest of them has run */
+    int64_t spread_ns;    /* by how much its estimates have lately been too long */
+    int64_t pause_ns;     /* how long one can sleep without leaving the GPU idle */
+    bool unknown;         /* some of it has never been timed, so the estimates say little */
+    bool stuck;           /* nothing has finished for far longer than any of it should take */
+    int64_t emptied_ns;   /* when the last work finished, as nearly as we know */
+};
+struct load flight_load(int64_t now);
+
+/* What lies ahead of a launch on one stream. */
+struct outlook {
+    struct track *track; /* NULL if nothing does */
+    int64_t remaining_ns, overrun_ns, stalled_ns;
+    bool others_run; /* some other stream has work and has not stalled */
+    int siblings;    /* so many of those are in the same context */
+    bool awaited;    /* another stream may be waiting for this launch */
+};
+struct outlook flight_outlook(const struct site *site, CUstream stream, int64_t now);
+
+void flight_forget(void);
