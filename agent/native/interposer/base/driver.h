@@ -30,6 +30,7 @@ struct driver_copy {
 #include "base/hooks.def"
 };
 
+extern struct library cuda_library;
 extern struct driver_copy driver_copies[ROUTES];
 extern THREAD_LOCAL struct driver_copy *driver_selected;
 

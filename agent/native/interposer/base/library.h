@@ -34,8 +34,6 @@ struct library {
     } copies[ROUTES];
 };
 
-extern struct library cuda_library, nvml_library;
-
 /* These give a route to a copy, or LINKED_ROUTE if there is no such copy. Neither keeps it loaded. Like all
  * that follow they call the loader, so no lock of ours may be held. */
 int library_route_at(struct library *library, const void *address);

@@ -13,6 +13,25 @@ dlsym_function real_dlsym(void) {
     return function;
 }
 
+static void *next(void *_Atomic *known, const char *symbol) {
+    void *function = PEEK(*known);
+    if (!function) {
+        function = real_dlsym()(RTLD_NEXT, symbol);
+        POKE(*known, function);
+    }
+    return function;
+}
+
+dlopen_function real_dlopen(void) {
+    static void *_Atomic known;
+    return (dlopen_function)next(&known, "dlopen");
+}
+
+dlmopen_function real_dlmopen(void) {
+    static void *_Atomic known;
+    return (dlmopen_function)next(&known, "dlmopen");
+}
+
 /* It moved from libdl to libc in glibc 2.34. */
 dlsym_function loader_dlsym_in(Lmid_t namespace) {
     void *library = loader_open_named(namespace, "libdl.so.2") ?: loader_open_named(namespace, "libc.so.6");
@@ -47,7 +66,7 @@ Lmid_t loader_namespace_of(struct link_map *object) {
 }
 
 void *loader_open_named(Lmid_t namespace, const char *name) {
-    void *handle = dlmopen(namespace, name, RTLD_LAZY | RTLD_NOLOAD);
+    void *handle = real_dlmopen()(namespace, name, RTLD_LAZY | RTLD_NOLOAD);
     dlerror();
     return handle;
 }

@@ -14,8 +14,14 @@
 #endif
 
 typedef void *(*dlsym_function)(void *, const char *);
-/* The dlsym that follows ours, which may be another interposer's. */
+typedef void *(*dlopen_function)(const char *, int);
+typedef void *(*dlmopen_function)(Lmid_t, const char *, int);
+
+/* These return the function that follows our export, which may be another interposer's. */
 dlsym_function real_dlsym(void);
+dlopen_function real_dlopen(void);
+dlmopen_function real_dlmopen(void);
+
 /* A look-up by glibc's own dlsym, which tells where a symbol really is. RTLD_NEXT starts from us. */
 void *loader_symbol(void *handle, const char *symbol);
 

@@ -18,6 +18,8 @@ struct nvml_copy {
     NVML_FUNCTIONS(NVML_MEMBER)
 };
 
+extern struct library nvml_library;
+
 /* The copy that this thread's call came through. Its functions are NULL if there is none, or it is refused.
  */
 const struct nvml_copy *nvml_current(void);

@@ -7,28 +7,6 @@
 
 #include <string.h>
 
-typedef void *(*dlopen_function)(const char *, int);
-typedef void *(*dlmopen_function)(Lmid_t, const char *, int);
-
-static void *next(void *_Atomic *known, const char *symbol) {
-    void *function = PEEK(*known);
-    if (!function) {
-        function = real_dlsym()(RTLD_NEXT, symbol);
-        POKE(*known, function);
-    }
-    return function;
-}
-
-static dlopen_function real_dlopen(void) {
-    static void *_Atomic known;
-    return (dlopen_function)next(&known, "dlopen");
-}
-
-static dlmopen_function real_dlmopen(void) {
-    static void *_Atomic known;
-    return (dlmopen_function)next(&known, "dlmopen");
-}
-
 static void *rebound(void *handle) {
     if (handle)
         rebind_if_isolated(handle);

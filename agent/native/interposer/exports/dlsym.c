@@ -1,11 +1,8 @@
 /* Programs that look the driver's functions up at run time, as nearly all do, get the hooks too. */
-#include "base/driver.h"
 #include "base/loader.h"
 #include "exports/entry_points.h"
 #include "exports/rebind.h"
 #include "exports/trampoline.h"
-
-#include <string.h>
 
 /* The program's own handle stands for the global scope, as the two special ones do. */
 static bool is_global(void *handle) {
@@ -87,37 +84,3 @@ __asm__(".pushsection .text\n"
 #endif
         ".popsection\n");
 // clang-format on
-
-static void *drivers_pointer(const struct hook *hook) {
-    void *function = NULL;
-    CUresult result =
-        driver.cuGetProcAddress_v2
-            ? driver.cuGetProcAddress_v2(hook->name, &function, hook->version, hook->flags, NULL)
-            : driver.cuGetProcAddress(hook->name, &function, hook->version, hook->flags);
-    return result == CUDA_SUCCESS ? function : NULL;
-}
-
-/* One name stands for several signatures. Rather than repeat the driver's rules for choosing among
- * them, ask it for each that we know and see which one it gave the caller. */
-static CUresult substitute(CUresult result, const char *name, void **function) {
-    if (result != CUDA_SUCCESS || !name || !function || !*function)
-        return result;
-    for (const struct hook *hook = hooks; hook->library; hook++) {
-        if (hook->name && strcmp(hook->name, name) == 0 && drivers_pointer(hook) == *function) {
-            *function = hook_entry(hook, driver_route());
-            break;
-        }
-    }
-    return result;
-}
-
-CUresult cuGetProcAddress(const char *name, void **function, int version, cuuint64_t flags) {
-    REQUIRE(cuGetProcAddress);
-    return substitute(driver.cuGetProcAddress(name, function, version, flags), name, function);
-}
-
-CUresult cuGetProcAddress_v2(const char *name, void **function, int version, cuuint64_t flags,
-                             CUdriverProcAddressQueryResult *status) {
-    REQUIRE(cuGetProcAddress_v2);
-    return substitute(driver.cuGetProcAddress_v2(name, function, version, flags, status), name, function);
-}

@@ -1,5 +1,7 @@
 #include "exports/rebind.h"
 
+#include "base/driver.h"
+#include "base/nvml_library.h"
 #include "exports/entry_points.h"
 #include "exports/imports.h"
 

@@ -1,5 +1,7 @@
 /* Arrays. The driver does not tell their size, so it is estimated from the descriptor. */
-#include "memory/memory.h"
+#include "memory/blocks.h"
+#include "memory/quota.h"
+#include "memory/vmm.h"
 
 static uint64_t element_bytes(CUarray_format format, unsigned channels) {
     switch (format) {

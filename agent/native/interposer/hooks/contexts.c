@@ -1,5 +1,9 @@
 /* Contexts. Each costs memory of its own, and takes its blocks and our events with it when it ends. */
-#include "memory/memory.h"
+#include "hooks/contexts.h"
+
+#include "base/thread.h"
+#include "memory/block_table.h"
+#include "memory/quota.h"
 #include "process/process.h"
 #include "time/gate.h"
 

@@ -1,6 +1,7 @@
 /* The calls that start kernels. The kernels' parameters are passed on unread. */
 #include "hooks/launch.h"
-#include "memory/memory.h"
+
+#include "memory/graphs.h"
 
 #define SHAPE                                                                                                \
     CUfunction f, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,              \

@@ -1,9 +1,11 @@
 /* Size queries show the tenant a card as large as its quota, with only its own use on it. Frameworks
  * size their caches by these. */
 #include "base/nvml_library.h"
-#include "memory/memory.h"
+#include "hooks/contexts.h"
+#include "process/gpus.h"
 #include "process/ledger.h"
 #include "process/process.h"
+#include "process/subsystems.h"
 
 struct sizes {
     uint64_t total_bytes, free_bytes;
@@ -12,9 +14,9 @@ struct sizes {
 static struct sizes tenants_view(int gpu, struct sizes card) {
     if (gpu < 0)
         return (struct sizes){0};
-    memory_refresh(gpu);
+    subsystems.refresh(gpu);
     ledger_reap();
-    uint64_t quota_bytes = process_limits.gpus[gpu].quota_bytes;
+    uint64_t quota_bytes = process_quota_bytes(gpu);
     uint64_t total_bytes = quota_bytes < card.total_bytes ? quota_bytes : card.total_bytes;
     uint64_t free_bytes = less(total_bytes, ledger_used_bytes(gpu));
     return (struct sizes){total_bytes, free_bytes < card.free_bytes ? free_bytes : card.free_bytes};

@@ -1,6 +1,6 @@
 #include "memory/cache.h"
 
-#include "memory/memory.h"
+#include "memory/quota.h"
 
 struct reading cache_begin_reading(void) {
     static _Atomic uint64_t serial;

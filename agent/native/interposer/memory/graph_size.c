@@ -1,7 +1,7 @@
 /* How much memory a graph needs. The driver gives one address range to allocations that can share memory,
  * so a graph needs at least the union of its allocations' ranges. Reading that off the finished graph covers
  * every way to build one: node by node, by capture, or from child graphs. */
-#include "memory/memory.h"
+#include "memory/graph_size.h"
 
 #include <stdlib.h>
 

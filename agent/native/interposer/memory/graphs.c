@@ -1,9 +1,11 @@
-/* Graph memory. A graph's allocations cost nothing until it is uploaded or launched. The driver then backs
- * them from a cache that all the process's graphs on that device share, and keeps the cache until it is
- * trimmed. A launch cannot be undone but an upload can, so we upload first and launch only what fits. */
-#include "memory/cache.h"
-#include "memory/memory.h"
+#include "memory/graphs.h"
 
+#include "base/table.h"
+#include "memory/cache.h"
+#include "memory/graph_size.h"
+#include "memory/quota.h"
+
+#include <pthread.h>
 #include <string.h>
 
 atomic_bool graphs_allocate;
@@ -170,20 +172,10 @@ CUresult graph_launch_within_quota(PFN_cuGraphLaunch_v10000 launch, CUgraphExec 
                                            : launch(graph, stream);
 }
 
-static CUresult upload(CUgraphExec graph, CUstream stream) {
+CUresult graph_upload_within_quota(CUgraphExec graph, CUstream stream) {
     struct graph_need need;
     return find_need(graph, stream, &need) ? back_within_quota(&need, NULL, graph, stream)
                                            : driver.cuGraphUpload(graph, stream);
-}
-
-CUresult cuGraphUpload(CUgraphExec graph, CUstream stream) {
-    REQUIRE(cuGraphUpload);
-    return upload(graph, stream);
-}
-
-CUresult cuGraphUpload_ptsz(CUgraphExec graph, CUstream stream) {
-    REQUIRE(cuGraphUpload_ptsz);
-    return upload(graph, own_stream(stream));
 }
 
 static void forget_locked(CUgraphExec graph) {
@@ -211,78 +203,18 @@ static bool remember(CUgraphExec graph, const struct graph_need *need) {
     return kept;
 }
 
-static CUresult instantiated(CUresult result, const CUgraphExec *executable, CUgraph graph) {
+bool graph_register(CUgraphExec executable, CUgraph graph) {
     struct graph_need need = {0};
-    if (result != CUDA_SUCCESS || (graph_measure(graph, &need) && remember(*executable, &need)))
-        return result;
-    driver.cuGraphExecDestroy(*executable);
-    return CUDA_ERROR_OUT_OF_MEMORY;
+    return graph_measure(graph, &need) && remember(executable, &need);
 }
 
-CUresult cuGraphInstantiate(CUgraphExec *executable, CUgraph graph, CUgraphNode *culprit, char *log,
-                            size_t log_size) {
-    REQUIRE(cuGraphInstantiate);
-    return instantiated(driver.cuGraphInstantiate(executable, graph, culprit, log, log_size), executable,
-                        graph);
-}
-
-CUresult cuGraphInstantiate_v2(CUgraphExec *executable, CUgraph graph, CUgraphNode *culprit, char *log,
-                               size_t log_size) {
-    REQUIRE(cuGraphInstantiate_v2);
-    return instantiated(driver.cuGraphInstantiate_v2(executable, graph, culprit, log, log_size), executable,
-                        graph);
-}
-
-CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned long long flags) {
-    REQUIRE(cuGraphInstantiateWithFlags);
-    return instantiated(driver.cuGraphInstantiateWithFlags(executable, graph, flags), executable, graph);
-}
-
-/* An upload that is asked for with the instantiation is made apart from it, so that it can be refused. */
-static CUresult instantiate(PFN_cuGraphInstantiateWithParams_v12000 call, CUgraphExec *executable,
-                            CUgraph graph, CUDA_GRAPH_INSTANTIATE_PARAMS *options, CUstream default_stream) {
-    if (!options || !(options->flags & CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD))
-        return instantiated(call(executable, graph, options), executable, graph);
-    CUDA_GRAPH_INSTANTIATE_PARAMS without_upload = *options;
-    without_upload.flags &= ~(cuuint64_t)CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD;
-    CUresult result = instantiated(call(executable, graph, &without_upload), executable, graph);
-    options->hErrNode_out = without_upload.hErrNode_out;
-    options->result_out = without_upload.result_out;
-    if (result != CUDA_SUCCESS)
-        return result;
-    result = upload(*executable, options->hUploadStream ? options->hUploadStream : default_stream);
-    if (result != CUDA_SUCCESS) {
-        cuGraphExecDestroy(*executable);
-        options->result_out = CUDA_GRAPH_INSTANTIATE_ERROR;
-    }
-    return result;
-}
-
-CUresult cuGraphInstantiateWithParams(CUgraphExec *executable, CUgraph graph,
-                                      CUDA_GRAPH_INSTANTIATE_PARAMS *options) {
-    REQUIRE(cuGraphInstantiateWithParams);
-    return instantiate(driver.cuGraphInstantiateWithParams, executable, graph, options, CU_STREAM_LEGACY);
-}
-
-CUresult cuGraphInstantiateWithParams_ptsz(CUgraphExec *executable, CUgraph graph,
-                                           CUDA_GRAPH_INSTANTIATE_PARAMS *options) {
-    REQUIRE(cuGraphInstantiateWithParams_ptsz);
-    return instantiate(driver.cuGraphInstantiateWithParams_ptsz, executable, graph, options,
-                       CU_STREAM_PER_THREAD);
-}
-
-CUresult cuGraphExecDestroy(CUgraphExec graph) {
-    REQUIRE(cuGraphExecDestroy);
+void graph_unregister(CUgraphExec executable) {
     pthread_mutex_lock(&lock);
-    forget_locked(graph);
+    forget_locked(executable);
     pthread_mutex_unlock(&lock);
-    return driver.cuGraphExecDestroy(graph);
 }
 
-CUresult cuDeviceGraphMemTrim(CUdevice device) {
-    REQUIRE(cuDeviceGraphMemTrim);
-    CUresult result = driver.cuDeviceGraphMemTrim(device);
-    if (result == CUDA_SUCCESS && device_with_cache(driver_route(), gpu_of_device(device)) == device)
+void graphs_note_trim(CUdevice device) {
+    if (device_with_cache(driver_route(), gpu_of_device(device)) == device)
         settle(device);
-    return result;
 }

@@ -1,7 +1,9 @@
-/* Stream-ordered allocation. A freed block stays in its pool, where no neighbour can use it, so a
- * process pays for what its pools hold and not for the blocks that are in use. */
+#include "memory/mempool.h"
+
+#include "base/thread.h"
+#include "memory/block_table.h"
 #include "memory/cache.h"
-#include "memory/memory.h"
+#include "memory/quota.h"
 #include "process/process.h"
 
 /* A pool grows in steps of about this much. */
@@ -83,8 +85,7 @@ static void put_back(struct pool *pool) {
     pthread_mutex_unlock(&lock);
 }
 
-/* Notes a pool unless it is known. False if the host is out of memory. */
-static bool meet(CUmemoryPool handle, int gpu, CUmemAllocationType type, bool is_new) {
+bool meet(CUmemoryPool handle, int gpu, CUmemAllocationType type, bool is_new) {
     process_keep_driver();
     pthread_mutex_lock(&lock);
     bool known = (!is_new && find(handle)) || add(handle, gpu, type);
@@ -143,14 +144,6 @@ void pools_forget(void) {
     changed = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
     pools = NULL;
 }
-
-struct request {
-    CUdeviceptr *pointer;
-    size_t size;
-    CUstream stream;
-    CUmemoryPool pool;
-    bool names_pool;
-};
 
 static CUresult forward(const struct request *request) {
     return request->names_pool ? driver.cuMemAllocFromPoolAsync(request->pointer, request->size,
@@ -240,7 +233,7 @@ static int gpu_of_pool(struct pool *pool, CUstream stream) {
     return gpu;
 }
 
-static CUresult allocate(struct request request) {
+CUresult mempool_allocate(struct request request) {
     /* A captured allocation is a node of the graph, and is charged when that is launched. */
     if (stream_is_capturing(request.stream))
         return forward(&request);
@@ -264,26 +257,6 @@ static CUresult allocate(struct request request) {
     return result;
 }
 
-CUresult cuMemAllocAsync(CUdeviceptr *pointer, size_t size, CUstream stream) {
-    REQUIRE(cuMemAllocAsync);
-    return allocate((struct request){pointer, size, stream, NULL, false});
-}
-
-CUresult cuMemAllocAsync_ptsz(CUdeviceptr *pointer, size_t size, CUstream stream) {
-    REQUIRE(cuMemAllocAsync_ptsz);
-    return allocate((struct request){pointer, size, own_stream(stream), NULL, false});
-}
-
-CUresult cuMemAllocFromPoolAsync(CUdeviceptr *pointer, size_t size, CUmemoryPool pool, CUstream stream) {
-    REQUIRE(cuMemAllocFromPoolAsync);
-    return allocate((struct request){pointer, size, stream, pool, true});
-}
-
-CUresult cuMemAllocFromPoolAsync_ptsz(CUdeviceptr *pointer, size_t size, CUmemoryPool pool, CUstream stream) {
-    REQUIRE(cuMemAllocFromPoolAsync_ptsz);
-    return allocate((struct request){pointer, size, own_stream(stream), pool, true});
-}
-
 void pool_block_freed(const struct entry *block) {
     struct pool *pool = (struct pool *)block->owner;
     pthread_mutex_lock(&lock);
@@ -292,49 +265,16 @@ void pool_block_freed(const struct entry *block) {
     pthread_mutex_unlock(&lock);
 }
 
-CUresult cuMemPoolCreate(CUmemoryPool *handle, const CUmemPoolProps *properties) {
-    REQUIRE(cuMemPoolCreate);
-    CUresult result = driver.cuMemPoolCreate(handle, properties);
-    if (result != CUDA_SUCCESS ||
-        meet(*handle, gpu_of_location(&properties->location), properties->allocType, true))
-        return result;
-    driver.cuMemPoolDestroy(*handle);
-    return CUDA_ERROR_OUT_OF_MEMORY;
-}
-
-/* Every location has default pools of its own, which no call creates. */
-static CUresult look_up(PFN_cuMemGetMemPool_v13000 call, CUmemoryPool *handle, CUmemLocation *location,
-                        CUmemAllocationType type) {
-    CUresult result = call(handle, location, type);
-    if (result == CUDA_SUCCESS && !meet(*handle, location ? gpu_of_location(location) : NO_GPU, type, false))
-        result = CUDA_ERROR_OUT_OF_MEMORY;
-    return result;
-}
-
-CUresult cuMemGetDefaultMemPool(CUmemoryPool *handle, CUmemLocation *location, CUmemAllocationType type) {
-    REQUIRE(cuMemGetDefaultMemPool);
-    return look_up(driver.cuMemGetDefaultMemPool, handle, location, type);
-}
-
-CUresult cuMemGetMemPool(CUmemoryPool *handle, CUmemLocation *location, CUmemAllocationType type) {
-    REQUIRE(cuMemGetMemPool);
-    return look_up(driver.cuMemGetMemPool, handle, location, type);
-}
-
-CUresult cuMemPoolTrimTo(CUmemoryPool handle, size_t keep_bytes) {
-    REQUIRE(cuMemPoolTrimTo);
-    CUresult result = driver.cuMemPoolTrimTo(handle, keep_bytes);
+void mempool_note_trim(CUmemoryPool handle) {
     struct pool *pool = take(handle);
     if (pool) {
         settle(pool);
         put_back(pool);
     }
-    return result;
 }
 
 /* It waits only for threads that are asking the driver about this very pool. */
-CUresult cuMemPoolDestroy(CUmemoryPool handle) {
-    REQUIRE(cuMemPoolDestroy);
+CUresult mempool_destroy(CUmemoryPool handle) {
     pthread_mutex_lock(&lock);
     struct pool *pool = find(handle);
     if (pool)

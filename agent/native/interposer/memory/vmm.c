@@ -1,8 +1,9 @@
-/* Virtual memory management. Memory from cuMemCreate lives until its last handle reference, mapping and
- * exported descriptor are gone, in any order, and outlives its context. Its creator pays for it. */
-#include "memory/descriptor.h"
-#include "memory/memory.h"
+#include "memory/vmm.h"
 
+#include "memory/descriptor.h"
+#include "memory/quota.h"
+
+#include <pthread.h>
 #include <string.h>
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -111,11 +112,13 @@ static uint64_t take_reference(CUmemGenericAllocationHandle handle) {
     return owner;
 }
 
-static void note_created(CUmemGenericAllocationHandle handle, int gpu, uint64_t bytes) {
+void vmm_note_created(CUmemGenericAllocationHandle handle, int gpu, uint64_t bytes) {
+    pthread_mutex_lock(&lock);
     struct memory *memory = malloc(sizeof *memory);
     if (memory)
         *memory = (struct memory){.gpu = gpu, .bytes = bytes, .holders = 1};
     put_reference(handle, (uintptr_t)memory);
+    pthread_mutex_unlock(&lock);
 }
 
 struct search {
@@ -182,7 +185,8 @@ static uint64_t tile_key(const CUarrayMapInfo *tile) {
 }
 
 /* A region that is unmapped in other pieces than it was mapped in stays charged until its array ends. */
-static void map_tiles(const CUarrayMapInfo *list, unsigned count) {
+void vmm_note_tiles(const CUarrayMapInfo *list, unsigned count) {
+    pthread_mutex_lock(&lock);
     for (const CUarrayMapInfo *tile = list; tile < list + count; tile++) {
         if (tile->memOperationType == CU_MEM_OPERATION_TYPE_MAP)
             hold(&tables()->tiles, tile_key(tile), (uintptr_t)tile->resource.array,
@@ -190,6 +194,7 @@ static void map_tiles(const CUarrayMapInfo *list, unsigned count) {
         else
             drop(&tables()->tiles, tile_key(tile));
     }
+    pthread_mutex_unlock(&lock);
 }
 
 static bool take_if_in_array(const struct entry *tile, void *argument) {
@@ -246,53 +251,37 @@ static void note_export(const void *shared, CUmemGenericAllocationHandle handle,
 }
 
 /* An import costs nothing, but one of the process's own memory keeps that alive, under any handle. */
-static void note_import(CUmemGenericAllocationHandle handle, void *shared, CUmemAllocationHandleType type) {
+void vmm_note_import(CUmemGenericAllocationHandle handle, void *shared, CUmemAllocationHandleType type) {
+    pthread_mutex_lock(&lock);
     uint64_t owner = memory_of(handle);
     if (type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR)
         for (const struct export *export = exports; export && !owner; export = export->next)
             if (descriptor_is(&export->descriptor, (int)(intptr_t)shared))
                 owner = export->owner;
     put_reference(handle, share(owner));
-}
-
-void virtual_refresh(void) {
-    pthread_mutex_lock(&lock);
-    let_go_of_closed(-1);
     pthread_mutex_unlock(&lock);
 }
 
-void virtual_forget(void) {
-    lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
-    memset(tables_of, 0, sizeof tables_of);
-    exports = NULL;
-    descriptors_forget();
+void vmm_note_export(const void *shared, CUmemGenericAllocationHandle handle,
+                     CUmemAllocationHandleType type) {
+    pthread_mutex_lock(&lock);
+    note_export(shared, handle, type);
+    pthread_mutex_unlock(&lock);
 }
 
-/* What a call makes can be noted afterwards, since no other thread knows of it until the hook returns. */
-#define NOTED(call, on_success)                                                                              \
-    CUresult result = call;                                                                                  \
-    if (result == CUDA_SUCCESS) {                                                                            \
-        pthread_mutex_lock(&lock);                                                                           \
-        on_success;                                                                                          \
-        pthread_mutex_unlock(&lock);                                                                         \
-    }
-
-CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CUmemAllocationProp *properties,
-                     unsigned long long flags) {
-    REQUIRE(cuMemCreate);
-    /* The properties name the device: the calling thread need have no context. */
-    int gpu = properties ? gpu_of_location(&properties->location) : NO_GPU;
-    CUresult refusal = quota_reserve(gpu, size);
-    if (refusal != CUDA_SUCCESS)
-        return refusal;
-    NOTED(driver.cuMemCreate(handle, size, properties, flags), note_created(*handle, gpu, size));
-    if (result != CUDA_SUCCESS)
-        quota_refund(gpu, size);
-    return result;
+void vmm_note_retained(CUmemGenericAllocationHandle handle, void *address) {
+    pthread_mutex_lock(&lock);
+    put_reference(handle, share(memory_of(handle) ?: memory_at((uintptr_t)address)));
+    pthread_mutex_unlock(&lock);
 }
 
-CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
-    REQUIRE(cuMemRelease);
+void vmm_note_mapping(CUdeviceptr address, size_t size, CUmemGenericAllocationHandle handle) {
+    pthread_mutex_lock(&lock);
+    hold(&tables()->mappings, address, size, memory_of(handle));
+    pthread_mutex_unlock(&lock);
+}
+
+CUresult vmm_release(CUmemGenericAllocationHandle handle) {
     pthread_mutex_lock(&lock);
     uint64_t owner = take_reference(handle);
     pthread_mutex_unlock(&lock);
@@ -306,52 +295,22 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
     return result;
 }
 
-CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle *handle, void *address) {
-    REQUIRE(cuMemRetainAllocationHandle);
-    NOTED(driver.cuMemRetainAllocationHandle(handle, address),
-          put_reference(*handle, share(memory_of(*handle) ?: memory_at((uintptr_t)address))));
-    return result;
-}
-
-CUresult cuMemExportToShareableHandle(void *shared, CUmemGenericAllocationHandle handle,
-                                      CUmemAllocationHandleType type, unsigned long long flags) {
-    REQUIRE(cuMemExportToShareableHandle);
-    NOTED(driver.cuMemExportToShareableHandle(shared, handle, type, flags),
-          note_export(shared, handle, type));
-    return result;
-}
-
-CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, void *shared,
-                                        CUmemAllocationHandleType type) {
-    REQUIRE(cuMemImportFromShareableHandle);
-    NOTED(driver.cuMemImportFromShareableHandle(handle, shared, type), note_import(*handle, shared, type));
-    return result;
-}
-
-CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset, CUmemGenericAllocationHandle handle,
-                  unsigned long long flags) {
-    REQUIRE(cuMemMap);
-    NOTED(driver.cuMemMap(address, size, offset, handle, flags),
-          hold(&tables()->mappings, address, size, memory_of(handle)));
-    return result;
-}
-
-CUresult cuMemUnmap(CUdeviceptr address, size_t size) {
-    REQUIRE(cuMemUnmap);
+CUresult vmm_unmap(CUdeviceptr address, size_t size) {
     pthread_mutex_lock(&lock);
     struct table mappings = take_mappings((struct taking){.key = address, .bytes = size});
     pthread_mutex_unlock(&lock);
     return end_holders(driver.cuMemUnmap(address, size), &mappings, &tables()->mappings);
 }
 
-CUresult cuMemMapArrayAsync(CUarrayMapInfo *list, unsigned count, CUstream stream) {
-    REQUIRE(cuMemMapArrayAsync);
-    NOTED(driver.cuMemMapArrayAsync(list, count, stream), map_tiles(list, count));
-    return result;
+void virtual_refresh(void) {
+    pthread_mutex_lock(&lock);
+    let_go_of_closed(-1);
+    pthread_mutex_unlock(&lock);
 }
 
-CUresult cuMemMapArrayAsync_ptsz(CUarrayMapInfo *list, unsigned count, CUstream stream) {
-    REQUIRE(cuMemMapArrayAsync_ptsz);
-    NOTED(driver.cuMemMapArrayAsync_ptsz(list, count, stream), map_tiles(list, count));
-    return result;
+void virtual_forget(void) {
+    lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    memset(tables_of, 0, sizeof tables_of);
+    exports = NULL;
+    descriptors_forget();
 }

@@ -2,7 +2,6 @@
  * it likes and ssh drops it, so it is written here, from the limits file, at the last moment. */
 #include "process/mps.h"
 
-#include "base/driver.h"
 #include "process/limits.h"
 
 #include <inttypes.h>
@@ -28,9 +27,8 @@ static void direct(void) {
     direction = set ? DIRECTED : FAILED;
 }
 
-CUresult cuInit(unsigned flags) {
+CUresult mps_init_driver(unsigned flags) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    REQUIRE(cuInit);
     pthread_once(&once, direct);
     CUresult result = direction == FAILED ? CUDA_ERROR_OUT_OF_MEMORY : driver.cuInit(flags);
     int enabled = 0; /* a driver that finds no daemon goes on without one, and says nothing */

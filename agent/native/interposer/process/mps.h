@@ -1,6 +1,8 @@
 #pragma once
 
-#include "base/base.h"
+#include "base/driver.h"
 
+/* Calls cuInit, first setting the MPS variables if the tenant is to be an MPS client. */
+CUresult mps_init_driver(unsigned flags);
 /* Whether this process was given its ceiling, and the driver says that it has reached the MPS server. */
 bool mps_is_client(void);

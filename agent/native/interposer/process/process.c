@@ -1,8 +1,8 @@
 #include "process/process.h"
 
-#include "memory/memory.h"
+#include "base/driver.h"
 #include "process/ledger.h"
-#include "time/gate.h"
+#include "process/subsystems.h"
 
 #include <fcntl.h>
 #include <linux/memfd.h>
@@ -24,8 +24,7 @@ static int status_fd = -1;
 /* The child has none of its parent's GPU memory or turns, and must not keep its connection open. */
 static void forget_after_fork(void) {
     lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
-    gate_forget_after_fork();
-    memory_forget_after_fork();
+    subsystems.after_fork();
     ledger_forget_after_fork();
     if (process_status)
         munmap(process_status, sizeof *process_status);
@@ -39,7 +38,7 @@ static void forget_after_fork(void) {
 /* Registered after the driver's own exit handlers, so it runs while the driver still works. */
 static void stop_at_exit(void) {
     if (getpid() == started_pid) /* a child of clone() runs exit handlers but no fork handlers */
-        gate_stop();
+        subsystems.stop();
 }
 
 static bool join(void) {
@@ -65,7 +64,7 @@ static bool make_status(void) {
 }
 
 static bool start(void) {
-    if ((!process_status && !make_status()) || !gate_start(status_fd))
+    if ((!process_status && !make_status()) || !subsystems.start(status_fd))
         return false;
     started_pid = getpid();
     atexit(stop_at_exit);

@@ -7,6 +7,12 @@
 extern struct limits process_limits;
 extern struct status *process_status;
 
+/* Every check and report of the quota reads it here, so that it could change while the process runs. The
+ * exception is the driver's own limit under MPS, which can be set only once (mps.c). */
+static inline uint64_t process_quota_bytes(int gpu) {
+    return process_limits.gpus[gpu].quota_bytes;
+}
+
 /* Reads the limits and joins the ledger. If that fails the process gets no GPU: it never runs unlimited. */
 bool process_join(void);
 

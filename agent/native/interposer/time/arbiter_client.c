@@ -1,6 +1,6 @@
-/* The interposer's side of the link to the arbiter. Its thread obeys orders and never calls the driver, so it
- * is heard whatever the driver is doing. The process reports when it has fallen idle or drained. */
-#include "process/ledger.h"
+#include "time/arbiter_client.h"
+
+#include "base/thread.h"
 #include "process/mps.h"
 #include "process/process.h"
 #include "process/unseen.h"
@@ -21,7 +21,6 @@
 #define STAND_IN_NS (1 * MS)
 #define TURN_CHECK_NS (10 * MS) /* how often it looks, in a turn, whether they are */
 #define PROGRESS_NS (2 * MS)    /* alone in a turn, the status is no older than this */
-#define LONGEST_FAREWELL_NS (5 * SECOND)
 
 static struct keeper {
     int fd, status_fd;
@@ -289,52 +288,17 @@ static void *run(void *unused) {
     return unused;
 }
 
-bool gate_start(int status_fd) {
-    pthread_condattr_t monotonic;
-    pthread_condattr_init(&monotonic);
-    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-
-    pthread_mutex_lock(&gate.lock);
-    pthread_cond_init(&gate.changed, &monotonic);
-    pthread_cond_init(&gate.watch, &monotonic);
+bool keeper_start(int status_fd) {
     gate.time_limit_ppm = limit_to_keep_ppm(&process_limits);
     keeper.status_fd = status_fd;
-    bool started = watcher_start_on_memory() && thread_start(run, NULL);
+    if (!thread_start(run, NULL))
+        return false;
     /* Here and not in the thread, so that even a process that is refused and exits at once is counted. */
-    if (started)
-        dial(now_ns());
-    pthread_mutex_unlock(&gate.lock);
-    return started;
+    dial(now_ns());
+    return true;
 }
 
-/* exit() may be called from a signal handler that interrupted this very thread at the gate. So the wait for
- * the lock is bounded, and the launching threads' condition is left for our own thread to signal. */
-void gate_stop(void) {
-    struct timespec deadline;
-    clock_gettime(CLOCK_REALTIME, &deadline);
-    deadline.tv_sec++;
-    bool locked = pthread_mutex_timedlock(&gate.lock, &deadline) == 0;
-    bool stops = locked && !gate.stopped, owes = stops && gate_paces_itself();
-    gate.stopped = true;
-    if (stops)
-        pthread_cond_broadcast(&gate.watch); /* they poll once more, so that the last work is counted */
-    if (locked)
-        pthread_mutex_unlock(&gate.lock);
-    if (stops)
-        watchers_await();
-    /* With no arbiter, the tenant's debt is in a ledger that ends with its last process. */
-    if (owes) {
-        struct timespec paid = as_timespec(earlier(*ledger_paced_until_ns(), now_ns() + LONGEST_FAREWELL_NS));
-        clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &paid, NULL);
-    }
-}
-
-void gate_forget_after_fork(void) {
+void keeper_forget(void) {
     hang_up();
     unserved_since_ns = 0;
-    flight_forget();
-    unseen_forget();
-    gate = (struct gate){.lock = PTHREAD_MUTEX_INITIALIZER};
-    batch_limit_ns = 0;
-    watchers_forget();
 }

@@ -1,97 +1,31 @@
 /* The launching thread's side of the gate. A launch waits for two things: for the gate to be open, and
  * for the work already queued to fit the window. Queued work cannot be withdrawn, so the window is what
  * lets a turn end soon after it is ordered to. */
+#include "time/gate.h"
+
 #include "process/ledger.h"
 #include "process/mps.h"
 #include "process/process.h"
+#include "process/unseen.h"
+#include "time/arbiter_client.h"
 #include "time/gate_state.h"
 #include "time/stall.h"
 #include "time/timing.h"
+#include "time/watcher.h"
 
 /* In a turn, a new kernel waits this long for its stream to empty, so that the turn can end while it loads.
  */
 #define LOAD_NS (2 * MS)
-/* The most estimated work in a batch: for a tenant that is alone, and in a turn. */
-#define FREE_BATCH_NS (2 * MS)
-#define TURN_BATCH_NS (250 * US)
-#define WIDE_BATCH_NS (1 * MS)
 /* A thread at a closed gate looks this often whether its work has stalled. */
 #define STALL_POLL_NS (5 * MS)
 /* A tenant that is alone spins through shorter waits, as the driver does when its own queue is full. */
 #define SPIN_NS (1 * MS)
-/* With no arbiter, the GPU time that a limited tenant may use at once after a rest. */
-#define BURST_NS (5 * MS)
 /* A gap this long ends a burst. Unmarked launches, which we do not see, can hide a shorter one. */
 #define PAUSE_NS (10 * MS)
+#define LONGEST_FAREWELL_NS (5 * SECOND)
 
-struct gate gate = {.lock = PTHREAD_MUTEX_INITIALIZER};
 /* This thread is in a gated call. The driver may launch through its own exports, which are ours. */
 static THREAD_LOCAL bool is_inside;
-
-static bool is_unarbitrated(void) {
-    return gate.state == GATE_FREE || gate.state == GATE_UNKEPT;
-}
-
-bool gate_paces_itself(void) {
-    return gate.state == GATE_UNKEPT && gate.time_limit_ppm < WHOLE_PPM;
-}
-
-bool gate_is_free(void) {
-    return is_unarbitrated() && !gate_paces_itself();
-}
-
-/* Nobody waits for it to drain. */
-static bool has_wide_window(void) {
-    return gate.company.present && gate.window_ns >= WIDE_WINDOW_NS;
-}
-
-void gate_set(int state, int64_t window_ns) {
-    gate.company.resident &= gate.state == GATE_TURN || is_unarbitrated();
-    gate.state = state;
-    gate.window_ns = window_ns;
-    gate.company.present &= !is_unarbitrated();
-    gate.company.alone_since_ns =
-        gate.company.present ? INT64_MAX : earlier(gate.company.alone_since_ns, now_ns());
-    gate.unarbitrated_until_ns =
-        is_unarbitrated() ? INT64_MAX : earlier(gate.unarbitrated_until_ns, now_ns());
-    POKE(batch_is_in_turn, state == GATE_TURN);
-    POKE(batch_limit_ns, gate_is_free() ? FREE_BATCH_NS
-                         : state == GATE_TURN
-                             ? earlier(window_ns / 4, has_wide_window() ? WIDE_BATCH_NS : TURN_BATCH_NS)
-                             : 0);
-    pthread_cond_broadcast(&gate.changed);
-    pthread_cond_broadcast(&gate.watch);
-}
-
-static int64_t at_limit_ns(int64_t work_ns) {
-    return (int64_t)((double)work_ns * WHOLE_PPM / gate.time_limit_ppm);
-}
-
-/* The arbiter's own rule for limits, on a clock that the tenant's processes share. */
-static void pay_for(int64_t work_ns, int64_t now) {
-    _Atomic int64_t *paced_until_ns = ledger_paced_until_ns();
-    int64_t before_ns = *paced_until_ns, rested_ns = now - work_ns - at_limit_ns(BURST_NS);
-    while (!atomic_compare_exchange_weak(paced_until_ns, &before_ns,
-                                         later(before_ns, rested_ns) + at_limit_ns(work_ns))) {
-    }
-}
-
-void gate_poll(struct site *site) {
-    int64_t counted_ns = site ? site_poll(site, &gate.lock, &gate.company, &gate.unarbitrated_until_ns) : 0;
-    if (counted_ns && gate_paces_itself())
-        pay_for(counted_ns, now_ns());
-}
-
-struct load gate_load(int64_t now) {
-    struct load load = flight_load(now);
-    POKE(process_status->running_ns, load.running_ns);
-    return load;
-}
-
-void gate_sleep(pthread_cond_t *condition, int64_t wake_ns) {
-    struct timespec wake = as_timespec(wake_ns);
-    pthread_cond_timedwait(condition, &gate.lock, &wake);
-}
 
 static void pause_until(int64_t wake_ns) {
     if (gate_is_free() && wake_ns - now_ns() < SPIN_NS) {
@@ -338,4 +272,48 @@ void gate_resume_context(CUcontext context, bool ended) {
         pthread_cond_broadcast(&gate.watch);
     }
     pthread_mutex_unlock(&gate.lock);
+}
+
+bool gate_start(int status_fd) {
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+
+    pthread_mutex_lock(&gate.lock);
+    pthread_cond_init(&gate.changed, &monotonic);
+    pthread_cond_init(&gate.watch, &monotonic);
+    bool started = watcher_start_on_memory() && keeper_start(status_fd);
+    pthread_mutex_unlock(&gate.lock);
+    return started;
+}
+
+/* exit() may be called from a signal handler that interrupted this very thread at the gate. So the wait for
+ * the lock is bounded, and the launching threads' condition is left for our own thread to signal. */
+void gate_stop(void) {
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec++;
+    bool locked = pthread_mutex_timedlock(&gate.lock, &deadline) == 0;
+    bool stops = locked && !gate.stopped, owes = stops && gate_paces_itself();
+    gate.stopped = true;
+    if (stops)
+        pthread_cond_broadcast(&gate.watch); /* they poll once more, so that the last work is counted */
+    if (locked)
+        pthread_mutex_unlock(&gate.lock);
+    if (stops)
+        watchers_await();
+    /* With no arbiter, the tenant's debt is in a ledger that ends with its last process. */
+    if (owes) {
+        struct timespec paid = as_timespec(earlier(*ledger_paced_until_ns(), now_ns() + LONGEST_FAREWELL_NS));
+        clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &paid, NULL);
+    }
+}
+
+void gate_forget_after_fork(void) {
+    keeper_forget();
+    flight_forget();
+    unseen_forget();
+    gate = (struct gate){.lock = PTHREAD_MUTEX_INITIALIZER};
+    batch_limit_ns = 0;
+    watchers_forget();
 }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/coverage.h"
-#include "time/stream_queue.h"
+#include "time/measure.h"
 
 /* One context. Events belong to a context, so each has its own spares. */
 struct site {

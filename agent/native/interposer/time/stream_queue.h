@@ -38,29 +38,5 @@ static inline int64_t known_work_ns(const struct work *work) {
 }
 
 void track_append(struct track *track, struct marker *marker);
-
-/* Who else has had the GPU lately. Events time their work too. */
-struct company {
-    bool present;           /* the arbiter has said that others run beside us */
-    int64_t alone_since_ns; /* with no other tenant; INT64_MAX while there may be one */
-    bool resident;      /* a launch of ours has begun and ended since then, so the GPU has switched to us */
-    int64_t sibling_ns; /* when another process of our tenant was last seen to launch */
-};
-
-/* A process that launched this lately may have work on the GPU. */
-static inline bool has_siblings(const struct company *company, int64_t now) {
-    return company->sibling_ns && now - company->sibling_ns < 1 * SECOND;
-}
-
-/* A stretch of GPU time. Tiny launches may be dealt out to many streams unmarked, so when they ran is not
- * known. They end too soon to overlap by much. */
-struct run {
-    int64_t ended_ns, took_ns;
-    bool is_narrow;  /* another as wide would fit beside it */
-    int64_t tiny_ns; /* more, some time before */
-    int64_t
-        seen_ns; /* with no company, how long it was seen to last: that shows estimates that are too short */
-};
-
-/* Takes off the first marker, which has finished, and tallies its kernels in the process's status. */
-struct run track_retire(struct track *track, struct capacity capacity, struct company *company, int64_t now);
+/* Removes the first marker, whose work finished at `ended_ns`. */
+void track_pop(struct track *track, int64_t ended_ns);

@@ -1,9 +1,11 @@
-/* Our threads that call the driver. Any such call may block for as long as the program holds a context's
- * lock, so each context has a thread of its own, and the keeper's thread makes no such call. */
-#include "memory/memory.h"
+#include "time/watcher.h"
+
+#include "base/thread.h"
+#include "process/gpus.h"
+#include "process/subsystems.h"
+#include "time/arbiter_client.h"
 #include "time/gate_state.h"
 
-#include <signal.h>
 #include <sys/prctl.h>
 
 #define LONGEST_EXIT_NS (1 * SECOND)
@@ -11,16 +13,6 @@
 
 static atomic_int watchers; /* that may be in the driver */
 static bool watches_memory;
-
-bool thread_start(void *(*run)(void *), void *argument) {
-    sigset_t all, before;
-    pthread_t thread;
-    sigfillset(&all); /* the thread inherits this, so the program's signals never land on it */
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    bool started = pthread_create(&thread, NULL, run, argument) == 0;
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return started && pthread_detach(thread) == 0;
-}
 
 static void *watch_context(void *argument) {
     struct site *site = argument;
@@ -84,7 +76,7 @@ static void *watch_memory(void *unused) {
         pthread_mutex_unlock(&gate.lock);
         if (stopped)
             return unused;
-        memory_refresh_unless_busy();
+        subsystems.refresh_in_background();
         watchers--;
     }
 }

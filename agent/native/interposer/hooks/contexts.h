@@ -1,0 +1,6 @@
+#pragma once
+
+#include "base/driver.h"
+
+uint64_t context_bytes(CUdevice device);
+void contexts_forget(void);

@@ -1,0 +1,6 @@
+#include "process/mps.h"
+
+CUresult cuInit(unsigned flags) {
+    REQUIRE(cuInit);
+    return mps_init_driver(flags);
+}

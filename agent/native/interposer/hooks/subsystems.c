@@ -1,0 +1,45 @@
+/* Everything that keeps state of its own is listed here, for the lower layers to reach. */
+#include "process/subsystems.h"
+
+#include "hooks/contexts.h"
+#include "memory/block_table.h"
+#include "memory/graphs.h"
+#include "memory/mempool.h"
+#include "memory/vmm.h"
+#include "process/process.h"
+#include "time/gate.h"
+
+/* Tables are dropped, not freed: another thread may have been changing them at the fork. */
+static void after_fork(void) {
+    gate_forget_after_fork();
+    blocks_forget();
+    pools_forget();
+    graphs_forget();
+    contexts_forget();
+    virtual_forget();
+}
+
+static void refresh(int gpu) {
+    pools_refresh(gpu);
+    graphs_refresh(gpu);
+    virtual_refresh();
+}
+
+static void refresh_in_background(void) {
+    virtual_refresh();
+    for (int gpu = 0; gpu < process_limits.gpu_count; gpu++)
+        pools_refresh(gpu);
+}
+
+static void trim(int gpu) {
+    virtual_refresh();
+    pools_trim(gpu);
+    graphs_trim(gpu);
+}
+
+const struct subsystems subsystems = {.start = gate_start,
+                                      .stop = gate_stop,
+                                      .after_fork = after_fork,
+                                      .refresh = refresh,
+                                      .refresh_in_background = refresh_in_background,
+                                      .trim = trim};

@@ -1,0 +1,9 @@
+/* The last step of a hook that allocates or frees one block. Both return the driver's `result`. */
+#pragma once
+
+#include "memory/block_table.h"
+
+/* Records the block, or refunds the `bytes` that were reserved for it if the driver failed. */
+CUresult block_made(CUresult result, uint64_t key, int gpu, uint64_t bytes);
+/* Refunds a block that `block_freeing` returned, or puts it back if the driver failed. */
+CUresult block_freed(CUresult result, struct entry block);

@@ -1,0 +1,27 @@
+/* Virtual memory management. Memory from cuMemCreate lives until its last handle reference, mapping and
+ * exported descriptor are gone, in any order, and outlives its context. Its creator pays for it. */
+#pragma once
+
+#include "base/driver.h"
+#include "base/table.h"
+
+/* These record what a call to the driver has done. */
+void vmm_note_created(CUmemGenericAllocationHandle handle, int gpu, uint64_t bytes);
+void vmm_note_retained(CUmemGenericAllocationHandle handle, void *address);
+void vmm_note_export(const void *shared, CUmemGenericAllocationHandle handle, CUmemAllocationHandleType type);
+void vmm_note_import(CUmemGenericAllocationHandle handle, void *shared, CUmemAllocationHandleType type);
+void vmm_note_mapping(CUdeviceptr address, size_t size, CUmemGenericAllocationHandle handle);
+void vmm_note_tiles(const CUarrayMapInfo *list, unsigned count);
+
+/* These call the driver themselves. */
+CUresult vmm_release(CUmemGenericAllocationHandle handle);
+CUresult vmm_unmap(CUdeviceptr address, size_t size);
+
+/* Bracket a call that destroys an array, and let go of the memory that was mapped into it. */
+struct table virtual_array_ending(uint64_t array);
+CUresult virtual_tiles_freed(CUresult result, struct table *tiles);
+/* The same for an array that has ended already. */
+void virtual_array_ended(uint64_t array);
+/* Lets go of the memory whose exported descriptors have been closed. It does not call the driver. */
+void virtual_refresh(void);
+void virtual_forget(void);

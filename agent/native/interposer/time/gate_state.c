@@ -1,0 +1,62 @@
+#include "time/gate_state.h"
+
+#include "process/ledger.h"
+#include "process/process.h"
+#include "time/batch.h"
+
+/* The most estimated work in a batch: for a tenant that is alone, and in a turn. */
+#define FREE_BATCH_NS (2 * MS)
+#define TURN_BATCH_NS (250 * US)
+#define WIDE_BATCH_NS (1 * MS)
+/* With no arbiter, the GPU time that a limited tenant may use at once after a rest. */
+#define BURST_NS (5 * MS)
+
+struct gate gate = {.lock = PTHREAD_MUTEX_INITIALIZER};
+
+void gate_set(int state, int64_t window_ns) {
+    gate.company.resident &= gate.state == GATE_TURN || is_unarbitrated();
+    gate.state = state;
+    gate.window_ns = window_ns;
+    gate.company.present &= !is_unarbitrated();
+    gate.company.alone_since_ns =
+        gate.company.present ? INT64_MAX : earlier(gate.company.alone_since_ns, now_ns());
+    gate.unarbitrated_until_ns =
+        is_unarbitrated() ? INT64_MAX : earlier(gate.unarbitrated_until_ns, now_ns());
+    POKE(batch_is_in_turn, state == GATE_TURN);
+    POKE(batch_limit_ns, gate_is_free() ? FREE_BATCH_NS
+                         : state == GATE_TURN
+                             ? earlier(window_ns / 4, has_wide_window() ? WIDE_BATCH_NS : TURN_BATCH_NS)
+                             : 0);
+    pthread_cond_broadcast(&gate.changed);
+    pthread_cond_broadcast(&gate.watch);
+}
+
+static int64_t at_limit_ns(int64_t work_ns) {
+    return (int64_t)((double)work_ns * WHOLE_PPM / gate.time_limit_ppm);
+}
+
+/* The arbiter's own rule for limits, on a clock that the tenant's processes share. */
+static void pay_for(int64_t work_ns, int64_t now) {
+    _Atomic int64_t *paced_until_ns = ledger_paced_until_ns();
+    int64_t before_ns = *paced_until_ns, rested_ns = now - work_ns - at_limit_ns(BURST_NS);
+    while (!atomic_compare_exchange_weak(paced_until_ns, &before_ns,
+                                         later(before_ns, rested_ns) + at_limit_ns(work_ns))) {
+    }
+}
+
+void gate_poll(struct site *site) {
+    int64_t counted_ns = site ? site_poll(site, &gate.lock, &gate.company, &gate.unarbitrated_until_ns) : 0;
+    if (counted_ns && gate_paces_itself())
+        pay_for(counted_ns, now_ns());
+}
+
+struct load gate_load(int64_t now) {
+    struct load load = flight_load(now);
+    POKE(process_status->running_ns, load.running_ns);
+    return load;
+}
+
+void gate_sleep(pthread_cond_t *condition, int64_t wake_ns) {
+    struct timespec wake = as_timespec(wake_ns);
+    pthread_cond_timedwait(condition, &gate.lock, &wake);
+}
