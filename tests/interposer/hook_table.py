@@ -15,6 +15,6 @@ class Hook(NamedTuple):
 HOOKS = [
     Hook(f"{name}{suffix}{twin}", f"{name}_v{version}{twin}")
     for name, suffix, version, twin in re.findall(
-        r"^(?:HOOK|TWIN)\((\w+), (\w*), (\d+)(?:, (\w+))?\)$", SOURCE.read_text(), re.MULTILINE
+        r"^(?:HOOK|PER_THREAD)\((\w+), (\w*), (\d+)(?:, (\w+))?\)$", SOURCE.read_text(), re.MULTILINE
     )
 ]

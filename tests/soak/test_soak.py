@@ -66,7 +66,9 @@ def test_every_promise_holds_through_a_short_soak():
 def test_with_the_quota_check_switched_off_the_soak_fails(tmp_path, monkeypatch):
     package = shutil.copytree(PACKAGE, tmp_path / "fairslice")
     sources = shutil.copytree(hatch_build.SOURCES / "interposer", tmp_path / "interposer")
-    sabotage(sources / "process/ledger.c", "sum(ledger_used_bytes(gpu), bytes) > quota_bytes", "!quota_bytes")
+    sabotage(
+        sources / "process/ledger.c", "add_sat(ledger_used_bytes(gpu), bytes) > quota_bytes", "!quota_bytes"
+    )
     monkeypatch.setattr(hatch_build, "SOURCES", tmp_path)
     hatch_build.build_interposer(folder=package / "_native")
     with pytest.raises(BrokenPromiseError, match="over its quota"):

@@ -91,6 +91,6 @@ typedef int (*driver_call)(ARGUMENTS(uintptr_t));
     }
 
 #define HOOK(name, suffix, version) CHECKED(name##suffix)
-#define TWIN(name, suffix, version, twin) CHECKED(name##suffix##twin)
+#define PER_THREAD(name, suffix, version, mode) CHECKED(name##suffix##mode)
 #define USES HOOK
 #include "hooks.def"

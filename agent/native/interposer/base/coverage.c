@@ -36,11 +36,11 @@ int64_t coverage_add(struct coverage *coverage, int64_t from_ns, int64_t to_ns) 
     for (end = first; end < coverage->count && spans[end].from_ns <= to_ns; end++) {
         struct span old = spans[end];
         double part = (double)old.covered_ns / (double)(old.to_ns - old.from_ns);
-        fresh_ns -= (int64_t)(part * (double)(earlier(to_ns, old.to_ns) - later(from_ns, old.from_ns)));
-        joined = (struct span){earlier(joined.from_ns, old.from_ns), later(joined.to_ns, old.to_ns),
+        fresh_ns -= (int64_t)(part * (double)(min64(to_ns, old.to_ns) - max64(from_ns, old.from_ns)));
+        joined = (struct span){min64(joined.from_ns, old.from_ns), max64(joined.to_ns, old.to_ns),
                                joined.covered_ns + old.covered_ns};
     }
-    joined.covered_ns = earlier(joined.covered_ns + fresh_ns, joined.to_ns - joined.from_ns);
+    joined.covered_ns = min64(joined.covered_ns + fresh_ns, joined.to_ns - joined.from_ns);
     replace(coverage, first, end, joined);
     if (coverage->count == COVERED_SPANS)
         replace(coverage, 0, 2,

@@ -2,7 +2,7 @@
 
 static const char *const symbols[] = {
 #define HOOK(name, suffix, version) #name #suffix,
-#define TWIN(name, suffix, version, twin) #name #suffix #twin,
+#define PER_THREAD(name, suffix, version, mode) #name #suffix #mode,
 #define USES HOOK
 #include "base/hooks.def"
 };
@@ -12,8 +12,8 @@ THREAD_LOCAL struct driver_copy *driver_selected = &driver_copies[1];
 
 struct library cuda_library = {.routes = {&driver_copies[LINKED_ROUTE]},
                                .soname = "libcuda.so.1",
-                               .anchor = "cuInit",
-                               .proof = "cuGetExportTable",
+                               .common_symbol = "cuInit",
+                               .private_symbol = "cuGetExportTable",
                                .symbols = symbols,
                                .symbol_count = COUNT(symbols),
                                .tables = driver_copies};

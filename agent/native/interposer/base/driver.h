@@ -16,8 +16,8 @@
 /* A hook is written under the driver's name for it, but that symbol is its entry point's (entry_points.c). */
 #define HOOK(name, suffix, version)                                                                          \
     __typeof__(*(PFN_##name##_v##version)0) name##suffix __asm__("hook_" #name #suffix);
-#define TWIN(name, suffix, version, twin)                                                                    \
-    __typeof__(*(PFN_##name##_v##version##twin)0) name##suffix##twin __asm__("hook_" #name #suffix #twin);
+#define PER_THREAD(name, suffix, version, mode)                                                              \
+    __typeof__(*(PFN_##name##_v##version##mode)0) name##suffix##mode __asm__("hook_" #name #suffix #mode);
 #define USES(name, suffix, version)
 #include "base/hooks.def"
 
@@ -25,7 +25,7 @@
  * ordinals mean nothing to another copy, which may use the same numbers. */
 struct driver_copy {
 #define HOOK(name, suffix, version) PFN_##name##_v##version name##suffix;
-#define TWIN(name, suffix, version, twin) PFN_##name##_v##version##twin name##suffix##twin;
+#define PER_THREAD(name, suffix, version, mode) PFN_##name##_v##version##mode name##suffix##mode;
 #define USES HOOK
 #include "base/hooks.def"
 };
@@ -53,8 +53,8 @@ static inline int driver_route(void) {
 }
 
 /* Whether the copy stays loaded for good, as it does from its first context, memory or launch. */
-static inline bool driver_is_kept(void) {
-    return PEEK(cuda_library.copies[driver_route()].kept);
+static inline bool driver_is_pinned(void) {
+    return LOAD_RELAXED(cuda_library.copies[driver_route()].pinned);
 }
 
 /* Selects the copy behind the exported symbols, if the call came through one of those. */
@@ -68,7 +68,7 @@ bool driver_find(void);
     } while (0)
 
 /* In a per-thread twin, stream 0 is the thread's own stream. Our own calls must name it. */
-static inline CUstream own_stream(CUstream stream) {
+static inline CUstream per_thread_stream(CUstream stream) {
     return stream ? stream : CU_STREAM_PER_THREAD;
 }
 

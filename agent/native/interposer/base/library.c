@@ -22,9 +22,9 @@ static void lock_routes(void) {
 }
 
 static uint64_t identity_of(const struct link_map *object) {
-    uint64_t hash = scatter(object->l_addr, 64) ^ (uintptr_t)object->l_ld;
+    uint64_t hash = hash_bits(object->l_addr, 64) ^ (uintptr_t)object->l_ld;
     for (const char *letter = object->l_name; *letter; letter++)
-        hash = scatter(hash ^ (unsigned char)*letter, 64);
+        hash = hash_bits(hash ^ (unsigned char)*letter, 64);
     return hash ?: 1;
 }
 
@@ -89,8 +89,8 @@ int library_route_at(struct library *library, const void *address) {
     void *handle = route ? NULL : loader_open(object);
     if (!handle)
         return route;
-    if (defines(object, handle, library->anchor) &&
-        (loader_is_named(object, library->soname) || defines(object, handle, library->proof))) {
+    if (defines(object, handle, library->common_symbol) &&
+        (loader_is_named(object, library->soname) || defines(object, handle, library->private_symbol))) {
         void *functions[library->symbol_count];
         for (size_t i = 0; i < library->symbol_count; i++)
             functions[i] = real_dlsym()(handle, library->symbols[i]);
@@ -106,7 +106,7 @@ bool library_is_named_at(const struct library *library, const void *address) {
     void *handle = object && loader_is_named(object, library->soname) ? loader_open(object) : NULL;
     if (!handle)
         return false;
-    bool is_copy = defines(object, handle, library->anchor);
+    bool is_copy = defines(object, handle, library->common_symbol);
     dlclose(handle);
     return is_copy;
 }
@@ -114,12 +114,12 @@ bool library_is_named_at(const struct library *library, const void *address) {
 /* The loader looks in the global scope first, and then in the caller's dependencies, where a name stands for
  * the first object that was loaded under it. What is global but has another name may be an interposer. */
 int library_linked_route(struct library *library) {
-    const void *global = loader_symbol(RTLD_NEXT, library->anchor);
+    const void *global = loader_symbol(RTLD_NEXT, library->common_symbol);
     const struct link_map *object = loader_object_at(global);
     const void *named =
         object && loader_is_named(object, library->soname) ? global : loader_find(library->soname);
     int route = library_route_at(library, named) ?: library_route_at(library, global);
-    if (library->copies[route].kept)
+    if (library->copies[route].pinned)
         library->routes[LINKED_ROUTE] = table_of(library, route);
     return route;
 }
@@ -131,10 +131,10 @@ void *library_function(const struct library *library, int route, const char *sym
     return NULL;
 }
 
-bool library_keep(struct library *library, int route) {
+bool library_pin(struct library *library, int route) {
     struct copy *copy = &library->copies[route];
-    if (copy->kept)
+    if (copy->pinned)
         return false;
     struct link_map *object = loader_object_at(copy->address);
-    return object && loader_open(object) && !atomic_exchange(&copy->kept, true); /* never closed */
+    return object && loader_open(object) && !atomic_exchange(&copy->pinned, true); /* never closed */
 }

@@ -20,8 +20,9 @@ struct library {
     void *_Atomic routes[ROUTES];
 
     const char *soname;
-    const char *anchor; /* a function that every copy defines */
-    const char *proof;  /* another, which tells a copy that has lost its name from a client of the library */
+    const char *common_symbol; /* a function that every copy defines */
+    const char
+        *private_symbol; /* another, which tells a copy that has lost its name from a client of the library */
     const char *const *symbols;
     size_t symbol_count;
     void *tables; /* for each route, the address of each symbol */
@@ -30,7 +31,7 @@ struct library {
         uint64_t identity; /* 0 while the route is unused */
         const void *address;
         uint64_t look_ups;
-        atomic_bool kept;
+        atomic_bool pinned;
     } copies[ROUTES];
 };
 
@@ -42,6 +43,6 @@ int library_linked_route(struct library *library);
 /* NULL if the copy lacks it. */
 void *library_function(const struct library *library, int route, const char *symbol);
 /* Keeps the copy loaded for the life of the process. True for the one call that did so. */
-bool library_keep(struct library *library, int route);
+bool library_pin(struct library *library, int route);
 /* Whether the address is in a copy that goes by the library's own name. */
 bool library_is_named_at(const struct library *library, const void *address);

@@ -5,19 +5,19 @@
 
 dlsym_function real_dlsym(void) {
     static _Atomic(dlsym_function) known;
-    dlsym_function function = PEEK(known);
+    dlsym_function function = LOAD_RELAXED(known);
     if (!function) {
         function = (dlsym_function)dlvsym(RTLD_NEXT, "dlsym", FIRST_GLIBC);
-        POKE(known, function);
+        STORE_RELAXED(known, function);
     }
     return function;
 }
 
 static void *next(void *_Atomic *known, const char *symbol) {
-    void *function = PEEK(*known);
+    void *function = LOAD_RELAXED(*known);
     if (!function) {
         function = real_dlsym()(RTLD_NEXT, symbol);
-        POKE(*known, function);
+        STORE_RELAXED(*known, function);
     }
     return function;
 }
@@ -44,10 +44,10 @@ dlsym_function loader_dlsym_in(Lmid_t namespace) {
 
 void *loader_symbol(void *handle, const char *symbol) {
     static _Atomic(dlsym_function) known;
-    dlsym_function function = PEEK(known);
+    dlsym_function function = LOAD_RELAXED(known);
     if (!function) {
         function = loader_dlsym_in(LM_ID_BASE);
-        POKE(known, function);
+        STORE_RELAXED(known, function);
     }
     void *address = function(handle, symbol);
     dlerror(); /* a miss of ours is not the program's error */

@@ -6,8 +6,8 @@ static struct nvml_copy copies[ROUTES];
 
 struct library nvml_library = {.routes = {&copies[LINKED_ROUTE]},
                                .soname = "libnvidia-ml.so.1",
-                               .anchor = "nvmlDeviceGetUUID",
-                               .proof = "nvmlInit_v2",
+                               .common_symbol = "nvmlDeviceGetUUID",
+                               .private_symbol = "nvmlInit_v2",
                                .symbols = symbols,
                                .symbol_count = COUNT(symbols),
                                .tables = copies};

@@ -10,7 +10,7 @@ static size_t capacity(const struct table *table) {
 
 /* The place that holds the key, or else the empty one where it belongs. */
 static struct entry *place_of(const struct table *table, uint64_t key) {
-    size_t place = scatter(key, table->bits);
+    size_t place = hash_bits(key, table->bits);
     while (table->entries[place].key && table->entries[place].key != key)
         place = (place + 1) & (capacity(table) - 1);
     return &table->entries[place];
@@ -32,7 +32,7 @@ static bool grow(struct table *table) {
 static void vacate(struct table *table, size_t hole) {
     size_t mask = capacity(table) - 1;
     for (size_t place = (hole + 1) & mask; table->entries[place].key; place = (place + 1) & mask) {
-        size_t home = scatter(table->entries[place].key, table->bits);
+        size_t home = hash_bits(table->entries[place].key, table->bits);
         if (((place - home) & mask) >= ((place - hole) & mask)) {
             table->entries[hole] = table->entries[place];
             hole = place;

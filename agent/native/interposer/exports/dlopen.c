@@ -36,5 +36,5 @@ __attribute__((used)) dlmopen_function dlmopen_route(Lmid_t namespace, const cha
     return rebinds_at_once(namespace, name, flags) ? dlmopen_and_rebind : real_dlmopen();
 }
 
-ROUTED(dlopen, dlopen_route)
-ROUTED(dlmopen, dlmopen_route)
+TRAMPOLINE(dlopen, dlopen_route)
+TRAMPOLINE(dlmopen, dlmopen_route)

@@ -12,7 +12,7 @@ static bool is_global(void *handle) {
 static int route_for(const struct hook *hook, void *handle) {
     int route = LINKED_ROUTE;
     if (!is_global(handle))
-        route = library_route_at(hook->library, loader_symbol(handle, hook->library->anchor))
+        route = library_route_at(hook->library, loader_symbol(handle, hook->library->common_symbol))
                     ?: library_route_at(hook->library, loader_symbol(handle, hook->symbol));
     return route ?: library_linked_route(hook->library);
 }
@@ -44,7 +44,7 @@ static void *entry_in(Lmid_t namespace, void *handle, const struct hook *hook) {
     return route ? hook_entry(hook, route) : NULL;
 }
 
-static void *dlsym_hooked_apart(void *handle, const char *symbol) {
+static void *dlsym_hooked_in_namespace(void *handle, const char *symbol) {
     return entry_in(loader_namespace_of(loader_object_at(__builtin_return_address(0))), handle,
                     hook_for(symbol));
 }
@@ -61,11 +61,11 @@ __attribute__((used)) dlsym_function dlsym_route(void *handle, const char *symbo
     Lmid_t namespace = rebind_namespace_of(caller);
     if (namespace == LM_ID_BASE)
         return hooked ? dlsym_hooked : real_dlsym();
-    return hooked && entry_in(namespace, handle, hook) ? dlsym_hooked_apart
+    return hooked && entry_in(namespace, handle, hook) ? dlsym_hooked_in_namespace
                                                        : loader_dlsym_in(namespace) ?: real_dlsym();
 }
 
-ROUTED(dlsym, dlsym_route)
+TRAMPOLINE(dlsym, dlsym_route)
 
 /* Another interposer, loaded before us, asks for the next dlsym by version. It must get ours. This is no
  * mere alias, since linkers would then drop the plain name, which stands for any version. */

@@ -53,7 +53,7 @@
 // clang-format on
 
 #define HOOK(name, suffix, version) ENTRIES(name##suffix, cuda_library, driver_selected)
-#define TWIN(name, suffix, version, twin) ENTRIES(name##suffix##twin, cuda_library, driver_selected)
+#define PER_THREAD(name, suffix, version, mode) ENTRIES(name##suffix##mode, cuda_library, driver_selected)
 #define USES(name, suffix, version)
 #include "base/hooks.def"
 #define NVML_ENTRIES(name) ENTRIES(name, nvml_library, nvml_selected)
@@ -63,9 +63,9 @@ NVML_HOOKS(NVML_ENTRIES)
 const struct hook hooks[] = {
 #define HOOK(name, suffix, version)                                                                          \
     {&cuda_library, #name #suffix, #name, version, CU_GET_PROC_ADDRESS_LEGACY_STREAM, entries_##name##suffix},
-#define TWIN(name, suffix, version, twin)                                                                    \
-    {&cuda_library, #name #suffix #twin, #name, version, CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM,      \
-     entries_##name##suffix##twin},
+#define PER_THREAD(name, suffix, version, mode)                                                              \
+    {&cuda_library, #name #suffix #mode, #name, version, CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM,      \
+     entries_##name##suffix##mode},
 #define USES(name, suffix, version)
 #include "base/hooks.def"
 #define NVML_HOOK(name) {&nvml_library, #name, NULL, 0, 0, entries_##name},

@@ -14,7 +14,8 @@
 /* It keeps one thread from protecting a page again while another writes to it. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
-void imports_visit(struct link_map *object, void (*visit)(const struct import *, void *), void *argument) {
+void imports_for_each(struct link_map *object, void (*callback)(const struct import *, void *),
+                      void *argument) {
     const struct {
         int64_t start, bytes;
     } tables[] = {{DT_RELA, DT_RELASZ}, {DT_JMPREL, DT_PLTRELSZ}};
@@ -26,9 +27,9 @@ void imports_visit(struct link_map *object, void (*visit)(const struct import *,
             uint32_t type = ELF64_R_TYPE(entry->r_info);
             const ElfW(Sym) *symbol = &symbols[ELF64_R_SYM(entry->r_info)];
             if (HOLDS_ADDRESS(type) && symbol->st_shndx == SHN_UNDEF && !entry->r_addend)
-                visit(&(struct import){object, strings + symbol->st_name,
-                                       (void **)(object->l_addr + entry->r_offset)},
-                      argument);
+                callback(&(struct import){object, strings + symbol->st_name,
+                                          (void **)(object->l_addr + entry->r_offset)},
+                         argument);
         }
     }
 }

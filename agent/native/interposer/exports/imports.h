@@ -9,7 +9,8 @@ struct import {
     void **slot;
 };
 
-void imports_visit(struct link_map *object, void (*visit)(const struct import *, void *), void *argument);
+void imports_for_each(struct link_map *object, void (*callback)(const struct import *, void *),
+                      void *argument);
 /* False while the slot still leads to the loader, which binds it at its first call. */
 bool import_is_bound(const struct import *import);
 /* It does nothing if the slot cannot be made writable. */

@@ -26,11 +26,11 @@ struct walk {
 };
 
 static uint64_t mark_of(const struct walk *walk, const struct link_map *object) {
-    return scatter(walk->unloads, 64) ^ (uintptr_t)object;
+    return hash_bits(walk->unloads, 64) ^ (uintptr_t)object;
 }
 
 static _Atomic uint64_t *place_of(uint64_t mark) {
-    return &recent[scatter(mark, RECENT_BITS)];
+    return &recent[hash_bits(mark, RECENT_BITS)];
 }
 
 static bool is_in_glibc(const void *address) {
@@ -111,7 +111,7 @@ void rebind_if_isolated(void *handle) {
     for (size_t i = 0; i < walk.count; i++) {
         if (is_driver(walk.objects[i]))
             continue;
-        imports_visit(walk.objects[i], rebind_import, &walk);
+        imports_for_each(walk.objects[i], rebind_import, &walk);
         add_dependencies(&walk, walk.objects[i]);
     }
     for (size_t i = 0; i < walk.count; i++) {

@@ -2,7 +2,7 @@
  * address. So we must jump to those functions, not call them. Only assembly promises that with every compiler
  * and at every optimisation level.
  *
- * ROUTED exports a function of up to three arguments. It calls `route` with those, and with the return
+ * TRAMPOLINE exports a function of up to three arguments. It calls `route` with those, and with the return
  * address as a fourth, and jumps to the function that this gives. */
 #pragma once
 
@@ -36,7 +36,7 @@
 #error "the loader's functions need a stub for this processor"
 #endif
 
-#define ROUTED(name, route)                                                                                  \
+#define TRAMPOLINE(name, route)                                                                              \
     __asm__(".pushsection .text\n"                                                                           \
             ".globl " #name "\n"                                                                             \
             ".type " #name ", %function\n"                                                                   \

@@ -9,7 +9,7 @@ CUresult cuMemAlloc_v2(CUdeviceptr *pointer, size_t size) {
     if (result != CUDA_SUCCESS)
         return result;
     result = driver.cuMemAlloc_v2(pointer, size);
-    return block_made(result, result == CUDA_SUCCESS ? *pointer : 0, gpu, footprint(size));
+    return block_finish_alloc(result, result == CUDA_SUCCESS ? *pointer : 0, gpu, footprint(size));
 }
 
 /* Charged in full, though the driver may keep part of it on the host: it can move in at any moment. */
@@ -20,7 +20,7 @@ CUresult cuMemAllocManaged(CUdeviceptr *pointer, size_t size, unsigned flags) {
     if (result != CUDA_SUCCESS)
         return result;
     result = driver.cuMemAllocManaged(pointer, size, flags);
-    return block_made(result, result == CUDA_SUCCESS ? *pointer : 0, gpu, footprint(size));
+    return block_finish_alloc(result, result == CUDA_SUCCESS ? *pointer : 0, gpu, footprint(size));
 }
 
 /* The driver chooses the pitch. We reserve for its usual choice, and settle the difference after. */
@@ -28,37 +28,37 @@ CUresult cuMemAllocPitch_v2(CUdeviceptr *pointer, size_t *pitch, size_t width, s
                             unsigned element_size) {
     REQUIRE(cuMemAllocPitch_v2);
     int gpu = current_gpu();
-    uint64_t expected = footprint(product(round_up(width, 512), height));
+    uint64_t expected = footprint(mul_sat(round_up(width, 512), height));
     CUresult result = quota_reserve(gpu, expected);
     if (result != CUDA_SUCCESS)
         return result;
     result = driver.cuMemAllocPitch_v2(pointer, pitch, width, height, element_size);
     if (result != CUDA_SUCCESS)
-        return block_made(result, 0, gpu, expected);
+        return block_finish_alloc(result, 0, gpu, expected);
 
-    uint64_t bytes = footprint(product(*pitch, height));
+    uint64_t bytes = footprint(mul_sat(*pitch, height));
     if (bytes > expected && (result = quota_reserve(gpu, bytes - expected)) != CUDA_SUCCESS) {
         driver.cuMemFree_v2(*pointer);
-        return block_made(result, 0, gpu, expected);
+        return block_finish_alloc(result, 0, gpu, expected);
     }
-    quota_refund(gpu, less(expected, bytes));
-    return block_made(result, *pointer, gpu, bytes);
+    quota_refund(gpu, sub_sat(expected, bytes));
+    return block_finish_alloc(result, *pointer, gpu, bytes);
 }
 
 CUresult cuMemFree_v2(CUdeviceptr pointer) {
     REQUIRE(cuMemFree_v2);
-    struct entry block = block_freeing(pointer);
-    return block_freed(driver.cuMemFree_v2(pointer), block);
+    struct entry block = block_table_take(pointer);
+    return block_finish_free(driver.cuMemFree_v2(pointer), block);
 }
 
 CUresult cuMemFreeAsync(CUdeviceptr pointer, CUstream stream) {
     REQUIRE(cuMemFreeAsync);
-    struct entry block = block_freeing(pointer);
-    return block_freed(driver.cuMemFreeAsync(pointer, stream), block);
+    struct entry block = block_table_take(pointer);
+    return block_finish_free(driver.cuMemFreeAsync(pointer, stream), block);
 }
 
 CUresult cuMemFreeAsync_ptsz(CUdeviceptr pointer, CUstream stream) {
     REQUIRE(cuMemFreeAsync_ptsz);
-    struct entry block = block_freeing(pointer);
-    return block_freed(driver.cuMemFreeAsync_ptsz(pointer, stream), block);
+    struct entry block = block_table_take(pointer);
+    return block_finish_free(driver.cuMemFreeAsync_ptsz(pointer, stream), block);
 }

@@ -34,10 +34,10 @@ static uint64_t array_bytes(const CUDA_ARRAY3D_DESCRIPTOR *shape, unsigned level
     bool layered = shape->Flags & (CUDA_ARRAY3D_LAYERED | CUDA_ARRAY3D_CUBEMAP);
     uint64_t texels = 0;
     for (unsigned level = 0; level == 0 || (level < levels && level < 32); level++) {
-        uint64_t plane = product(extent_at(shape->Width, level), extent_at(shape->Height, level));
-        texels = sum(texels, product(plane, extent_at(shape->Depth, layered ? 0 : level)));
+        uint64_t plane = mul_sat(extent_at(shape->Width, level), extent_at(shape->Height, level));
+        texels = add_sat(texels, mul_sat(plane, extent_at(shape->Depth, layered ? 0 : level)));
     }
-    return footprint(product(texels, element_bytes(shape->Format, shape->NumChannels)));
+    return footprint(mul_sat(texels, element_bytes(shape->Format, shape->NumChannels)));
 }
 
 #define CREATE(handle, shape, levels, call)                                                                  \
@@ -47,7 +47,7 @@ static uint64_t array_bytes(const CUDA_ARRAY3D_DESCRIPTOR *shape, unsigned level
     if (result != CUDA_SUCCESS)                                                                              \
         return result;                                                                                       \
     result = call;                                                                                           \
-    return block_made(result, result == CUDA_SUCCESS ? (uintptr_t)*handle : 0, gpu, bytes)
+    return block_finish_alloc(result, result == CUDA_SUCCESS ? (uintptr_t)*handle : 0, gpu, bytes)
 
 CUresult cuArrayCreate_v2(CUarray *array, const CUDA_ARRAY_DESCRIPTOR *flat) {
     REQUIRE(cuArrayCreate_v2);
@@ -69,9 +69,9 @@ CUresult cuMipmappedArrayCreate(CUmipmappedArray *array, const CUDA_ARRAY3D_DESC
 }
 
 #define DESTROY(call)                                                                                        \
-    struct entry block = block_freeing((uintptr_t)array);                                                    \
-    struct table tiles = virtual_array_ending((uintptr_t)array);                                             \
-    return block_freed(virtual_tiles_freed(call, &tiles), block)
+    struct entry block = block_table_take((uintptr_t)array);                                                 \
+    struct table tiles = vmm_take_tiles((uintptr_t)array);                                                   \
+    return block_finish_free(vmm_finish_tiles(call, &tiles), block)
 
 CUresult cuArrayDestroy(CUarray array) {
     REQUIRE(cuArrayDestroy);

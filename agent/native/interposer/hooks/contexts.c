@@ -16,9 +16,9 @@ struct created {
     CUcontext context; /* NULL once it has ended */
     CUdevice device;
     int gpu;
-    uint64_t bytes;  /* 0 for a green context, whose memory is its primary context's */
-    unsigned users;  /* the driver's usage count */
-    unsigned enders; /* threads in a call that may end it */
+    uint64_t bytes;      /* 0 for a green context, whose memory is its primary context's */
+    unsigned users;      /* the driver's usage count */
+    unsigned destroyers; /* threads in a call that may end it */
 };
 
 /* The driver does not say which call started or ended a primary context. So a call that may do either goes
@@ -27,8 +27,8 @@ struct primary {
     CUcontext context; /* NULL if only a green context has retained it */
     uint64_t bytes;    /* 0 while it is inactive */
     unsigned users;    /* never more than the driver's count */
-    unsigned passing;
-    bool changing;
+    unsigned shared_calls;
+    bool has_exclusive_call;
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -51,8 +51,8 @@ static CUresult reserve_context(CUdevice device) {
     CUresult result = quota_reserve(gpu, context_bytes(device));
     if (result == CUDA_SUCCESS && gpu >= 0) {
         uint64_t bytes = process_status->gpus[gpu].context_bytes += context_bytes(device);
-        if (bytes > PEEK(process_status->peak_context_bytes[gpu]))
-            POKE(process_status->peak_context_bytes[gpu], bytes);
+        if (bytes > LOAD_RELAXED(process_status->peak_context_bytes[gpu]))
+            STORE_RELAXED(process_status->peak_context_bytes[gpu], bytes);
     }
     return result;
 }
@@ -63,7 +63,7 @@ static void refund_context(int gpu, uint64_t bytes) {
         process_status->gpus[gpu].context_bytes -= bytes;
 }
 
-void contexts_forget(void) {
+void contexts_after_fork(void) {
     lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     changed = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
     all_created = NULL;
@@ -83,15 +83,15 @@ static bool is_same(CUcontext context, void *ended) {
     return context == ended;
 }
 
-static void close_account(struct created *created) {
+static void refund_created(struct created *created) {
     if (created->bytes)
-        blocks_sweep(created->gpu, is_same, created->context);
+        block_table_sweep(created->gpu, is_same, created->context);
     refund_context(created->gpu, created->bytes);
     created->context = NULL;
 }
 
 static void drop_if_ended(struct created *created) {
-    if (created->context || created->enders)
+    if (created->context || created->destroyers)
         return;
     struct created **link = &all_created;
     while (*link != created)
@@ -102,14 +102,14 @@ static void drop_if_ended(struct created *created) {
 
 /* The driver has given out this handle, so a context that had it before is gone. The thread that ended that
  * one must finish with it before the program can use the handle again. */
-static void forget_twin(CUcontext context) {
-    struct created *twin;
+static void drop_stale(CUcontext context) {
+    struct created *stale;
     pthread_mutex_lock(&lock);
-    while ((twin = find(context)) && twin->enders)
+    while ((stale = find(context)) && stale->destroyers)
         wait_for_change(&changed, &lock);
-    if (twin) {
-        close_account(twin);
-        drop_if_ended(twin);
+    if (stale) {
+        refund_created(stale);
+        drop_if_ended(stale);
     }
     pthread_mutex_unlock(&lock);
 }
@@ -117,7 +117,7 @@ static void forget_twin(CUcontext context) {
 /* If the host is too short of memory to note the context, it stays charged. */
 static void remember(CUcontext context, CUdevice device, uint64_t bytes) {
     int gpu = gpu_of_device(device);
-    forget_twin(context);
+    drop_stale(context);
     struct created *created = malloc(sizeof *created);
     if (!created)
         return;
@@ -161,7 +161,7 @@ static struct created *begin_ending(CUcontext context) {
     pthread_mutex_lock(&lock);
     struct created *created = find(context);
     if (created)
-        created->enders++;
+        created->destroyers++;
     pthread_mutex_unlock(&lock);
     gate_suspend_context(context);
     return created;
@@ -173,8 +173,8 @@ static void finish_ending(struct created *created, CUcontext context, bool ended
         return;
     pthread_mutex_lock(&lock);
     if (ended && created->context)
-        close_account(created);
-    created->enders--;
+        refund_created(created);
+    created->destroyers--;
     drop_if_ended(created);
     pthread_cond_broadcast(&changed);
     pthread_mutex_unlock(&lock);
@@ -224,7 +224,7 @@ struct call {
     struct primary *primary; /* NULL for a device that the driver will refuse, or that is not the tenant's */
     CUdevice device;
     enum change change;
-    bool alone;
+    bool exclusive;
 };
 
 static struct call begin_call(CUdevice device, enum change change) {
@@ -232,19 +232,19 @@ static struct call begin_call(CUdevice device, enum change change) {
         return (struct call){0};
     struct primary *primary = &primaries[driver_route()][device];
     pthread_mutex_lock(&lock);
-    while (primary->changing)
+    while (primary->has_exclusive_call)
         wait_for_change(&changed, &lock);
-    bool alone = change == RESETTING || !primary->bytes || primary->users < (change == RETAINING ? 1 : 2);
+    bool exclusive = change == RESETTING || !primary->bytes || primary->users < (change == RETAINING ? 1 : 2);
     if (change != RETAINING)
-        primary->users = alone ? 0 : primary->users - 1;
-    primary->changing = alone;
-    primary->passing += !alone;
-    while (alone && primary->passing)
+        primary->users = exclusive ? 0 : primary->users - 1;
+    primary->has_exclusive_call = exclusive;
+    primary->shared_calls += !exclusive;
+    while (exclusive && primary->shared_calls)
         wait_for_change(&changed, &lock);
     pthread_mutex_unlock(&lock);
-    if (alone && change != RETAINING)
+    if (exclusive && change != RETAINING)
         gate_suspend_context(primary->context);
-    return (struct call){primary, device, change, alone};
+    return (struct call){primary, device, change, exclusive};
 }
 
 static bool is_active(CUdevice device) {
@@ -268,7 +268,7 @@ static bool settle_primary(struct call call, bool was_reset) {
     bool active = is_active(call.device);
     pthread_mutex_lock(&lock);
     if (!active || was_reset)
-        blocks_sweep(gpu, is_of_primary, NULL);
+        block_table_sweep(gpu, is_of_primary, NULL);
     if (!active) {
         refund_context(gpu, call.primary->bytes);
         call.primary->bytes = 0;
@@ -282,28 +282,28 @@ static CUresult finish_call(struct call call, CUresult result, const CUcontext *
     bool succeeded = result == CUDA_SUCCESS;
     if (!call.primary)
         return result;
-    if (call.alone && call.change != RETAINING)
+    if (call.exclusive && call.change != RETAINING)
         gate_resume_context(call.primary->context,
                             succeeded && settle_primary(call, call.change == RESETTING));
-    else if (call.alone && !succeeded)
+    else if (call.exclusive && !succeeded)
         settle_primary(call, false);
     if (succeeded && retained)
-        forget_twin(*retained);
+        drop_stale(*retained);
     pthread_mutex_lock(&lock);
     if (succeeded && retained)
         call.primary->context = *retained;
     call.primary->users += succeeded && call.change == RETAINING;
-    if (call.alone)
-        call.primary->changing = false;
+    if (call.exclusive)
+        call.primary->has_exclusive_call = false;
     else
-        call.primary->passing--;
+        call.primary->shared_calls--;
     pthread_cond_broadcast(&changed);
     pthread_mutex_unlock(&lock);
     return result;
 }
 
 static CUresult charge_primary(struct call call, CUdevice device) {
-    if (call.primary && (!call.alone || call.primary->bytes))
+    if (call.primary && (!call.exclusive || call.primary->bytes))
         return CUDA_SUCCESS;
     CUresult result = reserve_context(device); /* which refuses a card that is not the tenant's */
     if (result == CUDA_SUCCESS && call.primary)

@@ -3,4 +3,4 @@
 #include "base/driver.h"
 
 uint64_t context_bytes(CUdevice device);
-void contexts_forget(void);
+void contexts_after_fork(void);

@@ -6,7 +6,7 @@
 #include "hooks/launch.h"
 
 /* The card that the address is on, or CU_DEVICE_INVALID. */
-static CUdevice home_of(CUdeviceptr address) {
+static CUdevice device_of_address(CUdeviceptr address) {
     CUpointer_attribute questions[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
     unsigned type = 0;
     CUdevice device = CU_DEVICE_INVALID;
@@ -17,17 +17,18 @@ static CUdevice home_of(CUdeviceptr address) {
 /* Each of these gives the bytes that a copy moves within one card. */
 
 static uint64_t linear_bytes(CUdeviceptr to, CUdeviceptr from, uint64_t bytes) {
-    CUdevice device = home_of(to);
-    return device != CU_DEVICE_INVALID && device == home_of(from) ? bytes : 0;
+    CUdevice device = device_of_address(to);
+    return device != CU_DEVICE_INVALID && device == device_of_address(from) ? bytes : 0;
 }
 
-static bool is_on_a_card(CUmemorytype type, CUdeviceptr address) {
-    return type == CU_MEMORYTYPE_UNIFIED ? home_of(address) != CU_DEVICE_INVALID : type != CU_MEMORYTYPE_HOST;
+static bool is_device_memory(CUmemorytype type, CUdeviceptr address) {
+    return type == CU_MEMORYTYPE_UNIFIED ? device_of_address(address) != CU_DEVICE_INVALID
+                                         : type != CU_MEMORYTYPE_HOST;
 }
 
 static uint64_t strided_bytes(CUmemorytype to_type, CUdeviceptr to, CUmemorytype from_type, CUdeviceptr from,
                               uint64_t bytes) {
-    if (!is_on_a_card(to_type, to) || !is_on_a_card(from_type, from))
+    if (!is_device_memory(to_type, to) || !is_device_memory(from_type, from))
         return 0;
     /* The driver does not tell an array's card, so it is taken to be that of the other end. */
     return to_type == CU_MEMORYTYPE_ARRAY || from_type == CU_MEMORYTYPE_ARRAY ? bytes
@@ -36,14 +37,14 @@ static uint64_t strided_bytes(CUmemorytype to_type, CUdeviceptr to, CUmemorytype
 
 #define STRIDED_BYTES(copy, depth)                                                                           \
     (copy ? strided_bytes(copy->dstMemoryType, copy->dstDevice, copy->srcMemoryType, copy->srcDevice,        \
-                          product(product(copy->WidthInBytes, copy->Height), depth))                         \
+                          mul_sat(mul_sat(copy->WidthInBytes, copy->Height), depth))                         \
           : 0)
 
 static uint64_t batch_bytes(const CUdeviceptr *to, const CUdeviceptr *from, const size_t *sizes,
                             size_t count) {
     uint64_t bytes = 0;
     for (size_t i = 0; to && from && sizes && i < count; i++)
-        bytes = sum(bytes, linear_bytes(to[i], from[i], sizes[i]));
+        bytes = add_sat(bytes, linear_bytes(to[i], from[i], sizes[i]));
     return bytes;
 }
 
@@ -56,41 +57,41 @@ static uint64_t batch_3d_bytes(const CUDA_MEMCPY3D_BATCH_OP *copies, size_t coun
     uint64_t bytes = 0;
     for (size_t i = 0; copies && i < count; i++) {
         const CUDA_MEMCPY3D_BATCH_OP *copy = &copies[i];
-        uint64_t volume = product(product(copy->extent.width, copy->extent.height), copy->extent.depth);
-        bytes = sum(bytes, strided_bytes(operand_type(&copy->dst), copy->dst.op.ptr.ptr,
-                                         operand_type(&copy->src), copy->src.op.ptr.ptr, volume));
+        uint64_t volume = mul_sat(mul_sat(copy->extent.width, copy->extent.height), copy->extent.depth);
+        bytes = add_sat(bytes, strided_bytes(operand_type(&copy->dst), copy->dst.op.ptr.ptr,
+                                             operand_type(&copy->src), copy->src.op.ptr.ptr, volume));
     }
     return bytes;
 }
 
 /* To the gate, each call is a kernel whose grid is its size. */
-#define ON_CARD(function, parameters, arguments, bytes, stream)                                              \
+#define GATED_COPY(function, parameters, arguments, bytes, stream)                                           \
     CUresult function parameters {                                                                           \
         REQUIRE(function);                                                                                   \
-        uint64_t on_card_bytes = bytes, kernel = kernel_key(&driver.function, on_card_bytes);                \
-        if (on_card_bytes == 0 || batch_takes(kernel, stream))                                               \
+        uint64_t device_bytes = bytes, kernel = kernel_key(&driver.function, device_bytes);                  \
+        if (device_bytes == 0 || batch_try_add(kernel, stream))                                              \
             return driver.function arguments;                                                                \
-        struct pass pass = gate_enter(kernel, no_grid(), stream);                                            \
-        return gate_leave(pass, driver.function arguments);                                                  \
+        struct admission admission = gate_enter(kernel, no_grid(), stream);                                  \
+        return gate_leave(admission, driver.function arguments);                                             \
     }
 
 #define UNWRAP(...) __VA_ARGS__
 #define BLOCKING(function, parameters, arguments, bytes)                                                     \
-    ON_CARD(function, parameters, arguments, bytes, CU_STREAM_LEGACY)                                        \
-    ON_CARD(function##_ptds, parameters, arguments, bytes, CU_STREAM_PER_THREAD)
+    GATED_COPY(function, parameters, arguments, bytes, CU_STREAM_LEGACY)                                     \
+    GATED_COPY(function##_ptds, parameters, arguments, bytes, CU_STREAM_PER_THREAD)
 #define ASYNC(function, parameters, arguments, bytes)                                                        \
-    ON_CARD(function, (UNWRAP parameters, CUstream stream), (UNWRAP arguments, stream), bytes, stream)       \
-    ON_CARD(function##_ptsz, (UNWRAP parameters, CUstream stream), (UNWRAP arguments, stream), bytes,        \
-            own_stream(stream))
+    GATED_COPY(function, (UNWRAP parameters, CUstream stream), (UNWRAP arguments, stream), bytes, stream)    \
+    GATED_COPY(function##_ptsz, (UNWRAP parameters, CUstream stream), (UNWRAP arguments, stream), bytes,     \
+               per_thread_stream(stream))
 #define BOTH(blocking, async, ...) BLOCKING(blocking, __VA_ARGS__) ASYNC(async, __VA_ARGS__)
 
 // clang-format off
 #define SETS(bits, type)                                                                                     \
     BOTH(cuMemsetD##bits##_v2, cuMemsetD##bits##Async, (CUdeviceptr to, type value, size_t count),           \
-         (to, value, count), product(count, sizeof value))                                                   \
+         (to, value, count), mul_sat(count, sizeof value))                                                   \
     BOTH(cuMemsetD2D##bits##_v2, cuMemsetD2D##bits##Async,                                                   \
          (CUdeviceptr to, size_t pitch, type value, size_t width, size_t height),                            \
-         (to, pitch, value, width, height), product(product(width, height), sizeof value))
+         (to, pitch, value, width, height), mul_sat(mul_sat(width, height), sizeof value))
 SETS(8, unsigned char)
 SETS(16, unsigned short)
 SETS(32, unsigned)
@@ -123,7 +124,8 @@ BLOCKING(cuMemcpyAtoA_v2, (CUarray to, size_t to_offset, CUarray from, size_t fr
 ASYNC(cuMemcpyBatchAsync, (BATCH, size_t *failed), (BATCH_ARGUMENTS, failed),
       batch_bytes(to, from, sizes, count))
 ASYNC(cuMemcpyBatchAsync_v2, (BATCH), (BATCH_ARGUMENTS), batch_bytes(to, from, sizes, count))
-ASYNC(cuMemcpyWithAttributesAsync, (CUdeviceptr to, CUdeviceptr from, size_t size, CUmemcpyAttributes *options),
+ASYNC(cuMemcpyWithAttributesAsync,
+      (CUdeviceptr to, CUdeviceptr from, size_t size, CUmemcpyAttributes *options),
       (to, from, size, options), linear_bytes(to, from, size))
 
 ASYNC(cuMemcpy3DBatchAsync,

@@ -7,7 +7,7 @@ CUresult cuGraphUpload(CUgraphExec graph, CUstream stream) {
 
 CUresult cuGraphUpload_ptsz(CUgraphExec graph, CUstream stream) {
     REQUIRE(cuGraphUpload_ptsz);
-    return graph_upload_within_quota(graph, own_stream(stream));
+    return graph_upload_within_quota(graph, per_thread_stream(stream));
 }
 
 static CUresult instantiated(CUresult result, const CUgraphExec *executable, CUgraph graph) {

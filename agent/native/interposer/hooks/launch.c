@@ -22,16 +22,18 @@ static inline struct grid config_grid(const CUlaunchConfig *config) {
 }
 
 static inline CUresult launch_graph(PFN_cuGraphLaunch_v10000 launch, CUgraphExec graph, CUstream stream) {
-    return PEEK(graphs_allocate) ? graph_launch_within_quota(launch, graph, stream) : launch(graph, stream);
+    return LOAD_RELAXED(graphs_allocate) ? graph_launch_within_quota(launch, graph, stream)
+                                         : launch(graph, stream);
 }
 
 // clang-format off
-WITH_TWIN(cuLaunchKernel, (SHAPE, void **values, void **extra), (SHAPE_ARGUMENTS, values, extra),
-          SHAPE_KEY, SHAPE_GRID, stream)
-WITH_TWIN(cuLaunchCooperativeKernel, (SHAPE, void **values), (SHAPE_ARGUMENTS, values),
-          SHAPE_KEY, SHAPE_GRID, stream)
-WITH_TWIN(cuLaunchKernelEx, (const CUlaunchConfig *config, CUfunction f, void **values, void **extra),
-          (config, f, values, extra), config_key(config, f), config_grid(config), (config ? config->hStream : NULL))
+GATED_WITH_PTSZ(cuLaunchKernel, (SHAPE, void **values, void **extra), (SHAPE_ARGUMENTS, values, extra),
+                SHAPE_KEY, SHAPE_GRID, stream)
+GATED_WITH_PTSZ(cuLaunchCooperativeKernel, (SHAPE, void **values), (SHAPE_ARGUMENTS, values),
+                SHAPE_KEY, SHAPE_GRID, stream)
+GATED_WITH_PTSZ(cuLaunchKernelEx, (const CUlaunchConfig *config, CUfunction f, void **values, void **extra),
+                (config, f, values, extra), config_key(config, f), config_grid(config),
+                (config ? config->hStream : NULL))
 
 GATED(cuLaunch, (CUfunction f), (f), kernel_key(f, 1), no_grid(), CU_STREAM_LEGACY)
 GATED(cuLaunchGrid, (CUfunction f, int gx, int gy), (f, gx, gy), GRID_KEY, no_grid(), CU_STREAM_LEGACY)
@@ -41,17 +43,18 @@ GATED(cuLaunchGridAsync, (CUfunction f, int gx, int gy, CUstream stream), (f, gx
 GATED_CALL(cuGraphLaunch, (CUgraphExec graph, CUstream stream), (graph, stream), kernel_key(graph, 0),
            no_grid(), stream, launch_graph(driver.cuGraphLaunch, graph, stream))
 GATED_CALL(cuGraphLaunch_ptsz, (CUgraphExec graph, CUstream stream), (graph, stream), kernel_key(graph, 0),
-           no_grid(), own_stream(stream), launch_graph(driver.cuGraphLaunch_ptsz, graph, own_stream(stream)))
+           no_grid(), per_thread_stream(stream),
+           launch_graph(driver.cuGraphLaunch_ptsz, graph, per_thread_stream(stream)))
 // clang-format on
 
 /* One turn covers all the tenant's cards, and the launches are alike and run together, so the first stands
  * for all. */
 CUresult cuLaunchCooperativeKernelMultiDevice(CUDA_LAUNCH_PARAMS *launches, unsigned count, unsigned flags) {
     REQUIRE(cuLaunchCooperativeKernelMultiDevice);
-    struct pass pass = {0};
+    struct admission admission = {0};
     if (launches && count > 0) {
         uint64_t blocks = (uint64_t)launches->gridDimX * launches->gridDimY * launches->gridDimZ;
-        pass = gate_enter(kernel_key(launches->function, blocks), no_grid(), launches->hStream);
+        admission = gate_enter(kernel_key(launches->function, blocks), no_grid(), launches->hStream);
     }
-    return gate_leave(pass, driver.cuLaunchCooperativeKernelMultiDevice(launches, count, flags));
+    return gate_leave(admission, driver.cuLaunchCooperativeKernelMultiDevice(launches, count, flags));
 }

@@ -11,11 +11,11 @@
 #define GATED_CALL(function, parameters, arguments, kernel, grid, stream, call)                              \
     static __attribute__((noinline)) CUresult gated_##function parameters {                                  \
         REQUIRE(function);                                                                                   \
-        struct pass pass = gate_enter(kernel, grid, stream);                                                 \
-        return gate_leave(pass, call);                                                                       \
+        struct admission admission = gate_enter(kernel, grid, stream);                                       \
+        return gate_leave(admission, call);                                                                  \
     }                                                                                                        \
     CUresult function parameters {                                                                           \
-        if (batch_takes(kernel, stream) && driver.function)                                                  \
+        if (batch_try_add(kernel, stream) && driver.function)                                                \
             return call;                                                                                     \
         return gated_##function arguments;                                                                   \
     }
@@ -23,6 +23,6 @@
 #define GATED(function, parameters, arguments, kernel, grid, stream)                                         \
     GATED_CALL(function, parameters, arguments, kernel, grid, stream, driver.function arguments)
 
-#define WITH_TWIN(function, parameters, arguments, kernel, grid, stream)                                     \
+#define GATED_WITH_PTSZ(function, parameters, arguments, kernel, grid, stream)                               \
     GATED(function, parameters, arguments, kernel, grid, stream)                                             \
-    GATED(function##_ptsz, parameters, arguments, kernel, grid, own_stream(stream))
+    GATED(function##_ptsz, parameters, arguments, kernel, grid, per_thread_stream(stream))

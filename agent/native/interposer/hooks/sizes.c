@@ -11,29 +11,29 @@ struct sizes {
     uint64_t total_bytes, free_bytes;
 };
 
-static struct sizes tenants_view(int gpu, struct sizes card) {
+static struct sizes tenants_view(int gpu, struct sizes physical) {
     if (gpu < 0)
         return (struct sizes){0};
     subsystems.refresh(gpu);
     ledger_reap();
     uint64_t quota_bytes = process_quota_bytes(gpu);
-    uint64_t total_bytes = quota_bytes < card.total_bytes ? quota_bytes : card.total_bytes;
-    uint64_t free_bytes = less(total_bytes, ledger_used_bytes(gpu));
-    return (struct sizes){total_bytes, free_bytes < card.free_bytes ? free_bytes : card.free_bytes};
+    uint64_t total_bytes = quota_bytes < physical.total_bytes ? quota_bytes : physical.total_bytes;
+    uint64_t free_bytes = sub_sat(total_bytes, ledger_used_bytes(gpu));
+    return (struct sizes){total_bytes, free_bytes < physical.free_bytes ? free_bytes : physical.free_bytes};
 }
 
 /* This total leaves out one context, which no program could allocate. Servers such as vLLM ask that 90% of
  * the total be free, and under a small quota the context alone takes more than the rest. */
 CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
     REQUIRE(cuMemGetInfo_v2);
-    struct sizes card;
+    struct sizes physical;
     CUdevice device;
     CUresult result =
-        driver.cuMemGetInfo_v2(&card.free_bytes, &card.total_bytes) ?: driver.cuCtxGetDevice(&device);
+        driver.cuMemGetInfo_v2(&physical.free_bytes, &physical.total_bytes) ?: driver.cuCtxGetDevice(&device);
     if (result != CUDA_SUCCESS)
         return result;
-    struct sizes view = tenants_view(gpu_of_device(device), card);
-    uint64_t usable_bytes = less(view.total_bytes, context_bytes(device));
+    struct sizes view = tenants_view(gpu_of_device(device), physical);
+    uint64_t usable_bytes = sub_sat(view.total_bytes, context_bytes(device));
     if (free_bytes)
         *free_bytes = view.free_bytes;
     if (total_bytes)

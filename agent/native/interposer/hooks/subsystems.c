@@ -11,29 +11,29 @@
 
 /* Tables are dropped, not freed: another thread may have been changing them at the fork. */
 static void after_fork(void) {
-    gate_forget_after_fork();
-    blocks_forget();
-    pools_forget();
-    graphs_forget();
-    contexts_forget();
-    virtual_forget();
+    gate_after_fork();
+    block_table_after_fork();
+    mempool_after_fork();
+    graphs_after_fork();
+    contexts_after_fork();
+    vmm_after_fork();
 }
 
 static void refresh(int gpu) {
-    pools_refresh(gpu);
+    mempool_refresh(gpu);
     graphs_refresh(gpu);
-    virtual_refresh();
+    vmm_refresh();
 }
 
 static void refresh_in_background(void) {
-    virtual_refresh();
+    vmm_refresh();
     for (int gpu = 0; gpu < process_limits.gpu_count; gpu++)
-        pools_refresh(gpu);
+        mempool_refresh(gpu);
 }
 
 static void trim(int gpu) {
-    virtual_refresh();
-    pools_trim(gpu);
+    vmm_refresh();
+    mempool_trim(gpu);
     graphs_trim(gpu);
 }
 

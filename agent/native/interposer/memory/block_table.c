@@ -24,12 +24,12 @@ static bool is_sparse(const struct entry *block) {
 static void refund_lost(const struct entry *block) {
     quota_refund(block->gpu, block->bytes);
     if (is_sparse(block))
-        virtual_array_ended(block->key);
+        vmm_note_array_destroyed(block->key);
 }
 
 /* The driver reuses only what was freed, so a twin went with its context, or by a call that we did not see.
  */
-static void drop_twin(struct table *table, uint64_t key) {
+static void drop_stale(struct table *table, uint64_t key) {
     struct entry stale;
     if (table_take(table, key, &stale))
         refund_lost(&stale);
@@ -37,7 +37,7 @@ static void drop_twin(struct table *table, uint64_t key) {
 
 /* If the host is too short of memory to note the block, it stays charged: the safe error. */
 static void put(struct table *table, const struct entry *block) {
-    drop_twin(table, block->key);
+    drop_stale(table, block->key);
     table_put(table, *block);
 }
 
@@ -46,18 +46,18 @@ static bool promote(const struct entry *block, void *old) {
     return true;
 }
 
-void block_remember(struct entry block) {
+void block_table_put(struct entry block) {
     struct blocks *blocks = &blocks_of[driver_route()];
     pthread_mutex_lock(&lock);
     if (blocks->young.count == MAX_YOUNG_BLOCKS)
         table_sweep(&blocks->young, promote, &blocks->old);
     if (is_sparse(&block)) /* now, or the twin would take this array's tiles with it */
-        drop_twin(&blocks->old, block.key);
+        drop_stale(&blocks->old, block.key);
     put(&blocks->young, &block);
     pthread_mutex_unlock(&lock);
 }
 
-struct entry block_freeing(uint64_t key) {
+struct entry block_table_take(uint64_t key) {
     struct blocks *blocks = &blocks_of[driver_route()];
     struct entry block = {0};
     pthread_mutex_lock(&lock);
@@ -81,7 +81,7 @@ static bool refund_if_ended(const struct entry *block, void *argument) {
     return true;
 }
 
-void blocks_sweep(int gpu, bool (*ended)(CUcontext, void *), void *argument) {
+void block_table_sweep(int gpu, bool (*ended)(CUcontext, void *), void *argument) {
     struct blocks *blocks = &blocks_of[driver_route()];
     pthread_mutex_lock(&lock);
     table_sweep(&blocks->young, promote, &blocks->old);
@@ -89,7 +89,7 @@ void blocks_sweep(int gpu, bool (*ended)(CUcontext, void *), void *argument) {
     pthread_mutex_unlock(&lock);
 }
 
-void blocks_forget(void) {
+void block_table_after_fork(void) {
     lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     memset(blocks_of, 0, sizeof blocks_of);
 }

@@ -3,24 +3,24 @@
 #include "memory/mempool.h"
 #include "memory/quota.h"
 
-CUresult block_made(CUresult result, uint64_t key, int gpu, uint64_t bytes) {
+CUresult block_finish_alloc(CUresult result, uint64_t key, int gpu, uint64_t bytes) {
     CUcontext context = NULL;
     if (result != CUDA_SUCCESS) {
         quota_refund(gpu, bytes);
     } else {
         driver.cuCtxGetCurrent(&context);
-        block_remember((struct entry){.key = key, .bytes = bytes, .owner = (uintptr_t)context, .gpu = gpu});
+        block_table_put((struct entry){.key = key, .bytes = bytes, .owner = (uintptr_t)context, .gpu = gpu});
     }
     return result;
 }
 
-CUresult block_freed(CUresult result, struct entry block) {
+CUresult block_finish_free(CUresult result, struct entry block) {
     if (!block.key)
         return result;
     if (result != CUDA_SUCCESS)
-        block_remember(block);
+        block_table_put(block);
     else if (block.gpu == IN_POOL)
-        pool_block_freed(&block);
+        mempool_note_free(&block);
     else
         quota_refund(block.gpu, block.bytes);
     return result;

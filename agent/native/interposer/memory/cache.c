@@ -14,10 +14,10 @@ static bool fits(struct cache *cache) {
 }
 
 static void refund_excess(struct cache *cache) {
-    uint64_t excess_bytes = less(cache->charged_bytes, sum(cache->held_bytes, cache->announced_bytes));
+    uint64_t excess_bytes = sub_sat(cache->charged_bytes, add_sat(cache->held_bytes, cache->announced_bytes));
     quota_refund(cache->gpu, excess_bytes);
     cache->charged_bytes -= excess_bytes;
-    cache->overdrawn_bytes = less(cache->overdrawn_bytes, excess_bytes);
+    cache->overdrawn_bytes = sub_sat(cache->overdrawn_bytes, excess_bytes);
 }
 
 bool cache_announce(struct cache *cache, uint64_t asked_bytes, uint64_t growth_bytes) {
@@ -33,7 +33,7 @@ bool cache_note(struct cache *cache, struct reading reading) {
         cache->serial = reading.serial;
         cache->held_bytes = reading.failed ? cache->charged_bytes : reading.held_bytes;
     }
-    uint64_t growth_bytes = less(cache->held_bytes, cache->charged_bytes);
+    uint64_t growth_bytes = sub_sat(cache->held_bytes, cache->charged_bytes);
     if (growth_bytes && !quota_try(cache->gpu, growth_bytes)) {
         if (!quota_charge(cache->gpu, growth_bytes))
             return false;

@@ -72,8 +72,8 @@ static struct observer *observer_for(const struct descriptor *descriptor) {
 /* Every process on the node may be locking bytes of the same file. */
 static off_t unused_byte(void) {
     static uint64_t state;
-    state = scatter(state + (uint64_t)now_ns(), 64) ^ (uint64_t)getpid() ^ (uintptr_t)&state;
-    return (off_t)(UINT64_C(1) << 61 | scatter(state, 61));
+    state = hash_bits(state + (uint64_t)now_ns(), 64) ^ (uint64_t)getpid() ^ (uintptr_t)&state;
+    return (off_t)(UINT64_C(1) << 61 | hash_bits(state, 61));
 }
 
 struct descriptor descriptor_watch(int fd) {
@@ -122,6 +122,6 @@ void descriptor_unwatch(const struct descriptor *descriptor) {
     free(observer);
 }
 
-void descriptors_forget(void) {
+void descriptors_after_fork(void) {
     observers = NULL;
 }

@@ -20,4 +20,4 @@ bool descriptor_is_open(const struct descriptor *descriptor);
 /* Whether `fd` is the descriptor or a duplicate of it. */
 bool descriptor_is(const struct descriptor *descriptor, int fd);
 void descriptor_unwatch(const struct descriptor *descriptor);
-void descriptors_forget(void);
+void descriptors_after_fork(void);

@@ -31,7 +31,7 @@ static bool add_allocation(struct spans *spans, CUgraphNode node) {
         spans->items = items;
     }
     spans->items[spans->count++] =
-        (struct span){allocation.dptr, sum(allocation.dptr, allocation.bytesize), device};
+        (struct span){allocation.dptr, add_sat(allocation.dptr, allocation.bytesize), device};
     return true;
 }
 

@@ -22,7 +22,7 @@ static struct graphs *graphs(void) {
 }
 
 /* False if the cache holds more than the quota has room for. */
-static bool settle(CUdevice device) {
+static bool update_charge(CUdevice device) {
     struct reading reading = cache_begin_reading();
     CUstreamCaptureMode mode = capture_relax();
     reading.failed = driver.cuDeviceGetGraphMemAttribute(device, CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT,
@@ -51,29 +51,29 @@ static CUdevice device_with_cache(int route, int gpu) {
     return found;
 }
 
-static void settle_card(int gpu, bool trimming) {
+static void update_charges_on(int gpu, bool trimming) {
     struct driver_copy *own = driver_current();
-    for (int route = 1; route <= MAX_COPIES && PEEK(graphs_allocate); route++) {
+    for (int route = 1; route <= MAX_COPIES && LOAD_RELAXED(graphs_allocate); route++) {
         CUdevice device = device_with_cache(route, gpu);
         if (device == CU_DEVICE_INVALID)
             continue;
         driver_select(&driver_copies[route]);
         if (trimming)
             trim(device);
-        settle(device);
+        update_charge(device);
     }
     driver_select(own);
 }
 
 void graphs_refresh(int gpu) {
-    settle_card(gpu, false);
+    update_charges_on(gpu, false);
 }
 
 void graphs_trim(int gpu) {
-    settle_card(gpu, true);
+    update_charges_on(gpu, true);
 }
 
-void graphs_forget(void) {
+void graphs_after_fork(void) {
     lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     memset(graphs_of, 0, sizeof graphs_of);
     graphs_allocate = false;
@@ -87,7 +87,7 @@ static bool announce_on(const struct graph_need *need, CUdevice device) {
     /* An upload cannot allow for what another thread's graph is about to keep, so neither shares its room. */
     bool shares = !cache->announced_bytes || !(need->outlasts || graphs()->outlasting[device]);
     uint64_t bytes = need->bytes[device];
-    bool fits = cache_announce(cache, bytes, shares ? less(bytes, cache->charged_bytes) : bytes);
+    bool fits = cache_announce(cache, bytes, shares ? sub_sat(bytes, cache->charged_bytes) : bytes);
     graphs()->outlasting[device] += fits && need->outlasts;
     pthread_mutex_unlock(&lock);
     return fits;
@@ -117,10 +117,10 @@ static CUdevice announce(const struct graph_need *need) {
     return CU_DEVICE_INVALID;
 }
 
-static CUdevice settle_for(const struct graph_need *need) {
+static CUdevice update_charges_for(const struct graph_need *need) {
     CUdevice full = CU_DEVICE_INVALID;
     for (CUdevice device = 0; device < MAX_DEVICES; device++)
-        if (need->bytes[device] && !settle(device))
+        if (need->bytes[device] && !update_charge(device))
             full = device;
     return full;
 }
@@ -132,17 +132,17 @@ static CUdevice attempt(const struct graph_need *need, PFN_cuGraphLaunch_v10000 
     if (full != CU_DEVICE_INVALID)
         return full;
     *result = driver.cuGraphUpload(graph, stream);
-    full = settle_for(need);
+    full = update_charges_for(need);
     if (launch && full == CU_DEVICE_INVALID && *result == CUDA_SUCCESS) {
         *result = launch(graph, stream);
-        settle_for(need);
+        update_charges_for(need);
     }
     withdraw(need, MAX_DEVICES);
     return full;
 }
 
 /* Uploads the graph, and launches it too unless `launch` is NULL. */
-static CUresult back_within_quota(const struct graph_need *need, PFN_cuGraphLaunch_v10000 launch,
+static CUresult upload_and_launch(const struct graph_need *need, PFN_cuGraphLaunch_v10000 launch,
                                   CUgraphExec graph, CUstream stream) {
     CUdevice full;
     for (int round = 0; round < 2; round++) {
@@ -168,13 +168,13 @@ static bool find_need(CUgraphExec graph, CUstream stream, struct graph_need *nee
 
 CUresult graph_launch_within_quota(PFN_cuGraphLaunch_v10000 launch, CUgraphExec graph, CUstream stream) {
     struct graph_need need;
-    return find_need(graph, stream, &need) ? back_within_quota(&need, launch, graph, stream)
+    return find_need(graph, stream, &need) ? upload_and_launch(&need, launch, graph, stream)
                                            : launch(graph, stream);
 }
 
 CUresult graph_upload_within_quota(CUgraphExec graph, CUstream stream) {
     struct graph_need need;
-    return find_need(graph, stream, &need) ? back_within_quota(&need, NULL, graph, stream)
+    return find_need(graph, stream, &need) ? upload_and_launch(&need, NULL, graph, stream)
                                            : driver.cuGraphUpload(graph, stream);
 }
 
@@ -216,5 +216,5 @@ void graph_unregister(CUgraphExec executable) {
 
 void graphs_note_trim(CUdevice device) {
     if (device_with_cache(driver_route(), gpu_of_device(device)) == device)
-        settle(device);
+        update_charge(device);
 }

@@ -16,4 +16,4 @@ void graphs_note_trim(CUdevice device);
 
 void graphs_refresh(int gpu);
 void graphs_trim(int gpu);
-void graphs_forget(void);
+void graphs_after_fork(void);

@@ -15,7 +15,7 @@ struct pool {
     CUmemoryPool handle; /* NULL once destroyed; its memory then goes with its last block */
     struct cache cache;
     uint64_t live_bytes; /* in blocks that the program has not freed, or is being given */
-    bool roams;          /* managed memory with no home: it is charged to the first card that it serves */
+    bool awaits_gpu;     /* managed memory with no home: it is charged to the first card that it serves */
     /* The handle must not be used once it is destroyed, so these two exclude each other. */
     unsigned users;
     bool destroying;
@@ -45,7 +45,7 @@ static struct pool *add(CUmemoryPool handle, int gpu, CUmemAllocationType type) 
                               .copy = driver_current(),
                               .handle = handle,
                               .cache.gpu = gpu,
-                              .roams = gpu == NO_GPU && type == CU_MEM_ALLOCATION_TYPE_MANAGED};
+                              .awaits_gpu = gpu == NO_GPU && type == CU_MEM_ALLOCATION_TYPE_MANAGED};
         pools = pool;
     }
     return pool;
@@ -69,8 +69,8 @@ static void stop_using(struct pool *pool) {
 
 /* The caller of these does not. */
 
-/* Keeps the pool from being destroyed until `put_back`. NULL if we have not met it. */
-static struct pool *take(CUmemoryPool handle) {
+/* Keeps the pool from being destroyed until `release`. NULL if we have not met it. */
+static struct pool *acquire(CUmemoryPool handle) {
     pthread_mutex_lock(&lock);
     struct pool *pool = find(handle);
     if (pool)
@@ -79,14 +79,14 @@ static struct pool *take(CUmemoryPool handle) {
     return pool;
 }
 
-static void put_back(struct pool *pool) {
+static void release(struct pool *pool) {
     pthread_mutex_lock(&lock);
     stop_using(pool);
     pthread_mutex_unlock(&lock);
 }
 
-bool meet(CUmemoryPool handle, int gpu, CUmemAllocationType type, bool is_new) {
-    process_keep_driver();
+bool mempool_register(CUmemoryPool handle, int gpu, CUmemAllocationType type, bool is_new) {
+    process_pin_driver();
     pthread_mutex_lock(&lock);
     bool known = (!is_new && find(handle)) || add(handle, gpu, type);
     pthread_mutex_unlock(&lock);
@@ -94,7 +94,7 @@ bool meet(CUmemoryPool handle, int gpu, CUmemAllocationType type, bool is_new) {
 }
 
 /* False if the pool holds more than the quota has room for. */
-static bool settle(struct pool *pool) {
+static bool update_charge(struct pool *pool) {
     struct reading reading = cache_begin_reading();
     CUstreamCaptureMode mode = capture_relax();
     reading.failed = driver.cuMemPoolGetAttribute(pool->handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT,
@@ -112,7 +112,7 @@ static void trim(struct pool *pool) {
     capture_restore(mode);
 }
 
-static void settle_card(int gpu, bool trimming) {
+static void update_charges_on(int gpu, bool trimming) {
     struct driver_copy *own = driver_current();
     pthread_mutex_lock(&lock);
     for (struct pool *pool = pools; pool; pool = pool->next) {
@@ -123,7 +123,7 @@ static void settle_card(int gpu, bool trimming) {
         driver_select(pool->copy);
         if (trimming)
             trim(pool);
-        settle(pool);
+        update_charge(pool);
         pthread_mutex_lock(&lock);
         stop_using(pool);
     }
@@ -131,21 +131,21 @@ static void settle_card(int gpu, bool trimming) {
     driver_select(own);
 }
 
-void pools_refresh(int gpu) {
-    settle_card(gpu, false);
+void mempool_refresh(int gpu) {
+    update_charges_on(gpu, false);
 }
 
-void pools_trim(int gpu) {
-    settle_card(gpu, true);
+void mempool_trim(int gpu) {
+    update_charges_on(gpu, true);
 }
 
-void pools_forget(void) {
+void mempool_after_fork(void) {
     lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     changed = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
     pools = NULL;
 }
 
-static CUresult forward(const struct request *request) {
+static CUresult forward(const struct pool_request *request) {
     return request->names_pool ? driver.cuMemAllocFromPoolAsync(request->pointer, request->size,
                                                                 request->pool, request->stream)
                                : driver.cuMemAllocAsync(request->pointer, request->size, request->stream);
@@ -155,9 +155,9 @@ static CUresult forward(const struct request *request) {
  * still queued, and which no trim could give back. */
 static bool announce(struct pool *pool, uint64_t size, bool uses_spare_room) {
     pthread_mutex_lock(&lock);
-    uint64_t spare_bytes = uses_spare_room ? less(pool->cache.charged_bytes, pool->live_bytes) : 0;
+    uint64_t spare_bytes = uses_spare_room ? sub_sat(pool->cache.charged_bytes, pool->live_bytes) : 0;
     bool fits = cache_announce(&pool->cache, round_up(size, STEP_BYTES),
-                               round_up(less(size, spare_bytes), STEP_BYTES));
+                               round_up(sub_sat(size, spare_bytes), STEP_BYTES));
     pool->live_bytes += fits ? size : 0;
     pthread_mutex_unlock(&lock);
     return fits;
@@ -165,15 +165,15 @@ static bool announce(struct pool *pool, uint64_t size, bool uses_spare_room) {
 
 /* Makes an announced call. False, with the call undone, if the pool grew by more than was foreseen and than
  * fits. */
-static bool attempt(struct pool *pool, const struct request *request, CUresult *result) {
+static bool attempt(struct pool *pool, const struct pool_request *request, CUresult *result) {
     *result = forward(request);
-    bool stands = settle(pool) || *result != CUDA_SUCCESS;
+    bool stands = update_charge(pool) || *result != CUDA_SUCCESS;
     if (!stands) {
         CUstreamCaptureMode mode = capture_relax();
         driver.cuMemFree_v2(*request->pointer); /* not in stream order, so that the trim can take it */
         capture_restore(mode);
         trim(pool);
-        settle(pool);
+        update_charge(pool);
     }
     bool given = stands && *result == CUDA_SUCCESS;
     pthread_mutex_lock(&lock);
@@ -181,11 +181,11 @@ static bool attempt(struct pool *pool, const struct request *request, CUresult *
     cache_withdraw(&pool->cache, round_up(request->size, STEP_BYTES));
     pthread_mutex_unlock(&lock);
     if (given && request->size)
-        block_remember((struct entry){*request->pointer, request->size, (uintptr_t)pool, IN_POOL});
+        block_table_put((struct entry){*request->pointer, request->size, (uintptr_t)pool, IN_POOL});
     return stands;
 }
 
-static CUresult allocate_within_quota(struct pool *pool, int gpu, const struct request *request) {
+static CUresult allocate_within_quota(struct pool *pool, int gpu, const struct pool_request *request) {
     CUresult result;
     bool tried = announce(pool, request->size, true);
     if (tried && attempt(pool, request, &result))
@@ -203,7 +203,7 @@ static bool is_default_of(CUdevice device, CUmemoryPool handle) {
 }
 
 /* The device whose default pool this is, or CU_DEVICE_INVALID. It is nearly always the stream's own. */
-static CUdevice device_with_default(const struct request *request) {
+static CUdevice device_with_default(const struct pool_request *request) {
     CUdevice device;
     if (stream_device(request->stream, &device) == CUDA_SUCCESS && is_default_of(device, request->pool))
         return device;
@@ -219,13 +219,13 @@ static CUdevice device_with_default(const struct request *request) {
 static int gpu_of_pool(struct pool *pool, CUstream stream) {
     CUdevice device;
     pthread_mutex_lock(&lock);
-    if (pool->roams) {
+    if (pool->awaits_gpu) {
         pthread_mutex_unlock(&lock);
         int first = stream_device(stream, &device) == CUDA_SUCCESS ? gpu_of_device(device) : NO_GPU;
         pthread_mutex_lock(&lock);
-        if (pool->roams && first != NO_GPU) {
+        if (pool->awaits_gpu && first != NO_GPU) {
             pool->cache.gpu = first;
-            pool->roams = false;
+            pool->awaits_gpu = false;
         }
     }
     int gpu = pool->cache.gpu;
@@ -233,7 +233,7 @@ static int gpu_of_pool(struct pool *pool, CUstream stream) {
     return gpu;
 }
 
-CUresult mempool_allocate(struct request request) {
+CUresult mempool_allocate(struct pool_request request) {
     /* A captured allocation is a node of the graph, and is charged when that is launched. */
     if (stream_is_capturing(request.stream))
         return forward(&request);
@@ -242,22 +242,22 @@ CUresult mempool_allocate(struct request request) {
     if (!request.names_pool && ((result = stream_device(request.stream, &device)) != CUDA_SUCCESS ||
                                 (result = driver.cuDeviceGetMemPool(&request.pool, device)) != CUDA_SUCCESS))
         return result;
-    struct pool *pool = take(request.pool);
+    struct pool *pool = acquire(request.pool);
     /* A pool that we have not met is a device's default one, or else one that cannot allocate. */
     if (!pool && (device = device_with_default(&request)) != CU_DEVICE_INVALID) {
-        if (!meet(request.pool, gpu_of_device(device), CU_MEM_ALLOCATION_TYPE_PINNED, false))
+        if (!mempool_register(request.pool, gpu_of_device(device), CU_MEM_ALLOCATION_TYPE_PINNED, false))
             return CUDA_ERROR_OUT_OF_MEMORY;
-        pool = take(request.pool);
+        pool = acquire(request.pool);
     }
     if (!pool)
         return forward(&request);
     int gpu = gpu_of_pool(pool, request.stream);
     result = gpu != NO_GPU ? allocate_within_quota(pool, gpu, &request) : forward(&request);
-    put_back(pool);
+    release(pool);
     return result;
 }
 
-void pool_block_freed(const struct entry *block) {
+void mempool_note_free(const struct entry *block) {
     struct pool *pool = (struct pool *)block->owner;
     pthread_mutex_lock(&lock);
     pool->live_bytes -= block->bytes;
@@ -266,10 +266,10 @@ void pool_block_freed(const struct entry *block) {
 }
 
 void mempool_note_trim(CUmemoryPool handle) {
-    struct pool *pool = take(handle);
+    struct pool *pool = acquire(handle);
     if (pool) {
-        settle(pool);
-        put_back(pool);
+        update_charge(pool);
+        release(pool);
     }
 }
 

@@ -5,7 +5,7 @@
 #include "base/driver.h"
 #include "base/table.h"
 
-struct request {
+struct pool_request {
     CUdeviceptr *pointer;
     size_t size;
     CUstream stream;
@@ -13,14 +13,14 @@ struct request {
     bool names_pool;
 };
 
-CUresult mempool_allocate(struct request request);
-void pool_block_freed(const struct entry *block);
+CUresult mempool_allocate(struct pool_request request);
+void mempool_note_free(const struct entry *block);
 
 /* Starts to track a pool, unless it is known already. Returns false if the host is out of memory. */
-bool meet(CUmemoryPool handle, int gpu, CUmemAllocationType type, bool is_new);
+bool mempool_register(CUmemoryPool handle, int gpu, CUmemAllocationType type, bool is_new);
 void mempool_note_trim(CUmemoryPool handle);
 CUresult mempool_destroy(CUmemoryPool handle);
 
-void pools_refresh(int gpu);
-void pools_trim(int gpu);
-void pools_forget(void);
+void mempool_refresh(int gpu);
+void mempool_trim(int gpu);
+void mempool_after_fork(void);

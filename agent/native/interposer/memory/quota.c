@@ -8,10 +8,10 @@
 /* Threads may race for the peak, and the loser's is then within one allocation of the winner's. */
 static void count_taken(int gpu, uint64_t bytes) {
     uint64_t used_bytes = process_status->gpus[gpu].used_bytes += bytes;
-    uint64_t all_bytes = used_bytes + PEEK(process_status->gpus[gpu].unseen_bytes);
+    uint64_t all_bytes = used_bytes + LOAD_RELAXED(process_status->gpus[gpu].unseen_bytes);
     unseen_note(gpu, used_bytes);
-    if (all_bytes > PEEK(process_status->gpus[gpu].peak_bytes))
-        POKE(process_status->gpus[gpu].peak_bytes, all_bytes);
+    if (all_bytes > LOAD_RELAXED(process_status->gpus[gpu].peak_bytes))
+        STORE_RELAXED(process_status->gpus[gpu].peak_bytes, all_bytes);
 }
 
 bool quota_try(int gpu, uint64_t bytes) {

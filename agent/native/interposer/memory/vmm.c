@@ -32,13 +32,13 @@ static struct tables *tables(void) {
     return &tables_of[driver_route()];
 }
 
-static uint64_t share(uint64_t owner) {
+static uint64_t add_holder(uint64_t owner) {
     if (owner)
         ((struct memory *)owner)->holders++;
     return owner;
 }
 
-static void let_go(uint64_t owner, size_t holders) {
+static void remove_holders(uint64_t owner, size_t holders) {
     struct memory *memory = (struct memory *)owner;
     if (memory && (memory->holders -= holders) == 0) {
         quota_refund(memory->gpu, memory->bytes);
@@ -49,12 +49,12 @@ static void let_go(uint64_t owner, size_t holders) {
 static void drop(struct table *table, uint64_t key) {
     struct entry holder;
     if (table_take(table, key, &holder))
-        let_go(holder.owner, 1);
+        remove_holders(holder.owner, 1);
 }
 
 /* Replaces any holder with the same key. If the host has no room to note it, the memory stays charged. */
 static void hold(struct table *table, uint64_t key, uint64_t bytes, uint64_t owner) {
-    if (!share(owner))
+    if (!add_holder(owner))
         return;
     drop(table, key);
     table_put(table, (struct entry){.key = key, .bytes = bytes, .owner = owner});
@@ -70,7 +70,7 @@ struct ending {
 static bool end_holder(const struct entry *holder, void *argument) {
     const struct ending *ending = argument;
     if (ending->succeeded || table_find(ending->table, holder->key))
-        let_go(holder->owner, 1);
+        remove_holders(holder->owner, 1);
     else
         table_put(ending->table, *holder);
     return true;
@@ -98,7 +98,7 @@ static void put_reference(CUmemGenericAllocationHandle handle, uint64_t owner) {
         return;
     }
     if (table_take(&tables()->handles, handle, &stale)) /* released by a call that we did not see */
-        let_go(stale.owner, stale.bytes);
+        remove_holders(stale.owner, stale.bytes);
     if (owner)
         table_put(&tables()->handles, (struct entry){.key = handle, .bytes = 1, .owner = owner});
 }
@@ -158,7 +158,7 @@ static struct table take_mappings(struct taking range) {
     while (range.bytes && table_take(&tables()->mappings, range.key, &mapping)) {
         table_put(&range.taken, mapping);
         range.key += mapping.bytes;
-        range.bytes = less(range.bytes, mapping.bytes);
+        range.bytes = sub_sat(range.bytes, mapping.bytes);
     }
     if (range.bytes)
         table_sweep(&tables()->mappings, take_if_within, &range);
@@ -202,7 +202,7 @@ static bool take_if_in_array(const struct entry *tile, void *argument) {
     return tile->bytes == array->key && table_put(&array->taken, *tile);
 }
 
-struct table virtual_array_ending(uint64_t array) {
+struct table vmm_take_tiles(uint64_t array) {
     struct taking taking = {.key = array};
     pthread_mutex_lock(&lock);
     table_sweep(&tables()->tiles, take_if_in_array, &taking);
@@ -210,17 +210,17 @@ struct table virtual_array_ending(uint64_t array) {
     return taking.taken;
 }
 
-CUresult virtual_tiles_freed(CUresult result, struct table *tiles) {
+CUresult vmm_finish_tiles(CUresult result, struct table *tiles) {
     return end_holders(result, tiles, &tables()->tiles);
 }
 
-void virtual_array_ended(uint64_t array) {
-    struct table tiles = virtual_array_ending(array);
-    virtual_tiles_freed(CUDA_SUCCESS, &tiles);
+void vmm_note_array_destroyed(uint64_t array) {
+    struct table tiles = vmm_take_tiles(array);
+    vmm_finish_tiles(CUDA_SUCCESS, &tiles);
 }
 
 /* `reused_fd` is a number that the driver has just given out, and so was closed. */
-static void let_go_of_closed(int reused_fd) {
+static void drop_closed_exports(int reused_fd) {
     for (struct export **link = &exports, *export; (export = *link);) {
         const struct descriptor *descriptor = &export->descriptor;
         if ((descriptor->observer || descriptor->fd != reused_fd) && descriptor_is_open(descriptor)) {
@@ -229,7 +229,7 @@ static void let_go_of_closed(int reused_fd) {
         }
         *link = export->next;
         descriptor_unwatch(descriptor);
-        let_go(export->owner, 1);
+        remove_holders(export->owner, 1);
         free(export);
     }
 }
@@ -239,10 +239,10 @@ static void note_export(const void *shared, CUmemGenericAllocationHandle handle,
                         CUmemAllocationHandleType type) {
     if (type != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR || !memory_of(handle))
         return;
-    uint64_t owner = share(memory_of(handle));
+    uint64_t owner = add_holder(memory_of(handle));
     struct descriptor descriptor = descriptor_watch(*(const int *)shared);
     if (!descriptor.observer)
-        let_go_of_closed(descriptor.fd);
+        drop_closed_exports(descriptor.fd);
     struct export *export = malloc(sizeof *export);
     if (export) {
         *export = (struct export){exports, descriptor, owner};
@@ -258,7 +258,7 @@ void vmm_note_import(CUmemGenericAllocationHandle handle, void *shared, CUmemAll
         for (const struct export *export = exports; export && !owner; export = export->next)
             if (descriptor_is(&export->descriptor, (int)(intptr_t)shared))
                 owner = export->owner;
-    put_reference(handle, share(owner));
+    put_reference(handle, add_holder(owner));
     pthread_mutex_unlock(&lock);
 }
 
@@ -271,7 +271,7 @@ void vmm_note_export(const void *shared, CUmemGenericAllocationHandle handle,
 
 void vmm_note_retained(CUmemGenericAllocationHandle handle, void *address) {
     pthread_mutex_lock(&lock);
-    put_reference(handle, share(memory_of(handle) ?: memory_at((uintptr_t)address)));
+    put_reference(handle, add_holder(memory_of(handle) ?: memory_at((uintptr_t)address)));
     pthread_mutex_unlock(&lock);
 }
 
@@ -288,7 +288,7 @@ CUresult vmm_release(CUmemGenericAllocationHandle handle) {
     CUresult result = driver.cuMemRelease(handle);
     pthread_mutex_lock(&lock);
     if (result == CUDA_SUCCESS)
-        let_go(owner, 1);
+        remove_holders(owner, 1);
     else if (owner)
         put_reference(handle, owner);
     pthread_mutex_unlock(&lock);
@@ -302,15 +302,15 @@ CUresult vmm_unmap(CUdeviceptr address, size_t size) {
     return end_holders(driver.cuMemUnmap(address, size), &mappings, &tables()->mappings);
 }
 
-void virtual_refresh(void) {
+void vmm_refresh(void) {
     pthread_mutex_lock(&lock);
-    let_go_of_closed(-1);
+    drop_closed_exports(-1);
     pthread_mutex_unlock(&lock);
 }
 
-void virtual_forget(void) {
+void vmm_after_fork(void) {
     lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     memset(tables_of, 0, sizeof tables_of);
     exports = NULL;
-    descriptors_forget();
+    descriptors_after_fork();
 }

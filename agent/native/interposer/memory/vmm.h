@@ -18,10 +18,10 @@ CUresult vmm_release(CUmemGenericAllocationHandle handle);
 CUresult vmm_unmap(CUdeviceptr address, size_t size);
 
 /* Bracket a call that destroys an array, and let go of the memory that was mapped into it. */
-struct table virtual_array_ending(uint64_t array);
-CUresult virtual_tiles_freed(CUresult result, struct table *tiles);
+struct table vmm_take_tiles(uint64_t array);
+CUresult vmm_finish_tiles(CUresult result, struct table *tiles);
 /* The same for an array that has ended already. */
-void virtual_array_ended(uint64_t array);
+void vmm_note_array_destroyed(uint64_t array);
 /* Lets go of the memory whose exported descriptors have been closed. It does not call the driver. */
-void virtual_refresh(void);
-void virtual_forget(void);
+void vmm_refresh(void);
+void vmm_after_fork(void);

@@ -27,8 +27,8 @@ int gpu_of_device(CUdevice device) {
     atomic_int *known = known_to[driver_route()];
     if (device < 0 || device >= MAX_DEVICES)
         return NO_GPU;
-    if (PEEK(known[device]) && process_join())
-        return PEEK(known[device]) - 1;
+    if (LOAD_RELAXED(known[device]) && process_join())
+        return LOAD_RELAXED(known[device]) - 1;
     CUuuid uuid;
     char text[41];
     /* The first version names a MIG instance's card. */
@@ -36,8 +36,8 @@ int gpu_of_device(CUdevice device) {
         return NO_GPU;
     format_uuid(&uuid, text);
     int gpu = gpu_by_uuid(text);
-    if (driver_is_kept()) /* or the route may come to lead to a copy that sees other cards */
-        POKE(known[device], gpu + 1);
+    if (driver_is_pinned()) /* or the route may come to lead to a copy that sees other cards */
+        STORE_RELAXED(known[device], gpu + 1);
     return gpu;
 }
 

@@ -44,15 +44,15 @@ struct ledger {
 static struct ledger *ledger;
 static uint32_t own_slot;
 static int locks_fd = -1;
-static pthread_mutex_t roster_mutex = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t slots_mutex = PTHREAD_MUTEX_INITIALIZER;
 
-static bool mark(off_t byte) {
+static bool lock_byte(off_t byte) {
     struct flock lock = {.l_type = F_RDLCK, .l_start = byte, .l_len = 1};
     return fcntl(locks_fd, F_SETLK, &lock) == 0;
 }
 
 /* A byte of the range that another process has marked; 0 if there is none, -1 if we cannot tell. */
-static off_t find_mark(off_t start, off_t length) {
+static off_t find_locked_byte(off_t start, off_t length) {
     struct flock lock = {.l_type = F_WRLCK, .l_start = start, .l_len = length};
     if (fcntl(locks_fd, F_GETLK, &lock) != 0)
         return -1;
@@ -60,12 +60,12 @@ static off_t find_mark(off_t start, off_t length) {
 }
 
 /* Guards joining and reaping, never an allocation that fits. Its holder may be stopped, hence the bound. */
-static bool roster_lock(int64_t patience_ns) {
-    int64_t deadline_ns = now_ns() + patience_ns;
-    pthread_mutex_lock(&roster_mutex);
+static bool slots_lock(int64_t timeout_ns) {
+    int64_t deadline_ns = now_ns() + timeout_ns;
+    pthread_mutex_lock(&slots_mutex);
     while (flock(locks_fd, LOCK_EX | LOCK_NB) != 0) {
         if (errno != EWOULDBLOCK || now_ns() > deadline_ns) {
-            pthread_mutex_unlock(&roster_mutex);
+            pthread_mutex_unlock(&slots_mutex);
             return false;
         }
         usleep(200);
@@ -73,9 +73,9 @@ static bool roster_lock(int64_t patience_ns) {
     return true;
 }
 
-static void roster_unlock(void) {
+static void slots_unlock(void) {
     flock(locks_fd, LOCK_UN);
-    pthread_mutex_unlock(&roster_mutex);
+    pthread_mutex_unlock(&slots_mutex);
 }
 
 static uint32_t slot_count(void) {
@@ -85,7 +85,7 @@ static uint32_t slot_count(void) {
 
 static void reap_locked(void) {
     for (uint32_t slot = 0; slot < slot_count(); slot++) {
-        if (slot == own_slot || !ledger->taken[slot] || find_mark(SLOT_LOCKS + slot, 1) != 0)
+        if (slot == own_slot || !ledger->taken[slot] || find_locked_byte(SLOT_LOCKS + slot, 1) != 0)
             continue;
         for (int gpu = 0; gpu < MAX_GPUS; gpu++)
             ledger->bytes[gpu][slot] = 0;
@@ -106,7 +106,7 @@ static struct ledger *attach(int id, uint64_t inode, bool fresh) {
         segment->inode = inode;
         segment->paced_until_ns = now_ns(); /* or each of a series of processes would begin well rested */
     }
-    if (segment->inode == inode && mark(SEGMENT_LOCKS + id))
+    if (segment->inode == inode && lock_byte(SEGMENT_LOCKS + id))
         return segment;
     shmdt(segment);
     return NULL;
@@ -115,7 +115,7 @@ static struct ledger *attach(int id, uint64_t inode, bool fresh) {
 static struct ledger *find_or_make(uint64_t inode) {
     /* A dying process loses its memory an instant before its locks, so a marked segment may be gone. */
     for (int attempt = 0; attempt < 1000; attempt++, usleep(1000)) {
-        off_t byte = find_mark(SEGMENT_LOCKS, SEGMENT_LOCKS);
+        off_t byte = find_locked_byte(SEGMENT_LOCKS, SEGMENT_LOCKS);
         if (byte < 0)
             return NULL;
         /* Open to every user: a container's processes may run as several. */
@@ -133,7 +133,7 @@ static bool take_slot(void) {
     reap_locked();
     for (own_slot = 0; own_slot < MAX_PROCESSES && ledger->taken[own_slot];)
         own_slot++;
-    if (own_slot == MAX_PROCESSES || !mark(SLOT_LOCKS + own_slot))
+    if (own_slot == MAX_PROCESSES || !lock_byte(SLOT_LOCKS + own_slot))
         return false;
     if (own_slot >= slot_count())
         ledger->slot_count = own_slot + 1;
@@ -154,32 +154,32 @@ bool ledger_open(void) {
     struct stat file;
     bool joined = false;
     locks_fd = tenant_open("locks");
-    if (locks_fd >= 0 && fstat(locks_fd, &file) == 0 && roster_lock(10 * SECOND)) {
+    if (locks_fd >= 0 && fstat(locks_fd, &file) == 0 && slots_lock(10 * SECOND)) {
         ledger = find_or_make(file.st_ino);
         joined = ledger && take_slot();
-        roster_unlock();
+        slots_unlock();
     }
     if (!joined)
         detach();
     return joined;
 }
 
-void ledger_forget_after_fork(void) {
-    roster_mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+void ledger_after_fork(void) {
+    slots_mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     detach();
 }
 
 void ledger_reap(void) {
-    if (roster_lock(100 * MS)) {
+    if (slots_lock(100 * MS)) {
         reap_locked();
-        roster_unlock();
+        slots_unlock();
     }
 }
 
 uint64_t ledger_used_bytes(int gpu) {
     uint64_t bytes = 0;
     for (uint32_t slot = 0, count = slot_count(); slot < count; slot++)
-        bytes = sum(bytes, ledger->bytes[gpu][slot]);
+        bytes = add_sat(bytes, ledger->bytes[gpu][slot]);
     return bytes;
 }
 
@@ -188,7 +188,7 @@ uint64_t ledger_used_bytes(int gpu) {
 bool ledger_reserve(int gpu, uint64_t bytes, uint64_t quota_bytes) {
     for (;;) {
         uint64_t epoch = ledger->epoch;
-        if (sum(ledger_used_bytes(gpu), bytes) > quota_bytes)
+        if (add_sat(ledger_used_bytes(gpu), bytes) > quota_bytes)
             return false;
         ledger_charge(gpu, bytes);
         if (atomic_compare_exchange_strong(&ledger->epoch, &epoch, epoch + 1))
@@ -206,9 +206,9 @@ void ledger_refund(int gpu, uint64_t bytes) {
 }
 
 bool ledger_note_launch(void) {
-    uint32_t last = PEEK(ledger->launcher);
+    uint32_t last = LOAD_RELAXED(ledger->launcher);
     if (last != own_slot + 1)
-        POKE(ledger->launcher, own_slot + 1);
+        STORE_RELAXED(ledger->launcher, own_slot + 1);
     return last && last != own_slot + 1;
 }
 

@@ -5,7 +5,7 @@
 
 /* Joins the tenant's other processes. Everything below needs this to have succeeded. */
 bool ledger_open(void);
-void ledger_forget_after_fork(void);
+void ledger_after_fork(void);
 
 /* Takes `bytes` for this process if the tenant then stays within `quota_bytes`. */
 bool ledger_reserve(int gpu, uint64_t bytes, uint64_t quota_bytes);

@@ -35,7 +35,7 @@ bool limits_parse(const char *text, struct limits *limits) {
         const char *line = end + 1;
         if (strcmp(line, "end\n") == 0) {
             limits->time_share_ppm =
-                (uint32_t)earlier(later(limits->time_share_ppm, LEAST_SHARE_PPM), limits->time_limit_ppm);
+                (uint32_t)min64(max64(limits->time_share_ppm, LEAST_SHARE_PPM), limits->time_limit_ppm);
             return limits->gpu_count > 0 && limits->time_limit_ppm > 0 && limits->time_limit_ppm <= WHOLE_PPM;
         }
         sscanf(line, "time-share-ppm %7" SCNu32, &limits->time_share_ppm);

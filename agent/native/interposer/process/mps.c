@@ -9,11 +9,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-static enum { NOT_MEANT, DIRECTED, FAILED } direction;
+static enum { UNTOUCHED, SET, FAILED } environment;
 static atomic_bool is_client;
 
 /* In a container the agent has set all three, so `environ` does not move under other threads. */
-static void direct(void) {
+static void set_environment(void) {
     struct limits limits;
     if (!limits_read(&limits) || limits.mps_percent == 0)
         return;
@@ -24,15 +24,15 @@ static void direct(void) {
     bool set = setenv("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", percent, true) == 0 &&
                setenv("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", memory, true) == 0 &&
                setenv("CUDA_MPS_PIPE_DIRECTORY", limits.mps_pipes, true) == 0;
-    direction = set ? DIRECTED : FAILED;
+    environment = set ? SET : FAILED;
 }
 
 CUresult mps_init_driver(unsigned flags) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, direct);
-    CUresult result = direction == FAILED ? CUDA_ERROR_OUT_OF_MEMORY : driver.cuInit(flags);
+    pthread_once(&once, set_environment);
+    CUresult result = environment == FAILED ? CUDA_ERROR_OUT_OF_MEMORY : driver.cuInit(flags);
     int enabled = 0; /* a driver that finds no daemon goes on without one, and says nothing */
-    if (result == CUDA_SUCCESS && direction == DIRECTED &&
+    if (result == CUDA_SUCCESS && environment == SET &&
         driver.cuDeviceGetAttribute(&enabled, CU_DEVICE_ATTRIBUTE_MPS_ENABLED, 0) == CUDA_SUCCESS)
         is_client = enabled;
     return result;

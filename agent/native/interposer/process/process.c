@@ -22,10 +22,10 @@ static pid_t started_pid;
 static int status_fd = -1;
 
 /* The child has none of its parent's GPU memory or turns, and must not keep its connection open. */
-static void forget_after_fork(void) {
+static void after_fork(void) {
     lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     subsystems.after_fork();
-    ledger_forget_after_fork();
+    ledger_after_fork();
     if (process_status)
         munmap(process_status, sizeof *process_status);
     if (status_fd >= 0)
@@ -43,7 +43,7 @@ static void stop_at_exit(void) {
 
 static bool join(void) {
     static bool watching_forks;
-    watching_forks = watching_forks || pthread_atfork(NULL, NULL, forget_after_fork) == 0;
+    watching_forks = watching_forks || pthread_atfork(NULL, NULL, after_fork) == 0;
     return watching_forks && limits_read(&process_limits) && ledger_open();
 }
 
@@ -88,12 +88,12 @@ bool process_join(void) {
 }
 
 /* A further copy of the driver has exit handlers of its own, and ours must run before those too. */
-void process_keep_driver(void) {
-    if (!driver_is_kept() && library_keep(&cuda_library, driver_route()) && stage == STARTED)
+void process_pin_driver(void) {
+    if (!driver_is_pinned() && library_pin(&cuda_library, driver_route()) && stage == STARTED)
         atexit(stop_at_exit);
 }
 
 bool process_start(void) {
-    process_keep_driver();
+    process_pin_driver();
     return reach(STARTED);
 }

@@ -17,7 +17,7 @@ static inline uint64_t process_quota_bytes(int gpu) {
 bool process_join(void);
 
 /* Keeps the thread's copy of the driver loaded for good. No lock of ours may be held the first time. */
-void process_keep_driver(void);
+void process_pin_driver(void);
 
 /* Both of those, and connects to the arbiter. A program that only asks for sizes never comes this far. */
 bool process_start(void);

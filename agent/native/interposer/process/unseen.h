@@ -5,19 +5,19 @@
 #include "base/protocol.h"
 
 /* The highest and lowest that our own count has been since NVML's last figure came. */
-extern struct swing {
+extern struct usage_range {
     _Atomic uint64_t highest_bytes, lowest_bytes;
-} unseen_swings[MAX_GPUS];
+} unseen_ranges[MAX_GPUS];
 
 /* Called with the new count at every change. Threads may race here; a miss is mended by the next figure. */
 static inline void unseen_note(int gpu, uint64_t used_bytes) {
-    if (used_bytes > PEEK(unseen_swings[gpu].highest_bytes))
-        POKE(unseen_swings[gpu].highest_bytes, used_bytes);
-    if (used_bytes < PEEK(unseen_swings[gpu].lowest_bytes))
-        POKE(unseen_swings[gpu].lowest_bytes, used_bytes);
+    if (used_bytes > LOAD_RELAXED(unseen_ranges[gpu].highest_bytes))
+        STORE_RELAXED(unseen_ranges[gpu].highest_bytes, used_bytes);
+    if (used_bytes < LOAD_RELAXED(unseen_ranges[gpu].lowest_bytes))
+        STORE_RELAXED(unseen_ranges[gpu].lowest_bytes, used_bytes);
 }
 
 void unseen_reconcile(int gpu, uint64_t observed_bytes);
 /* Called now and then, as the agent stops repeating a figure that does not change. */
-void unseen_settle_doubts(void);
-void unseen_forget(void);
+void unseen_recheck(void);
+void unseen_after_fork(void);

@@ -5,12 +5,12 @@
 #include "base/base.h"
 
 /* Starts the thread and connects. */
-bool keeper_start(int status_fd);
-void keeper_forget(void);
+bool arbiter_client_start(int status_fd);
+void arbiter_client_after_fork(void);
 
 /* Tells the arbiter that a launch is waiting, unless it knows. */
-void keeper_ask_for_turn(int64_t now);
+void arbiter_client_ask_for_turn(int64_t now);
 /* Turns a permit into a turn, and tells the arbiter. */
-void keeper_use_permit(int64_t now);
+void arbiter_client_use_permit(int64_t now);
 /* Tells the arbiter if the process has fallen idle or drained. Returns when to call it next. */
-int64_t keeper_watch(void);
+int64_t arbiter_client_check_work(void);

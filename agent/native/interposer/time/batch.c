@@ -11,12 +11,12 @@ atomic_bool batch_is_in_turn;
 static _Atomic int64_t tail_cost_ns, tail_ends_ns;
 
 bool batch_extend_tail(struct batch *batch, struct estimate *estimate) {
-    int64_t now = now_ns(), cost_ns = PEEK(estimate->mean_ns);
+    int64_t now = now_ns(), cost_ns = LOAD_RELAXED(estimate->mean_ns);
     if (now - batch->since_ns > LONGEST_BATCH_NS)
         return false;
     batch->last = estimate;
-    POKE(tail_cost_ns, batch->cost_ns + cost_ns);
-    POKE(tail_ends_ns, later(PEEK(tail_ends_ns), now) + cost_ns);
+    STORE_RELAXED(tail_cost_ns, batch->cost_ns + cost_ns);
+    STORE_RELAXED(tail_ends_ns, max64(LOAD_RELAXED(tail_ends_ns), now) + cost_ns);
     return true;
 }
 
@@ -42,10 +42,10 @@ void batch_open(CUstream stream, int room, int64_t now) {
 }
 
 void batch_forget_tail(int64_t now) {
-    POKE(tail_cost_ns, 0);
-    POKE(tail_ends_ns, earlier(PEEK(tail_ends_ns), now));
+    STORE_RELAXED(tail_cost_ns, 0);
+    STORE_RELAXED(tail_ends_ns, min64(LOAD_RELAXED(tail_ends_ns), now));
 }
 
 struct tail batch_tail(void) {
-    return (struct tail){PEEK(tail_cost_ns), PEEK(tail_ends_ns)};
+    return (struct tail){LOAD_RELAXED(tail_cost_ns), LOAD_RELAXED(tail_ends_ns)};
 }

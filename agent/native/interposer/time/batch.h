@@ -33,19 +33,19 @@ extern atomic_bool batch_is_in_turn;
 bool batch_extend_tail(struct batch *batch, struct estimate *estimate);
 
 /* The whole cost of most launches: no lock and no call to the driver, and outside turns no clock. */
-static inline bool batch_takes(uint64_t kernel, CUstream stream) {
-    int64_t limit_ns = PEEK(batch_limit_ns);
+static inline bool batch_try_add(uint64_t kernel, CUstream stream) {
+    int64_t limit_ns = LOAD_RELAXED(batch_limit_ns);
     struct estimate *estimate = limit_ns ? estimate_find(kernel) : NULL;
-    if (!estimate || PEEK(estimate->to_mark) ||
-        (stream != batches.marked_last && PEEK(estimate->mean_ns) >= TINY_KERNEL_NS))
+    if (!estimate || LOAD_RELAXED(estimate->to_mark) ||
+        (stream != batches.marked_last && LOAD_RELAXED(estimate->mean_ns) >= TINY_KERNEL_NS))
         return false;
     for (int i = 0; i < BATCH_STREAMS; i++) {
         if (batches.streams[i] != stream)
             continue;
         struct batch *batch = &batches.of[i];
-        int64_t cost_ns = batch->cost_ns + PEEK(estimate->mean_ns);
+        int64_t cost_ns = batch->cost_ns + LOAD_RELAXED(estimate->mean_ns);
         if (!batch->room || cost_ns >= limit_ns ||
-            (PEEK(batch_is_in_turn) && !batch_extend_tail(batch, estimate)))
+            (LOAD_RELAXED(batch_is_in_turn) && !batch_extend_tail(batch, estimate)))
             return false;
         batch->room--;
         batch->launches++;

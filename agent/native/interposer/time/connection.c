@@ -13,7 +13,7 @@
 #define SOCKET_NAME "arbiter.sock"
 
 /* 0, or an error number. */
-static int dial(int fd) {
+static int connect_socket(int fd) {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     char path[PATH_MAX];
     int folder_fd = -1;
@@ -30,7 +30,7 @@ static int dial(int fd) {
     return error;
 }
 
-static bool say_hello(int fd, int status_fd) {
+static bool send_hello(int fd, int status_fd) {
     struct message hello = {
         .version = PROTOCOL_VERSION, .kind = MESSAGE_HELLO, .state = mps_is_client() ? HELLO_MPS_CLIENT : 0};
     union {
@@ -48,25 +48,26 @@ static bool say_hello(int fd, int status_fd) {
     return sendmsg(fd, &envelope, MSG_NOSIGNAL) == sizeof hello;
 }
 
-int link_open(int status_fd) {
+int connection_open(int status_fd) {
     int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     if (fd < 0)
-        return LINK_FAILED;
-    int error = dial(fd);
-    if (!error && say_hello(fd, status_fd))
+        return CONNECTION_FAILED;
+    int error = connect_socket(fd);
+    if (!error && send_hello(fd, status_fd))
         return fd;
     close(fd);
-    return !error || error == EAGAIN ? LINK_FAILED : LINK_NO_ARBITER;
+    return !error || error == EAGAIN ? CONNECTION_FAILED : CONNECTION_NO_ARBITER;
 }
 
-bool link_send(int fd, struct message message) {
+bool connection_send(int fd, struct message message) {
     message.version = PROTOCOL_VERSION;
     return send(fd, &message, sizeof message, MSG_NOSIGNAL) == sizeof message;
 }
 
-enum link_result link_receive(int fd, struct message *message) {
+enum connection_result connection_receive(int fd, struct message *message) {
     ssize_t length = recv(fd, message, sizeof *message, MSG_TRUNC);
     if (length < 0 && (errno == EAGAIN || errno == EINTR))
-        return LINK_EMPTY;
-    return length == sizeof *message && message->version == PROTOCOL_VERSION ? LINK_MESSAGE : LINK_LOST;
+        return CONNECTION_EMPTY;
+    return length == sizeof *message && message->version == PROTOCOL_VERSION ? CONNECTION_MESSAGE
+                                                                             : CONNECTION_LOST;
 }

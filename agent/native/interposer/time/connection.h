@@ -4,10 +4,10 @@
 #include "base/protocol.h"
 
 /* In place of a descriptor. */
-enum { LINK_NO_ARBITER = -1, LINK_FAILED = -2 };
+enum { CONNECTION_NO_ARBITER = -1, CONNECTION_FAILED = -2 };
 /* Connects to the tenant's own socket, which is all the identity that a process needs. */
-int link_open(int status_fd);
-bool link_send(int fd, struct message message);
+int connection_open(int status_fd);
+bool connection_send(int fd, struct message message);
 
-enum link_result { LINK_MESSAGE, LINK_EMPTY, LINK_LOST };
-enum link_result link_receive(int fd, struct message *message);
+enum connection_result { CONNECTION_MESSAGE, CONNECTION_EMPTY, CONNECTION_LOST };
+enum connection_result connection_receive(int fd, struct message *message);

@@ -28,9 +28,9 @@ static inline uint64_t kernel_key(const void *function, uint64_t blocks) {
 }
 
 static inline struct estimate *estimate_find(uint64_t kernel) {
-    struct estimate *home = &estimates[scatter(kernel, ESTIMATE_BITS)];
+    struct estimate *home = &estimates[hash_bits(kernel, ESTIMATE_BITS)];
     for (struct estimate *estimate = home; estimate < home + ESTIMATE_PROBES; estimate++)
-        if (PEEK(estimate->kernel) == kernel)
+        if (LOAD_RELAXED(estimate->kernel) == kernel)
             return estimate;
     return NULL;
 }
@@ -45,10 +45,10 @@ void estimate_note_pause(struct estimate *estimate, int64_t pause_ns);
 bool estimate_is_doubted(const struct estimate *estimate);
 enum sample {
     SAMPLE_EXACT,
-    SAMPLE_ROUGH,      /* the launch took the host long, and it is not known when the kernel began */
-    SAMPLE_ALONE,      /* it may hold a wait for the GPU to come to the process */
-    SAMPLE_IN_COMPANY, /* it may hold other tenants' work */
-    SAMPLE_PROMPT,     /* in company, but it began at once: a short one is exact unless its slice ran out */
+    SAMPLE_ROUGH,  /* the launch took the host long, and it is not known when the kernel began */
+    SAMPLE_ALONE,  /* it may hold a wait for the GPU to come to the process */
+    SAMPLE_SHARED, /* it may hold other tenants' work */
+    SAMPLE_PROMPT, /* in company, but it began at once: a short one is exact unless its slice ran out */
 };
 /* Returns what the launch counts for. */
 int64_t estimate_learn(uint64_t kernel, int64_t took_ns, enum sample sample);

@@ -22,7 +22,7 @@
 #define SPIN_NS (1 * MS)
 /* A gap this long ends a burst. Unmarked launches, which we do not see, can hide a shorter one. */
 #define PAUSE_NS (10 * MS)
-#define LONGEST_FAREWELL_NS (5 * SECOND)
+#define LONGEST_EXIT_DELAY_NS (5 * SECOND)
 
 /* This thread is in a gated call. The driver may launch through its own exports, which are ours. */
 static THREAD_LOCAL bool is_inside;
@@ -46,8 +46,8 @@ struct launch {
     struct grid grid;
     struct batch batch; /* the unmarked launches before it */
     bool ends_batch;
-    bool queues; /* behind marked work */
-    bool late;   /* and that has outrun its estimate */
+    bool is_queued; /* behind marked work */
+    bool late;      /* and that has outrun its estimate */
     int64_t arrived_ns;
 };
 
@@ -69,48 +69,48 @@ static struct work describe(const struct launch *launch) {
     work.kernel = launch->kernel;
     work.unknown = !estimate;
     work.doubted = estimate && estimate_is_doubted(estimate);
-    work.cost_ns = estimate ? PEEK(estimate->mean_ns) : window_ns() / 2;
+    work.cost_ns = estimate ? LOAD_RELAXED(estimate->mean_ns) : window_ns() / 2;
     work.low_ns = estimate ? estimate->low_ns : 0;
-    work.beside = estimate && gate.company.present && mps_is_client();
+    work.beside = estimate && gate.sharing.with_others && mps_is_client();
     return work;
 }
 
 /* The streams that are making progress divide the window. One that waits takes nothing from the others. */
-static bool has_room(const struct outlook *ahead, const struct work *work, int64_t waited_ns) {
-    if (!ahead->track) /* an empty stream always takes a launch, so that streams can wait for each other */
+static bool has_room(const struct backlog *ahead, const struct work *work, int64_t waited_ns) {
+    if (!ahead->queue) /* an empty stream always takes a launch, so that streams can wait for each other */
         return true;
     if (work->unknown && gate.state == GATE_TURN && waited_ns < LOAD_NS)
         return false;
-    int streams = 1 + ahead->siblings;
-    int64_t overrun_ns = later(0, ahead->overrun_ns - (gate.company.present ? OTHERS_SLICES_NS : 0));
-    return ahead->track->unknown < 2 &&
+    int streams = 1 + ahead->other_streams;
+    int64_t overrun_ns = max64(0, ahead->overrun_ns - (gate.sharing.with_others ? OTHERS_SLICES_NS : 0));
+    return ahead->queue->unknown < 2 &&
            (ahead->remaining_ns + work->unmarked_ns + overrun_ns) * streams < window_ns() &&
-           ahead->track->launches * streams <=
-               (gate_is_free() || has_wide_window() ? FREE_LAUNCHES : TURN_LAUNCHES);
+           ahead->queue->launches * streams <=
+               (gate_is_free() || gate_has_wide_window() ? FREE_LAUNCHES : TURN_LAUNCHES);
 }
 
 static void note_pause(struct load load, int64_t unmarked_ns, int64_t now) {
     int64_t gap_ns = now - load.emptied_ns - unmarked_ns;
     if (gap_ns >= PAUSE_NS && load.emptied_ns && !load.launches && gate.waiting + gate.launching == 1) {
-        RAISE(process_status->total.pauses, 1);
-        RAISE(process_status->total.paused_ns, (uint64_t)gap_ns);
+        ADD_RELAXED(process_status->total.pauses, 1);
+        ADD_RELAXED(process_status->total.paused_ns, (uint64_t)gap_ns);
     }
 }
 
 static void note_arrival(const struct launch *launch, struct load load, int64_t now) {
     note_pause(load, gate_is_free() ? launch->batch.cost_ns : 0, now);
     if (ledger_note_launch())
-        gate.company.sibling_ns = now;
+        gate.sharing.sibling_ns = now;
     if (!load.launches)
         estimate_note_pause(launch->batch.last, now - load.emptied_ns);
 }
 
 /* Returns with the lock let go. NULL if the driver gives no events; the work is then not followed. */
 static struct marker *unlock_with_marker(const struct launch *launch, struct work work) {
-    struct site *site = gate.stopped ? NULL : site_find(launch->context);
-    struct marker *marker = site ? site_take_spare(site, work.timed) : NULL;
+    struct context_state *ctx = gate.stopped ? NULL : inflight_find_context(launch->context);
+    struct marker *marker = ctx ? inflight_take_spare(ctx, work.timed) : NULL;
     pthread_mutex_unlock(&gate.lock);
-    if (site && !marker)
+    if (ctx && !marker)
         marker = marker_create(launch->context, work.timed);
     if (marker)
         *marker = (struct marker){.begin = marker->begin,
@@ -124,7 +124,7 @@ static struct marker *unlock_with_marker(const struct launch *launch, struct wor
 static void lock_with_marker(struct marker *marker, bool launched) {
     bool recorded = marker && launched && marker_end(marker);
     pthread_mutex_lock(&gate.lock);
-    if (marker && flight_add(marker, recorded) && !is_unarbitrated())
+    if (marker && inflight_add(marker, recorded) && !gate_is_unarbitrated())
         pthread_cond_broadcast(&gate.watch);
 }
 
@@ -134,25 +134,25 @@ static bool is_closed(int64_t now) {
 }
 
 static bool may_pass(struct launch *launch, int64_t now) {
-    struct outlook ahead = flight_outlook(site_find(launch->context), launch->stream, now);
+    struct backlog ahead = inflight_backlog(inflight_find_context(launch->context), launch->stream, now);
     struct work work = describe(launch);
-    launch->queues |= ahead.track != NULL;
+    launch->is_queued |= ahead.queue != NULL;
     launch->late = ahead.overrun_ns > 0;
-    if (gate.state == GATE_STEP && !ahead.track) {
+    if (gate.state == GATE_STEP && !ahead.queue) {
         gate_set(GATE_CLOSED, 0);
         return true;
     }
     if ((is_closed(now) && !ahead.awaited) || !has_room(&ahead, &work, now - launch->arrived_ns))
-        return ahead.track && stall_releases(ahead.track, &work, ahead.stalled_ns, ahead.others_run, now);
-    if (ahead.track)
-        stall_note_admission(ahead.track);
+        return ahead.queue && stall_releases(ahead.queue, &work, ahead.stalled_ns, ahead.others_run, now);
+    if (ahead.queue)
+        stall_note_admission(ahead.queue);
     return true;
 }
 
 static void wait_for_admission(struct launch *launch) {
     int64_t give_up_ns = 0;
     while (!gate.stopped) {
-        gate_poll(site_find(launch->context));
+        gate_poll(inflight_find_context(launch->context));
         int64_t now = now_ns();
         struct load load = gate_load(now);
         if (!launch->arrived_ns) {
@@ -160,7 +160,7 @@ static void wait_for_admission(struct launch *launch) {
             note_arrival(launch, load, now);
         }
         if (gate.state == GATE_PERMIT)
-            keeper_use_permit(now);
+            arbiter_client_use_permit(now);
         if (may_pass(launch, now))
             return;
         if (launch->batch.launches) { /* there is time for a marker, which shows when the batch really ends */
@@ -175,9 +175,9 @@ static void wait_for_admission(struct launch *launch) {
                 return;
             pause_until(now + load.pause_ns);
         } else if (gate_paces_itself()) {
-            pause_until(earlier(*ledger_paced_until_ns(), now + (load.launches ? load.pause_ns : SECOND)));
+            pause_until(min64(*ledger_paced_until_ns(), now + (load.launches ? load.pause_ns : SECOND)));
         } else {
-            keeper_ask_for_turn(now);
+            arbiter_client_ask_for_turn(now);
             pause_until(
                 now + (load.launches ? STALL_POLL_NS : SECOND)); /* the keeper opens it if the arbiter goes */
         }
@@ -190,24 +190,24 @@ static bool wants_timing(const struct launch *launch, const struct work *work) {
     struct estimate *estimate = estimate_find(launch->kernel);
     bool due = estimate_wants_sample(estimate, launch->ends_batch);
     /* A batch that the GPU has not kept up with may hold a kernel that has grown. */
-    return (work->beside || !gate.company.present || estimate->samples < MEAN_SAMPLES) &&
-           (due || (launch->ends_batch && launch->queues));
+    return (work->beside || !gate.sharing.with_others || estimate->samples < MEAN_SAMPLES) &&
+           (due || (launch->ends_batch && launch->is_queued));
 }
 
-struct pass gate_enter(uint64_t kernel, struct grid grid, CUstream stream) {
+struct admission gate_enter(uint64_t kernel, struct grid grid, CUstream stream) {
     if (is_inside)
-        return (struct pass){0};
+        return (struct admission){0};
     struct launch launch = {.stream = stream, .kernel = kernel, .grid = grid, .batch = batch_close(stream)};
     launch.ends_batch = launch.batch.launches;
     if (stream_is_capturing(stream) || driver.cuStreamGetCtx(stream, &launch.context) != CUDA_SUCCESS ||
         !process_start())
-        return (struct pass){0};
+        return (struct admission){0};
 
     int cancellation;
     is_inside = true;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);
     pthread_mutex_lock(&gate.lock);
-    if (!site_find(launch.context))
+    if (!inflight_find_context(launch.context))
         watcher_start(launch.context);
     gate.waiting++;
     wait_for_admission(&launch);
@@ -215,37 +215,37 @@ struct pass gate_enter(uint64_t kernel, struct grid grid, CUstream stream) {
     gate.launching++;
 
     struct work work = describe(&launch);
-    struct pass pass = {.admitted = true, .may_load = work.unknown, .opens_batch = !launch.late};
+    struct admission admission = {.admitted = true, .may_load = work.unknown, .opens_batch = !launch.late};
     work.timed = wants_timing(&launch, &work);
-    if (pass.may_load) {
+    if (admission.may_load) {
         gate.loading++;
         gate.loading_ns = now_ns();
     }
-    if (!is_unarbitrated() && (pass.may_load || gate.state != GATE_TURN))
+    if (!gate_is_unarbitrated() && (admission.may_load || gate.state != GATE_TURN))
         pthread_cond_broadcast(&gate.watch);
-    pass.marker = unlock_with_marker(&launch, work);
+    admission.marker = unlock_with_marker(&launch, work);
     pthread_setcancelstate(cancellation, NULL);
-    if (pass.marker)
-        marker_begin(pass.marker);
-    return pass;
+    if (admission.marker)
+        marker_begin(admission.marker);
+    return admission;
 }
 
-CUresult gate_leave(struct pass pass, CUresult result) {
-    if (!pass.admitted)
+CUresult gate_leave(struct admission admission, CUresult result) {
+    if (!admission.admitted)
         return result;
-    struct marker *marker = pass.marker;
+    struct marker *marker = admission.marker;
     CUstream stream = marker ? marker->stream : NULL;
     lock_with_marker(marker, result == CUDA_SUCCESS);
     gate.launching--;
-    gate.loading -= pass.may_load;
+    gate.loading -= admission.may_load;
     /* The turn may have ended while it was in the driver. */
     if (gate.state == GATE_PERMIT)
-        keeper_use_permit(now_ns());
+        arbiter_client_use_permit(now_ns());
     if (gate.state == GATE_CLOSED)
         pthread_cond_broadcast(&gate.watch);
     pthread_mutex_unlock(&gate.lock);
     if (marker && result == CUDA_SUCCESS)
-        batch_open(stream, pass.opens_batch ? BATCH_LAUNCHES - 1 : 0, now_ns());
+        batch_open(stream, admission.opens_batch ? BATCH_LAUNCHES - 1 : 0, now_ns());
     is_inside = false;
     return result;
 }
@@ -253,22 +253,22 @@ CUresult gate_leave(struct pass pass, CUresult result) {
 void gate_suspend_context(CUcontext context) {
     pthread_mutex_lock(&gate.lock);
     if (!gate.stopped)
-        gate_poll(site_find(context));
-    struct site *site = site_find(context);
-    if (site)
-        site->suspended++;
-    while (!gate.stopped && (site = site_find(context)) && site->polling_ns)
+        gate_poll(inflight_find_context(context));
+    struct context_state *ctx = inflight_find_context(context);
+    if (ctx)
+        ctx->suspended++;
+    while (!gate.stopped && (ctx = inflight_find_context(context)) && ctx->polling_ns)
         gate_sleep(&gate.changed, now_ns() + 100 * US);
     pthread_mutex_unlock(&gate.lock);
 }
 
 void gate_resume_context(CUcontext context, bool ended) {
     pthread_mutex_lock(&gate.lock);
-    struct site *site = site_find(context);
-    if (site) {
-        site->suspended -= site->suspended > 0;
+    struct context_state *ctx = inflight_find_context(context);
+    if (ctx) {
+        ctx->suspended -= ctx->suspended > 0;
         if (ended)
-            site_end(site);
+            inflight_remove_context(ctx);
         pthread_cond_broadcast(&gate.watch);
     }
     pthread_mutex_unlock(&gate.lock);
@@ -282,7 +282,7 @@ bool gate_start(int status_fd) {
     pthread_mutex_lock(&gate.lock);
     pthread_cond_init(&gate.changed, &monotonic);
     pthread_cond_init(&gate.watch, &monotonic);
-    bool started = watcher_start_on_memory() && keeper_start(status_fd);
+    bool started = watcher_start_on_memory() && arbiter_client_start(status_fd);
     pthread_mutex_unlock(&gate.lock);
     return started;
 }
@@ -304,16 +304,16 @@ void gate_stop(void) {
         watchers_await();
     /* With no arbiter, the tenant's debt is in a ledger that ends with its last process. */
     if (owes) {
-        struct timespec paid = as_timespec(earlier(*ledger_paced_until_ns(), now_ns() + LONGEST_FAREWELL_NS));
+        struct timespec paid = as_timespec(min64(*ledger_paced_until_ns(), now_ns() + LONGEST_EXIT_DELAY_NS));
         clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &paid, NULL);
     }
 }
 
-void gate_forget_after_fork(void) {
-    keeper_forget();
-    flight_forget();
-    unseen_forget();
+void gate_after_fork(void) {
+    arbiter_client_after_fork();
+    inflight_after_fork();
+    unseen_after_fork();
     gate = (struct gate){.lock = PTHREAD_MUTEX_INITIALIZER};
     batch_limit_ns = 0;
-    watchers_forget();
+    watchers_after_fork();
 }

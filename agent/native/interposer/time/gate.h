@@ -8,13 +8,13 @@
 
 bool gate_start(int status_fd);
 void gate_stop(void);
-void gate_forget_after_fork(void);
+void gate_after_fork(void);
 
 /* Bracket a call that may end the context. No lock may be held. */
 void gate_suspend_context(CUcontext context);
 void gate_resume_context(CUcontext context, bool ended);
 
-struct pass {
+struct admission {
     bool admitted; /* false for a launch that is only recorded in a graph, or that the driver will refuse */
     bool may_load; /* the kernel is new to us, so the driver may load it now */
     bool opens_batch; /* not behind work that is late, which may be a kernel that has grown */
@@ -22,5 +22,5 @@ struct pass {
 };
 
 /* Every launch that no batch takes goes between these two. */
-struct pass gate_enter(uint64_t kernel, struct grid grid, CUstream stream);
-CUresult gate_leave(struct pass pass, CUresult result);
+struct admission gate_enter(uint64_t kernel, struct grid grid, CUstream stream);
+CUresult gate_leave(struct admission admission, CUresult result);

@@ -14,19 +14,20 @@
 struct gate gate = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
 void gate_set(int state, int64_t window_ns) {
-    gate.company.resident &= gate.state == GATE_TURN || is_unarbitrated();
+    gate.sharing.resident &= gate.state == GATE_TURN || gate_is_unarbitrated();
     gate.state = state;
     gate.window_ns = window_ns;
-    gate.company.present &= !is_unarbitrated();
-    gate.company.alone_since_ns =
-        gate.company.present ? INT64_MAX : earlier(gate.company.alone_since_ns, now_ns());
+    gate.sharing.with_others &= !gate_is_unarbitrated();
+    gate.sharing.alone_since_ns =
+        gate.sharing.with_others ? INT64_MAX : min64(gate.sharing.alone_since_ns, now_ns());
     gate.unarbitrated_until_ns =
-        is_unarbitrated() ? INT64_MAX : earlier(gate.unarbitrated_until_ns, now_ns());
-    POKE(batch_is_in_turn, state == GATE_TURN);
-    POKE(batch_limit_ns, gate_is_free() ? FREE_BATCH_NS
-                         : state == GATE_TURN
-                             ? earlier(window_ns / 4, has_wide_window() ? WIDE_BATCH_NS : TURN_BATCH_NS)
-                             : 0);
+        gate_is_unarbitrated() ? INT64_MAX : min64(gate.unarbitrated_until_ns, now_ns());
+    STORE_RELAXED(batch_is_in_turn, state == GATE_TURN);
+    STORE_RELAXED(batch_limit_ns,
+                  gate_is_free() ? FREE_BATCH_NS
+                  : state == GATE_TURN
+                      ? min64(window_ns / 4, gate_has_wide_window() ? WIDE_BATCH_NS : TURN_BATCH_NS)
+                      : 0);
     pthread_cond_broadcast(&gate.changed);
     pthread_cond_broadcast(&gate.watch);
 }
@@ -40,19 +41,19 @@ static void pay_for(int64_t work_ns, int64_t now) {
     _Atomic int64_t *paced_until_ns = ledger_paced_until_ns();
     int64_t before_ns = *paced_until_ns, rested_ns = now - work_ns - at_limit_ns(BURST_NS);
     while (!atomic_compare_exchange_weak(paced_until_ns, &before_ns,
-                                         later(before_ns, rested_ns) + at_limit_ns(work_ns))) {
+                                         max64(before_ns, rested_ns) + at_limit_ns(work_ns))) {
     }
 }
 
-void gate_poll(struct site *site) {
-    int64_t counted_ns = site ? site_poll(site, &gate.lock, &gate.company, &gate.unarbitrated_until_ns) : 0;
+void gate_poll(struct context_state *ctx) {
+    int64_t counted_ns = ctx ? inflight_poll(ctx, &gate.lock, &gate.sharing, &gate.unarbitrated_until_ns) : 0;
     if (counted_ns && gate_paces_itself())
         pay_for(counted_ns, now_ns());
 }
 
 struct load gate_load(int64_t now) {
-    struct load load = flight_load(now);
-    POKE(process_status->running_ns, load.running_ns);
+    struct load load = inflight_load(now);
+    STORE_RELAXED(process_status->running_ns, load.running_ns);
     return load;
 }
 

@@ -1,48 +1,49 @@
 /* The work that this process has on the GPU, in each context and on each stream, as its markers show it.
- * The caller holds the gate's lock. Only `site_poll` calls the driver, and it lets the lock go meanwhile. */
+ * The caller holds the gate's lock. Only `inflight_poll` calls the driver, and it lets the lock go meanwhile.
+ */
 #pragma once
 
 #include "base/coverage.h"
 #include "time/measure.h"
 
 /* One context. Events belong to a context, so each has its own spares. */
-struct site {
-    struct site *next;
+struct context_state {
+    struct context_state *next;
     struct driver_copy *copy;
     CUcontext context;
     int gpu; /* in the limits file, or -1 */
     struct capacity capacity;
     struct coverage coverage;
     struct overlap overlap;
-    struct track *tracks;
+    struct stream_queue *queues;
     struct marker *spares[2]; /* by `timed` */
     int64_t polling_ns;       /* when the poll that is under way began, or 0 */
     int suspended;            /* while the context may be ending, its events must not be touched */
-    bool resting;             /* its watcher sleeps until it has work again */
+    bool watcher_asleep;      /* its watcher sleeps until it has work again */
     bool ended;
 };
 
 /* Of this thread's copy of the driver. NULL if there is none. */
-struct site *site_find(CUcontext context);
-void site_add(struct site *site);
+struct context_state *inflight_find_context(CUcontext context);
+void inflight_add_context(struct context_state *ctx);
 /* Takes it off the list. It is freed later, when nobody polls it. */
-void site_end(struct site *site);
-void site_free(struct site *site);
+void inflight_remove_context(struct context_state *ctx);
+void inflight_free_context(struct context_state *ctx);
 
 /* NULL if the site has none. */
-struct marker *site_take_spare(struct site *site, bool timed);
+struct marker *inflight_take_spare(struct context_state *ctx, bool timed);
 /* True if the site was resting. */
-bool flight_add(struct marker *marker, bool recorded);
+bool inflight_add(struct marker *marker, bool recorded);
 /* It has no work, and the latest launch was in another context, whose watcher will see the process fall idle.
  */
-bool site_may_rest(const struct site *site);
+bool inflight_watcher_may_sleep(const struct context_state *ctx);
 
 /* Retires the markers that have finished, and counts their work in the process's status. Returns the part of
  * it that came before `unarbitrated_until_ns`. It does nothing if another thread is at it. */
-int64_t site_poll(struct site *site, pthread_mutex_t *lock, struct company *company,
-                  const int64_t *unarbitrated_until_ns);
+int64_t inflight_poll(struct context_state *ctx, pthread_mutex_t *lock, struct sharing *sharing,
+                      const int64_t *unarbitrated_until_ns);
 /* Whether some context's watcher is neither blocked nor resting. */
-bool flight_is_watched(void);
+bool inflight_is_watched(void);
 
 /* All the process's work, as last polled. */
 struct load {
@@ -56,16 +57,16 @@ struct load {
     bool stuck;           /* nothing has finished for far longer than any of it should take */
     int64_t emptied_ns;   /* when the last work finished, as nearly as we know */
 };
-struct load flight_load(int64_t now);
+struct load inflight_load(int64_t now);
 
 /* What lies ahead of a launch on one stream. */
-struct outlook {
-    struct track *track; /* NULL if nothing does */
+struct backlog {
+    struct stream_queue *queue; /* NULL if nothing does */
     int64_t remaining_ns, overrun_ns, stalled_ns;
-    bool others_run; /* some other stream has work and has not stalled */
-    int siblings;    /* so many of those are in the same context */
-    bool awaited;    /* another stream may be waiting for this launch */
+    bool others_run;   /* some other stream has work and has not stalled */
+    int other_streams; /* so many of those are in the same context */
+    bool awaited;      /* another stream may be waiting for this launch */
 };
-struct outlook flight_outlook(const struct site *site, CUstream stream, int64_t now);
+struct backlog inflight_backlog(const struct context_state *ctx, CUstream stream, int64_t now);
 
-void flight_forget(void);
+void inflight_after_fork(void);

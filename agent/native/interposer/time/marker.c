@@ -1,13 +1,13 @@
 #include "time/marker.h"
 
-struct visit visit(CUcontext context) {
+struct saved_context context_enter(CUcontext context) {
     CUcontext current = NULL;
     driver.cuCtxGetCurrent(&current);
-    return (struct visit){current != context && driver.cuCtxPushCurrent_v2(context) == CUDA_SUCCESS,
-                          capture_relax()};
+    return (struct saved_context){current != context && driver.cuCtxPushCurrent_v2(context) == CUDA_SUCCESS,
+                                  capture_relax()};
 }
 
-void end_visit(struct visit before) {
+void context_leave(struct saved_context before) {
     CUcontext popped;
     capture_restore(before.mode);
     if (before.pushed)
@@ -18,10 +18,10 @@ struct marker *marker_create(CUcontext context, bool timed) {
     struct marker *marker = calloc(1, sizeof *marker);
     if (!marker)
         return NULL;
-    struct visit before = visit(context);
+    struct saved_context before = context_enter(context);
     bool made = driver.cuEventCreate(&marker->end, timed ? 0 : CU_EVENT_DISABLE_TIMING) == CUDA_SUCCESS &&
                 (!timed || driver.cuEventCreate(&marker->begin, 0) == CUDA_SUCCESS);
-    end_visit(before);
+    context_leave(before);
     if (made)
         return marker;
     free(marker);
@@ -55,5 +55,5 @@ int64_t marker_span_ns(const struct marker *marker) {
     if (!marker->work.timed ||
         driver.cuEventElapsedTime(&span_ms, marker->begin, marker->end) != CUDA_SUCCESS)
         return 0;
-    return later(1, (int64_t)(span_ms * (double)MS));
+    return max64(1, (int64_t)(span_ms * (double)MS));
 }

@@ -32,12 +32,12 @@ struct marker {
 };
 
 /* Events are made and read with their context current, and in a way that spoils no thread's capture. */
-struct visit {
+struct saved_context {
     bool pushed;
     CUstreamCaptureMode mode;
 };
-struct visit visit(CUcontext context);
-void end_visit(struct visit before);
+struct saved_context context_enter(CUcontext context);
+void context_leave(struct saved_context before);
 
 /* NULL if the driver gives no events. */
 struct marker *marker_create(CUcontext context, bool timed);

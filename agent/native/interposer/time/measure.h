@@ -4,16 +4,16 @@
 #include "time/stream_queue.h"
 
 /* Who else has had the GPU lately. Events time their work too. */
-struct company {
-    bool present;           /* the arbiter has said that others run beside us */
+struct sharing {
+    bool with_others;       /* the arbiter has said that others run beside us */
     int64_t alone_since_ns; /* with no other tenant; INT64_MAX while there may be one */
     bool resident;      /* a launch of ours has begun and ended since then, so the GPU has switched to us */
     int64_t sibling_ns; /* when another process of our tenant was last seen to launch */
 };
 
 /* A process that launched this lately may have work on the GPU. */
-static inline bool has_siblings(const struct company *company, int64_t now) {
-    return company->sibling_ns && now - company->sibling_ns < 1 * SECOND;
+static inline bool has_siblings(const struct sharing *sharing, int64_t now) {
+    return sharing->sibling_ns && now - sharing->sibling_ns < 1 * SECOND;
 }
 
 /* A stretch of GPU time. Tiny launches may be dealt out to many streams unmarked, so when they ran is not
@@ -27,4 +27,5 @@ struct run {
 };
 
 /* Takes off the first marker, which has finished, and tallies its kernels in the process's status. */
-struct run track_retire(struct track *track, struct capacity capacity, struct company *company, int64_t now);
+struct run measure_and_pop(struct stream_queue *queue, struct capacity capacity, struct sharing *sharing,
+                           int64_t now);

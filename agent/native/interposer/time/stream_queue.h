@@ -5,8 +5,8 @@
 
 #include <pthread.h>
 
-struct track {
-    struct track *next;
+struct stream_queue {
+    struct stream_queue *next;
     CUstream stream;
     pthread_t thread; /* tells per-thread streams apart: they share one handle */
     struct marker *first, *last;
@@ -37,6 +37,6 @@ static inline int64_t known_work_ns(const struct work *work) {
     return work->unknown ? work->unmarked_ns : work_ns(work);
 }
 
-void track_append(struct track *track, struct marker *marker);
+void stream_queue_append(struct stream_queue *queue, struct marker *marker);
 /* Removes the first marker, whose work finished at `ended_ns`. */
-void track_pop(struct track *track, int64_t ended_ns);
+void stream_queue_pop(struct stream_queue *queue, int64_t ended_ns);

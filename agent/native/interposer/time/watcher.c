@@ -15,60 +15,61 @@ static atomic_int watchers; /* that may be in the driver */
 static bool watches_memory;
 
 static void *watch_context(void *argument) {
-    struct site *site = argument;
+    struct context_state *ctx = argument;
     prctl(PR_SET_NAME, "fairslice-watch");
     prctl(PR_SET_TIMERSLACK, 1); /* the default 50 us would be lost at every hand-over */
-    driver_select(site->copy);
+    driver_select(ctx->copy);
     pthread_mutex_lock(&gate.lock);
-    while (!site->ended) {
+    while (!ctx->ended) {
         bool last = gate.stopped;
-        gate_poll(site);
+        gate_poll(ctx);
         if (last)
             break;
-        if (gate.stopped || site->ended)
+        if (gate.stopped || ctx->ended)
             continue;
-        int64_t wake_ns = keeper_watch();
-        site->resting = site_may_rest(site);
-        gate_sleep(&gate.watch, earlier(site->resting ? INT64_MAX : wake_ns, now_ns() + CHORES_NS));
-        site->resting = false;
+        int64_t wake_ns = arbiter_client_check_work();
+        ctx->watcher_asleep = inflight_watcher_may_sleep(ctx);
+        gate_sleep(&gate.watch, min64(ctx->watcher_asleep ? INT64_MAX : wake_ns, now_ns() + HOUSEKEEPING_NS));
+        ctx->watcher_asleep = false;
     }
-    if (site->ended) {
-        keeper_watch(); /* its work is gone */
-        while (site->polling_ns)
+    if (ctx->ended) {
+        arbiter_client_check_work(); /* its work is gone */
+        while (ctx->polling_ns)
             gate_sleep(&gate.watch, now_ns() + MS);
-        site_free(site);
+        inflight_free_context(ctx);
     }
     watchers--;
     pthread_mutex_unlock(&gate.lock);
     return NULL;
 }
 
-struct site *watcher_start(CUcontext context) {
+struct context_state *watcher_start(CUcontext context) {
     pthread_mutex_unlock(&gate.lock);
-    struct visit before = visit(context);
+    struct saved_context before = context_enter(context);
     struct capacity capacity = capacity_read();
     CUdevice device;
     int gpu = driver.cuCtxGetDevice(&device) == CUDA_SUCCESS ? gpu_of_device(device) : -1;
-    end_visit(before);
+    context_leave(before);
     pthread_mutex_lock(&gate.lock);
 
-    struct site *site = site_find(context);
-    if (site || gate.stopped || !(site = malloc(sizeof *site)))
-        return site;
-    *site = (struct site){.copy = driver_current(), .context = context, .gpu = gpu, .capacity = capacity};
-    if (!thread_start(watch_context, site)) {
-        free(site);
+    struct context_state *ctx = inflight_find_context(context);
+    if (ctx || gate.stopped || !(ctx = malloc(sizeof *ctx)))
+        return ctx;
+    *ctx = (struct context_state){
+        .copy = driver_current(), .context = context, .gpu = gpu, .capacity = capacity};
+    if (!thread_start(watch_context, ctx)) {
+        free(ctx);
         return NULL;
     }
     watchers++;
-    site_add(site);
-    return site;
+    inflight_add_context(ctx);
+    return ctx;
 }
 
 static void *watch_memory(void *unused) {
     prctl(PR_SET_NAME, "fairslice-quota");
     for (;;) {
-        struct timespec rest = as_timespec(CHORES_NS);
+        struct timespec rest = as_timespec(HOUSEKEEPING_NS);
         nanosleep(&rest, NULL);
         pthread_mutex_lock(&gate.lock);
         bool stopped = gate.stopped;
@@ -91,7 +92,7 @@ void watchers_await(void) {
         nanosleep(&rest, NULL);
 }
 
-void watchers_forget(void) {
+void watchers_after_fork(void) {
     watchers = 0;
     watches_memory = false;
 }

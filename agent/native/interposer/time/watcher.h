@@ -5,8 +5,8 @@
 #include "time/inflight.h"
 
 /* Adds a site for the context, with its watcher. NULL if that fails. The lock is let go meanwhile. */
-struct site *watcher_start(CUcontext context);
+struct context_state *watcher_start(CUcontext context);
 bool watcher_start_on_memory(void);
 /* After the gate has stopped, and without its lock: waits a while for the watchers to leave the driver. */
 void watchers_await(void);
-void watchers_forget(void);
+void watchers_after_fork(void);
