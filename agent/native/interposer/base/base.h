@@ -1,7 +1,10 @@
 /* What every file of the interposer needs.
  *
- * The library is loaded into every process of a container, so it is a guest: it has no constructor,
- * does nothing before the first CUDA call, and never exits, prints or takes a signal. */
+ * The folders are layers, from the top: exports, hooks, time beside memory, process, base. A file uses only
+ * its own layer or a lower one (tests/native/test_layers.py).
+ *
+ * The library is loaded into every process of a container, so it must not disturb them: it has no
+ * constructor, does nothing before the first CUDA call, and never exits, prints or handles a signal. */
 #pragma once
 
 #include <stdatomic.h>
@@ -11,14 +14,14 @@
 #include <time.h>
 
 #define EXPORT __attribute__((visibility("default")))
-/* A preloaded library has static TLS, which is one load where the general model is a call. */
+/* A preloaded library can use static TLS, which costs one load where the general model costs a call. */
 #define THREAD_LOCAL __thread __attribute__((tls_model("initial-exec")))
 
 #define COUNT(array) (sizeof(array) / sizeof(*(array)))
 #define LOAD_RELAXED(atomic) atomic_load_explicit(&(atomic), memory_order_relaxed)
 #define STORE_RELAXED(atomic, value) atomic_store_explicit(&(atomic), (value), memory_order_relaxed)
 #define ADD_RELAXED(atomic, amount)                                                                          \
-    STORE_RELAXED(atomic, LOAD_RELAXED(atomic) + (amount)) /* by one writer at a time */
+    STORE_RELAXED(atomic, LOAD_RELAXED(atomic) + (amount)) /* one writer only */
 
 #define MIB (UINT64_C(1) << 20)
 #define US INT64_C(1000)

@@ -5,10 +5,10 @@
 
 #define COVERED_SPANS 32
 
-/* All zeros covers nothing. */
 struct coverage {
     int count;
-    /* Apart, and in order. Old ones are joined to make room, so a span may be covered only in part. */
+    /* These are disjoint and sorted. Old ones are merged to make room, so a span may be only partly
+     * covered. */
     struct span {
         int64_t from_ns, to_ns, covered_ns;
     } spans[COVERED_SPANS];
@@ -18,7 +18,7 @@ bool coverage_is_sound(const struct coverage *coverage, int64_t now);
 /* Returns how much of this time was not covered yet. */
 int64_t coverage_add(struct coverage *coverage, int64_t from_ns, int64_t to_ns);
 
-/* How much of the recent work was not covered yet. All zeros means all of it. */
+/* How much of the recent work overlapped no other work. All zeros means that none overlapped. */
 struct overlap {
     int64_t work_ns, fresh_ns;
 };

@@ -13,7 +13,8 @@
 #include <cudaTypedefs.h>
 #pragma GCC visibility pop
 
-/* A hook is written under the driver's name for it, but that symbol is its entry point's (entry_points.c). */
+/* A hook is written under the driver's name but linked as hook_NAME, because its entry point has the real
+ * name (exports/entry_points.c). */
 #define HOOK(name, suffix, version)                                                                          \
     __typeof__(*(PFN_##name##_v##version)0) name##suffix __asm__("hook_" #name #suffix);
 #define PER_THREAD(name, suffix, version, mode)                                                              \
@@ -34,25 +35,24 @@ extern struct library cuda_library;
 extern struct driver_copy driver_copies[ROUTES];
 extern THREAD_LOCAL struct driver_copy *driver_selected;
 
-/* The copy that this thread's call came through. Before REQUIRE, all its functions may be NULL. Since this
- * is a macro, the type cannot be called `struct driver`. */
+/* The copy that this thread's call came through. Before REQUIRE, all its functions may be NULL. */
 #define driver (*driver_selected)
 
 static inline struct driver_copy *driver_current(void) {
     return driver_selected;
 }
 
-/* For calls on what another copy owns. A hook must select its own copy again before it goes on. */
+/* Switches to the copy that owns some object. A hook must select its own copy again before it continues. */
 static inline void driver_select(struct driver_copy *copy) {
     driver_selected = copy;
 }
 
-/* An index for what is kept apart for each copy. */
+/* An index into arrays that have one element for each copy. */
 static inline int driver_route(void) {
     return (int)(driver_selected - driver_copies);
 }
 
-/* Whether the copy stays loaded for good, as it does from its first context, memory or launch. */
+/* Whether the copy can no longer be unloaded. We pin it at its first context, allocation or launch. */
 static inline bool driver_is_pinned(void) {
     return LOAD_RELAXED(cuda_library.copies[driver_route()].pinned);
 }
@@ -60,22 +60,21 @@ static inline bool driver_is_pinned(void) {
 /* Selects the copy behind the exported symbols, if the call came through one of those. */
 bool driver_find(void);
 
-/* Opens every hook. */
+/* Every hook begins with this. It returns an error if the selected copy of the driver lacks the function. */
 #define REQUIRE(function)                                                                                    \
     do {                                                                                                     \
         if (__builtin_expect(!driver.function, 0) && !(driver_find() && driver.function))                    \
             return driver_route() == REFUSED_ROUTE ? CUDA_ERROR_NOT_PERMITTED : CUDA_ERROR_NOT_FOUND;        \
     } while (0)
 
-/* In a per-thread twin, stream 0 is the thread's own stream. Our own calls must name it. */
+/* In a per-thread call, stream 0 means the thread's own stream. Our own calls must name that explicitly. */
 static inline CUstream per_thread_stream(CUstream stream) {
     return stream ? stream : CU_STREAM_PER_THREAD;
 }
 
-/* The device that the stream's work runs on. */
 CUresult stream_device(CUstream stream, CUdevice *device);
 
-/* True also when the driver will not say: the caller must then do nothing that could spoil a capture. */
+/* Also returns true if the query fails, so that the caller does nothing that could invalidate a capture. */
 bool stream_is_capturing(CUstream stream);
 
 /* Our own queries are harmless, but in the default mode they would end another thread's capture. */

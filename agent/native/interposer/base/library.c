@@ -7,7 +7,8 @@
 #include <pthread.h>
 #include <string.h>
 
-/* Never held over a call of the loader: a thread that holds the loader's lock may be waiting for this one. */
+/* This is never held during a call to the loader, because a thread that holds the loader's lock may be
+ * waiting for it. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 static void unlock_after_fork(void) {
@@ -32,7 +33,7 @@ static void **table_of(const struct library *library, int route) {
     return (void **)library->tables + (size_t)route * library->symbol_count;
 }
 
-/* The caller locks. */
+/* The caller holds the lock. */
 static int known_route(struct library *library, uint64_t identity) {
     for (int route = 1; route <= MAX_COPIES; route++) {
         if (library->copies[route].identity == identity) {
@@ -97,7 +98,7 @@ int library_route_at(struct library *library, const void *address) {
         route = add(library, object, functions);
     }
     dlclose(handle);
-    dlerror(); /* a miss of ours is not the program's error */
+    dlerror(); /* the program must not see our failed lookup */
     return route;
 }
 

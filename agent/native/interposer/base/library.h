@@ -1,8 +1,7 @@
 /* The copies of libcuda and of NVML that a process has loaded. A program may probe one copy, close it and
  * open another, or keep several open, and each has its own functions, handles and device ordinals.
  *
- * Each hook has one entry point for each route (entry_points.c), and the route says which copy a call is for.
- */
+ * A route says which copy a call is for. Each hook has one entry point for each route. */
 #pragma once
 
 #include "base/base.h"
@@ -15,14 +14,13 @@
 #define ROUTES (MAX_COPIES + 2)
 
 struct library {
-    /* The table of functions that each route selects. entry_points.c needs this to come first. The linked
-     * route selects an empty table until its copy is certain to stay loaded. */
+    /* The table of functions that each route selects. The assembly in entry_points.c needs this field to be
+     * first. The linked route selects an empty table until its copy is pinned. */
     void *_Atomic routes[ROUTES];
 
     const char *soname;
-    const char *common_symbol; /* a function that every copy defines */
-    const char
-        *private_symbol; /* another, which tells a copy that has lost its name from a client of the library */
+    const char *common_symbol;  /* a function that every copy defines */
+    const char *private_symbol; /* a function that tells a renamed copy from a wrapper of the library */
     const char *const *symbols;
     size_t symbol_count;
     void *tables; /* for each route, the address of each symbol */
@@ -35,14 +33,14 @@ struct library {
     } copies[ROUTES];
 };
 
-/* These give a route to a copy, or LINKED_ROUTE if there is no such copy. Neither keeps it loaded. Like all
- * that follow they call the loader, so no lock of ours may be held. */
+/* These return the route to a copy, or LINKED_ROUTE if there is no such copy. All the functions here call the
+ * dynamic loader, so the caller must hold no lock of ours. */
 int library_route_at(struct library *library, const void *address);
 int library_linked_route(struct library *library);
 
-/* NULL if the copy lacks it. */
+/* Returns NULL if the copy lacks the symbol. */
 void *library_function(const struct library *library, int route, const char *symbol);
-/* Keeps the copy loaded for the life of the process. True for the one call that did so. */
+/* Keeps the copy loaded for the life of the process. Returns true only from the call that pinned it. */
 bool library_pin(struct library *library, int route);
 /* Whether the address is in a copy that goes by the library's own name. */
 bool library_is_named_at(const struct library *library, const void *address);

@@ -32,7 +32,7 @@ dlmopen_function real_dlmopen(void) {
     return (dlmopen_function)next(&known, "dlmopen");
 }
 
-/* It moved from libdl to libc in glibc 2.34. */
+/* dlsym moved from libdl to libc in glibc 2.34. */
 dlsym_function loader_dlsym_in(Lmid_t namespace) {
     void *library = loader_open_named(namespace, "libdl.so.2") ?: loader_open_named(namespace, "libc.so.6");
     if (!library)
@@ -50,7 +50,7 @@ void *loader_symbol(void *handle, const char *symbol) {
         STORE_RELAXED(known, function);
     }
     void *address = function(handle, symbol);
-    dlerror(); /* a miss of ours is not the program's error */
+    dlerror(); /* the program must not see our failed lookup */
     return address;
 }
 

@@ -22,10 +22,10 @@ dlsym_function real_dlsym(void);
 dlopen_function real_dlopen(void);
 dlmopen_function real_dlmopen(void);
 
-/* A look-up by glibc's own dlsym, which tells where a symbol really is. RTLD_NEXT starts from us. */
+/* Looks up a symbol with glibc's own dlsym, past any interposer. RTLD_NEXT starts from this library. */
 void *loader_symbol(void *handle, const char *symbol);
 
-/* The dlsym of a namespace's own C library, which is the one whose failures its dlerror tells of. */
+/* The dlsym of a namespace's own C library. Only its failures are reported by that namespace's dlerror. */
 dlsym_function loader_dlsym_in(Lmid_t namespace);
 
 /* The loaded object that holds the address, in any namespace, or NULL. */
@@ -34,7 +34,7 @@ Lmid_t loader_namespace_of(struct link_map *object);
 /* These give a handle on an object that is loaded already, or NULL. The caller closes it. */
 void *loader_open(struct link_map *object);
 void *loader_open_named(Lmid_t namespace, const char *name);
-/* Whether that is the object's soname or the name of its file. */
+/* Whether `name` is the object's soname or the name of its file. */
 bool loader_is_named(const struct link_map *object, const char *name);
 /* An address in the first object of our namespace that has the name, or NULL. */
 const void *loader_find(const char *name);

@@ -20,6 +20,5 @@ struct nvml_copy {
 
 extern struct library nvml_library;
 
-/* The copy that this thread's call came through. Its functions are NULL if there is none, or it is refused.
- */
+/* The copy that this thread's call came through. Its functions are NULL if it is missing or refused. */
 const struct nvml_copy *nvml_current(void);

@@ -30,8 +30,8 @@ struct message {
     uint16_t state;  /* hello or report flags; an order's gate state and flag; the GPU observed */
     uint32_t serial; /* of the order, or of the last order obeyed */
     int64_t amount;  /* a report's remaining ns; an order's window in ns; the bytes observed */
-    /* In an order, how long a turn outlasts its work, or a drain may go unreported. In a report, the gap
-     * after which the process has closed its own gate. */
+    /* In an order: how long a turn lasts after its work ends, or how long a drain may go unreported. In a
+     * report: how long the process was idle before it closed its own gate. */
     int64_t idle_ns;
 };
 

@@ -1,7 +1,7 @@
-/* dlopen and dlmopen. A library that they isolate is rebound before they return, if it was named by a plain
- * path. A bare name, or a path with $ORIGIN in it, means what it does to the caller, so we cannot open it
- * ourselves. Such a library is rebound at the first dlsym on its handle, which is how a program finds its
- * code. In both cases its constructors have run by then. */
+/* dlopen and dlmopen. If they isolate a library (rebind.h) that is named by a plain path, we rebind it before
+ * they return. A bare name or a path with $ORIGIN is resolved relative to the caller, so we cannot open it
+ * ourselves, and we rebind it at the first dlsym on its handle instead. In both cases the library's
+ * constructors have already run. */
 #include "exports/rebind.h"
 #include "exports/trampoline.h"
 

@@ -32,7 +32,8 @@ static void *dlsym_hooked(void *handle, const char *symbol) {
     return found && (found == drivers || route == REFUSED_ROUTE) ? hook_entry(hook, route) : found;
 }
 
-/* The same for a caller in another namespace, whose global scope is not ours. NULL if no copy has it. */
+/* Finds the entry point for a caller in another namespace, whose global scope is not ours. Returns NULL if no
+ * copy has the symbol. */
 static void *entry_in(Lmid_t namespace, void *handle, const struct hook *hook) {
     bool is_special = handle == RTLD_DEFAULT || handle == RTLD_NEXT;
     void *scope = is_special ? loader_open_named(namespace, hook->library->soname) : handle;
@@ -49,8 +50,8 @@ static void *dlsym_hooked_in_namespace(void *handle, const char *symbol) {
                     hook_for(symbol));
 }
 
-/* A copy that passes its calls on to another has been through the hooks already, so it gets the other's own
- * functions. */
+/* When one copy of the driver forwards a call to another, the call has been through the hooks already. Such a
+ * caller therefore gets the real function. */
 __attribute__((used)) dlsym_function dlsym_route(void *handle, const char *symbol, void *unused,
                                                  const void *caller) {
     (void)unused;
@@ -67,8 +68,8 @@ __attribute__((used)) dlsym_function dlsym_route(void *handle, const char *symbo
 
 TRAMPOLINE(dlsym, dlsym_route)
 
-/* Another interposer, loaded before us, asks for the next dlsym by version. It must get ours. This is no
- * mere alias, since linkers would then drop the plain name, which stands for any version. */
+/* An interposer that is loaded before us asks for the next dlsym by version, and must get ours. An alias
+ * would not do, because linkers would then drop the unversioned name, which matches any version. */
 // clang-format off
 __asm__(".pushsection .text\n"
         ".globl versioned_dlsym\n"

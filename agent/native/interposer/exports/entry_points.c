@@ -1,6 +1,6 @@
 /* Each hook has an entry point for each route, one after another, and the first is the exported symbol. An
- * entry point selects its route's functions for the thread and jumps to the hook, with the arguments as they
- * lie. Only assembly can do that for every signature. */
+ * entry point selects its route's functions for the thread and jumps to the hook, leaving the arguments
+ * untouched. Only assembly can do that for every signature. */
 #include "exports/entry_points.h"
 
 #include "base/driver.h"

@@ -14,10 +14,10 @@ struct hook {
     char *entries;
 };
 
-/* It ends with one that has no library. */
+/* The last element has no library. */
 extern const struct hook hooks[];
 
-/* NULL if the symbol is not hooked. */
+/* Returns NULL if the symbol is not hooked. */
 const struct hook *hook_for(const char *symbol);
 
 static inline void *hook_entry(const struct hook *hook, int route) {

@@ -11,7 +11,7 @@
     (type == R_AARCH64_JUMP_SLOT || type == R_AARCH64_GLOB_DAT || type == R_AARCH64_ABS64)
 #endif
 
-/* It keeps one thread from protecting a page again while another writes to it. */
+/* This stops one thread from protecting a page again while another writes to it. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 void imports_for_each(struct link_map *object, void (*callback)(const struct import *, void *),

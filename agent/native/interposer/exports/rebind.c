@@ -10,11 +10,12 @@
 
 #define RECENT_BITS 10
 
-/* The loader does not say which libraries are bound deeply. So once any is, all are rebound, in a way that
- * gives the others what they would have had anyway. */
+/* The loader does not say which libraries use RTLD_DEEPBIND. Once any does, we rebind them all, in a way that
+ * changes nothing for the others. */
 static atomic_bool binds_deeply, has_namespaces;
 
-/* Marks of objects that were rebound, with all that they depend on. One that is lost is only done again. */
+/* Identifies the objects that have been rebound with all their dependencies. If a mark is overwritten, its
+ * object is merely rebound again. */
 static _Atomic uint64_t recent[1 << RECENT_BITS];
 
 struct walk {
@@ -90,7 +91,7 @@ static void add_dependencies(struct walk *walk, const struct link_map *object) {
     }
 }
 
-/* What a copy of the driver calls is past the hooks already. */
+/* Calls that the driver makes have been through the hooks already. */
 static bool is_driver(const struct link_map *object) {
     return library_is_named_at(&cuda_library, object->l_ld) ||
            library_is_named_at(&nvml_library, object->l_ld);

@@ -1,4 +1,4 @@
-/* Plain, pitched and managed memory. */
+/* Plain, pitched and managed memory. memory/quota.h gives the rules that every allocator's hook follows. */
 #include "memory/blocks.h"
 #include "memory/quota.h"
 
@@ -12,7 +12,7 @@ CUresult cuMemAlloc_v2(CUdeviceptr *pointer, size_t size) {
     return block_finish_alloc(result, result == CUDA_SUCCESS ? *pointer : 0, gpu, footprint(size));
 }
 
-/* Charged in full, though the driver may keep part of it on the host: it can move in at any moment. */
+/* Managed memory is charged in full, because the part that is on the host can migrate at any moment. */
 CUresult cuMemAllocManaged(CUdeviceptr *pointer, size_t size, unsigned flags) {
     REQUIRE(cuMemAllocManaged);
     int gpu = current_gpu();

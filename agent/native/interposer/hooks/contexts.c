@@ -1,4 +1,5 @@
-/* Contexts. Each costs memory of its own, and takes its blocks and our events with it when it ends. */
+/* A context costs memory of its own, and destroying it also frees its blocks and our events. It therefore
+ * concerns both memory/ and time/, so its accounts are kept here, above the two. */
 #include "hooks/contexts.h"
 
 #include "base/thread.h"
@@ -21,8 +22,8 @@ struct created {
     unsigned destroyers; /* threads in a call that may end it */
 };
 
-/* The driver does not say which call started or ended a primary context. So a call that may do either goes
- * alone, as it does inside the driver, and the others on that device pass one another freely. */
+/* The driver does not say which call created or destroyed a primary context. A call that may do either is
+ * therefore exclusive, as it is inside the driver. Other calls on that device run concurrently. */
 struct primary {
     CUcontext context; /* NULL if only a green context has retained it */
     uint64_t bytes;    /* 0 while it is inactive */
@@ -36,8 +37,8 @@ static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static struct created *all_created;
 static struct primary primaries[ROUTES][MAX_DEVICES];
 
-/* The driver does not tell a context's size. Most of it is a stack for each thread that the card can
- * hold: 2 KiB a thread is within 5% of the sizes reported for four cards, from 107 to 555 MiB. */
+/* The driver does not tell a context's size. Most of it is a stack for each thread that the GPU can
+ * hold: 2 KiB a thread is within 5% of the sizes reported for four GPUs, from 107 to 555 MiB. */
 uint64_t context_bytes(CUdevice device) {
     int processors = 0, threads = 0;
     driver.cuDeviceGetAttribute(&processors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device);
@@ -70,7 +71,7 @@ void contexts_after_fork(void) {
     memset(primaries, 0, sizeof primaries);
 }
 
-/* Contexts that the program creates. The caller of the first four locks. */
+/* Contexts that the program creates. The next four functions need the lock held. */
 
 static struct created *find(CUcontext context) {
     struct created *created = all_created;
@@ -100,8 +101,8 @@ static void drop_if_ended(struct created *created) {
     free(created);
 }
 
-/* The driver has given out this handle, so a context that had it before is gone. The thread that ended that
- * one must finish with it before the program can use the handle again. */
+/* The driver has just returned this handle, so any context that had it before is gone. We wait for the thread
+ * that destroyed that context to finish with its record before the program can use the handle. */
 static void drop_stale(CUcontext context) {
     struct created *stale;
     pthread_mutex_lock(&lock);
@@ -155,7 +156,7 @@ CUresult cuCtxCreate_v4(CUcontext *context, CUctxCreateParams *parameters, unsig
     CREATE(driver.cuCtxCreate_v4(context, parameters, flags, device));
 }
 
-/* These two bracket a call that may end the context. The first gives NULL for one that we have not met. */
+/* These two go around a call that may destroy the context. The first returns NULL for an unknown context. */
 
 static struct created *begin_ending(CUcontext context) {
     pthread_mutex_lock(&lock);
@@ -260,7 +261,7 @@ static bool is_of_primary(CUcontext context, void *unused) {
     return !created || !created->bytes;
 }
 
-/* For a call that goes alone. Returns whether the context's resources are gone. */
+/* Updates the charges after an exclusive call. Returns whether the context's resources are gone. */
 static bool settle_primary(struct call call, bool was_reset) {
     int gpu = gpu_of_device(call.device);
     if (!call.primary->bytes)
@@ -305,7 +306,7 @@ static CUresult finish_call(struct call call, CUresult result, const CUcontext *
 static CUresult charge_primary(struct call call, CUdevice device) {
     if (call.primary && (!call.exclusive || call.primary->bytes))
         return CUDA_SUCCESS;
-    CUresult result = reserve_context(device); /* which refuses a card that is not the tenant's */
+    CUresult result = reserve_context(device); /* which refuses a GPU that is not the tenant's */
     if (result == CUDA_SUCCESS && call.primary)
         call.primary->bytes = context_bytes(device);
     return result;

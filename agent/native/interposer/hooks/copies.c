@@ -1,11 +1,10 @@
-/* Sets, and copies within one card. The driver runs them as kernels, so they wait for a turn as kernels do.
+/* Memsets, and copies within one GPU. The driver runs them as kernels, so they wait for a turn.
  *
- * Copies to or from the host, or between cards, pass at once. They run on copy engines beside a neighbour's
- * kernels, so holding them would give the neighbour nothing and would starve the tenant's next turn of input.
- */
+ * Copies to or from the host, or between GPUs, pass at once. They run on copy engines beside a neighbour's
+ * kernels, so holding them would give the neighbour nothing and would delay the tenant's own input. */
 #include "hooks/launch.h"
 
-/* The card that the address is on, or CU_DEVICE_INVALID. */
+/* The GPU that the address is on, or CU_DEVICE_INVALID. */
 static CUdevice device_of_address(CUdeviceptr address) {
     CUpointer_attribute questions[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
     unsigned type = 0;
@@ -14,7 +13,7 @@ static CUdevice device_of_address(CUdeviceptr address) {
     return type == CU_MEMORYTYPE_DEVICE ? device : CU_DEVICE_INVALID;
 }
 
-/* Each of these gives the bytes that a copy moves within one card. */
+/* Each of these gives the bytes that a copy moves within one GPU. */
 
 static uint64_t linear_bytes(CUdeviceptr to, CUdeviceptr from, uint64_t bytes) {
     CUdevice device = device_of_address(to);
@@ -30,7 +29,7 @@ static uint64_t strided_bytes(CUmemorytype to_type, CUdeviceptr to, CUmemorytype
                               uint64_t bytes) {
     if (!is_device_memory(to_type, to) || !is_device_memory(from_type, from))
         return 0;
-    /* The driver does not tell an array's card, so it is taken to be that of the other end. */
+    /* The driver does not tell an array's GPU, so it is taken to be that of the other end. */
     return to_type == CU_MEMORYTYPE_ARRAY || from_type == CU_MEMORYTYPE_ARRAY ? bytes
                                                                               : linear_bytes(to, from, bytes);
 }

@@ -36,7 +36,7 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, uns
     return instantiated(driver.cuGraphInstantiateWithFlags(executable, graph, flags), executable, graph);
 }
 
-/* An upload that is asked for with the instantiation is made apart from it, so that it can be refused. */
+/* If the flags ask for an upload, we make it as a separate call, so that the quota can refuse it. */
 static CUresult instantiate(PFN_cuGraphInstantiateWithParams_v12000 call, CUgraphExec *executable,
                             CUgraph graph, CUDA_GRAPH_INSTANTIATE_PARAMS *options, CUstream default_stream) {
     if (!options || !(options->flags & CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD))

@@ -47,7 +47,7 @@ GATED_CALL(cuGraphLaunch_ptsz, (CUgraphExec graph, CUstream stream), (graph, str
            launch_graph(driver.cuGraphLaunch_ptsz, graph, per_thread_stream(stream)))
 // clang-format on
 
-/* One turn covers all the tenant's cards, and the launches are alike and run together, so the first stands
+/* One turn covers all the tenant's GPUs, and the launches are alike and run together, so the first stands
  * for all. */
 CUresult cuLaunchCooperativeKernelMultiDevice(CUDA_LAUNCH_PARAMS *launches, unsigned count, unsigned flags) {
     REQUIRE(cuLaunchCooperativeKernelMultiDevice);

@@ -1,9 +1,9 @@
-/* Defines the hook of a call that puts work on the multiprocessors. Each is split in two, so that the common
- * case stays a test and a jump.
+/* Defines the hook of a call that launches a kernel. Each hook is split in two, so that the fast path stays a
+ * few tests and a jump to the driver.
  *
  * `parameters` and `arguments` are in parentheses. `kernel` is the key under which the work's duration is
- * learnt. A key may come to mean other work when a graph or a module is destroyed and its handle reused;
- * the estimate is then wrong until it is next timed, which buys the tenant nothing. */
+ * learnt. If a graph or a module is destroyed and its handle reused, the key comes to mean other work. The
+ * estimate is then wrong until the next timing, which gains the tenant nothing. */
 #pragma once
 
 #include "time/gate.h"

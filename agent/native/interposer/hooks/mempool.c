@@ -32,7 +32,7 @@ CUresult cuMemPoolCreate(CUmemoryPool *handle, const CUmemPoolProps *properties)
     return CUDA_ERROR_OUT_OF_MEMORY;
 }
 
-/* Every location has default pools of its own, which no call creates. */
+/* Every location has default pools that no call creates, so we register them when they are looked up. */
 static CUresult look_up(PFN_cuMemGetMemPool_v13000 call, CUmemoryPool *handle, CUmemLocation *location,
                         CUmemAllocationType type) {
     CUresult result = call(handle, location, type);

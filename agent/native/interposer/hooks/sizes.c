@@ -1,4 +1,4 @@
-/* Size queries show the tenant a card as large as its quota, with only its own use on it. Frameworks
+/* Size queries show the tenant a GPU as large as its quota, with only its own use on it. Frameworks
  * size their caches by these. */
 #include "base/nvml_library.h"
 #include "hooks/contexts.h"
@@ -49,7 +49,7 @@ CUresult cuDeviceTotalMem_v2(size_t *bytes, CUdevice device) {
     return result;
 }
 
-/* NVML also lists cards that CUDA hides. Those that are not the tenant's keep their own figures. */
+/* NVML also lists GPUs that CUDA hides. Those that are not the tenant's keep their own figures. */
 #define SHOW_QUOTA(function, also)                                                                           \
     const struct nvml_copy *nvml = nvml_current();                                                           \
     nvmlReturn_t result = nvml->function ? nvml->function(device, memory) : NVML_ERROR_FUNCTION_NOT_FOUND;   \

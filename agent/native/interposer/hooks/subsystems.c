@@ -9,7 +9,7 @@
 #include "process/process.h"
 #include "time/gate.h"
 
-/* Tables are dropped, not freed: another thread may have been changing them at the fork. */
+/* The child abandons its tables without freeing them, because another thread may have been changing them. */
 static void after_fork(void) {
     gate_after_fork();
     block_table_after_fork();

@@ -15,27 +15,27 @@ static struct blocks {
     struct table young, old; /* owner: the context, with which the block ends; or its pool */
 } blocks_of[ROUTES];
 
-/* An array that is backed by what is mapped into it. */
+/* A sparse array costs nothing by itself: its memory is mapped into it later. */
 static bool is_sparse(const struct entry *block) {
     return block->bytes == 0;
 }
 
-/* For a block that has ended without a call that freed it. */
+/* Refunds a block that was freed without a hooked call. */
 static void refund_lost(const struct entry *block) {
     quota_refund(block->gpu, block->bytes);
     if (is_sparse(block))
         vmm_note_array_destroyed(block->key);
 }
 
-/* The driver reuses only what was freed, so a twin went with its context, or by a call that we did not see.
- */
+/* The driver reuses only addresses that were freed. An older block with the same key must therefore have been
+ * freed with its context, or by a call that we do not hook. */
 static void drop_stale(struct table *table, uint64_t key) {
     struct entry stale;
     if (table_take(table, key, &stale))
         refund_lost(&stale);
 }
 
-/* If the host is too short of memory to note the block, it stays charged: the safe error. */
+/* If the host has no memory to record the block, it stays charged, which errs on the safe side. */
 static void put(struct table *table, const struct entry *block) {
     drop_stale(table, block->key);
     table_put(table, *block);
@@ -51,7 +51,7 @@ void block_table_put(struct entry block) {
     pthread_mutex_lock(&lock);
     if (blocks->young.count == MAX_YOUNG_BLOCKS)
         table_sweep(&blocks->young, promote, &blocks->old);
-    if (is_sparse(&block)) /* now, or the twin would take this array's tiles with it */
+    if (is_sparse(&block)) /* or dropping it later would release this array's tiles */
         drop_stale(&blocks->old, block.key);
     put(&blocks->young, &block);
     pthread_mutex_unlock(&lock);

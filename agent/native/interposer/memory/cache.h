@@ -1,9 +1,9 @@
-/* Memory that the driver holds for the process in amounts of its own choosing: a pool, or the store behind
- * a device's graphs. It is charged by what the driver says that it holds.
+/* Memory that the driver holds for the process in amounts of its own choosing: a pool, or the memory behind a
+ * device's graphs. We charge whatever the driver says that it holds.
  *
- * The caller locks, but not while it calls the driver. So a call that may make the cache grow is announced
- * before it is made, and withdrawn after its outcome has been read. In between, the charge lies anywhere from
- * what the cache was last seen to hold, up to that and all that is announced. */
+ * The caller holds its own lock here, but releases it to call the driver. It therefore announces a call that
+ * may grow the cache beforehand, and withdraws the announcement once it has read the new size. Meanwhile the
+ * charge is at least the last size read, and at most that plus all that is announced. */
 #pragma once
 
 #include "base/base.h"
@@ -15,18 +15,18 @@ struct cache {
     uint64_t serial;          /* of the reading that gave `held_bytes` */
 };
 
-/* Readings may be noted in another order than they were taken in. Whoever makes a cache grow reads it
- * afterwards, so the one that began last has missed no growth that is not still announced. */
+/* Threads may record their readings out of order, and the one that began last wins. That misses no growth,
+ * because a thread that grows the cache reads it again before it withdraws its announcement. */
 struct reading {
     uint64_t serial, held_bytes;
     bool failed;
 };
 
-/* To be called before the driver is asked. It needs no lock. */
+/* Call this before asking the driver for the size. It needs no lock. */
 struct reading cache_begin_reading(void);
 
 /* Announces a call that asks for `asked_bytes`, if a further charge of `growth_bytes` fits. */
 bool cache_announce(struct cache *cache, uint64_t asked_bytes, uint64_t growth_bytes);
-/* False while the cache holds more than the quota has room for, whichever thread made it grow. */
+/* Records a reading. Returns false while the cache exceeds the quota, whichever thread made it grow. */
 bool cache_note(struct cache *cache, struct reading reading);
 void cache_withdraw(struct cache *cache, uint64_t asked_bytes);

@@ -18,7 +18,7 @@
 #define F_OFD_SETLK 37
 #endif
 
-/* One for each file. */
+/* Our own descriptor of a file, shared by all the watched descriptors of that file. */
 static struct observer {
     struct observer *next;
     int fd;
@@ -27,7 +27,7 @@ static struct observer {
     size_t users;
 } *observers;
 
-/* Unlike open and close, these cannot cancel the thread, which holds a lock. */
+/* These use raw system calls because open and close can cancel the thread, which holds a lock. */
 
 static int open_again(int fd) {
     char path[sizeof "/proc/self/fd/-2147483648"];

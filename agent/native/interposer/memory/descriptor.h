@@ -1,5 +1,5 @@
-/* Tells whether an exported descriptor is still open. close() is not hooked, and all such descriptors may
- * be of one device file, so neither the number nor the inode says. The caller locks. */
+/* Tells whether an exported descriptor is still open. close() is not hooked, and all such descriptors may be
+ * of one device file, so neither the number nor the inode says. The caller holds vmm.c's lock. */
 #pragma once
 
 #include "base/base.h"
@@ -15,7 +15,7 @@ struct descriptor {
 };
 
 struct descriptor descriptor_watch(int fd);
-/* Also if only a duplicate is, in this process or in another. */
+/* A duplicate that is open, in this process or in another, also counts. */
 bool descriptor_is_open(const struct descriptor *descriptor);
 /* Whether `fd` is the descriptor or a duplicate of it. */
 bool descriptor_is(const struct descriptor *descriptor, int fd);

@@ -7,5 +7,5 @@ struct graph_need {
     bool outlasts;               /* some of that stays allocated when the graph has run */
 };
 
-/* False if the host is out of memory. */
+/* Returns false if the host is out of memory. */
 bool graph_measure(CUgraph graph, struct graph_need *need);

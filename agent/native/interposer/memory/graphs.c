@@ -21,7 +21,7 @@ static struct graphs *graphs(void) {
     return &graphs_of[driver_route()];
 }
 
-/* False if the cache holds more than the quota has room for. */
+/* Returns false if the cache holds more than the quota has room for. */
 static bool update_charge(CUdevice device) {
     struct reading reading = cache_begin_reading();
     CUstreamCaptureMode mode = capture_relax();
@@ -40,7 +40,7 @@ static void trim(CUdevice device) {
     capture_restore(mode);
 }
 
-/* The device by which a copy of the driver holds graph memory on the card, or CU_DEVICE_INVALID. */
+/* The device by which a copy of the driver holds graph memory on the GPU, or CU_DEVICE_INVALID. */
 static CUdevice device_with_cache(int route, int gpu) {
     CUdevice found = CU_DEVICE_INVALID;
     pthread_mutex_lock(&lock);
@@ -84,7 +84,8 @@ static bool announce_on(const struct graph_need *need, CUdevice device) {
     pthread_mutex_lock(&lock);
     struct cache *cache = &graphs()->caches[device];
     cache->gpu = gpu;
-    /* An upload cannot allow for what another thread's graph is about to keep, so neither shares its room. */
+    /* An upload cannot allow for memory that another thread's graph is about to keep. If either graph keeps
+     * some, this one does not count on the cache's spare room. */
     bool shares = !cache->announced_bytes || !(need->outlasts || graphs()->outlasting[device]);
     uint64_t bytes = need->bytes[device];
     bool fits = cache_announce(cache, bytes, shares ? sub_sat(bytes, cache->charged_bytes) : bytes);
@@ -93,7 +94,7 @@ static bool announce_on(const struct graph_need *need, CUdevice device) {
     return fits;
 }
 
-/* From the devices before `end`. */
+/* Withdraws the graph's announcements on the devices before `end`. */
 static void withdraw(const struct graph_need *need, CUdevice end) {
     pthread_mutex_lock(&lock);
     for (CUdevice device = 0; device < end; device++) {
@@ -156,7 +157,7 @@ static CUresult upload_and_launch(const struct graph_need *need, PFN_cuGraphLaun
     return quota_refuse(gpu_of_device(full), need->bytes[full]);
 }
 
-/* False if putting this graph on this stream takes no memory. */
+/* Returns false if running this graph on this stream takes no memory. */
 static bool find_need(CUgraphExec graph, CUstream stream, struct graph_need *need) {
     pthread_mutex_lock(&lock);
     const struct entry *entry = table_find(&graphs()->executables, (uintptr_t)graph);

@@ -15,8 +15,9 @@ struct pool {
     CUmemoryPool handle; /* NULL once destroyed; its memory then goes with its last block */
     struct cache cache;
     uint64_t live_bytes; /* in blocks that the program has not freed, or is being given */
-    bool awaits_gpu;     /* managed memory with no home: it is charged to the first card that it serves */
-    /* The handle must not be used once it is destroyed, so these two exclude each other. */
+    bool awaits_gpu;     /* managed memory with no location is charged to the first GPU that uses it */
+    /* The handle must not be used after it is destroyed, so `destroying` waits for `users` and bars new
+     * ones. */
     unsigned users;
     bool destroying;
 };
@@ -25,9 +26,9 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static struct pool *pools;
 
-/* The caller of these locks. */
+/* The next four functions need the lock held. */
 
-/* While a pool is being destroyed, its handle may be that pool's still, or already another's. */
+/* Waits out a pool that is being destroyed, because its handle may already belong to a new pool. */
 static struct pool *find(CUmemoryPool handle) {
     for (;; wait_for_change(&changed, &lock)) {
         struct pool *pool = pools;
@@ -67,9 +68,9 @@ static void stop_using(struct pool *pool) {
         pthread_cond_broadcast(&changed);
 }
 
-/* The caller of these does not. */
+/* The remaining functions take the lock themselves. */
 
-/* Keeps the pool from being destroyed until `release`. NULL if we have not met it. */
+/* Keeps the pool from being destroyed until `release`. Returns NULL if it is not registered. */
 static struct pool *acquire(CUmemoryPool handle) {
     pthread_mutex_lock(&lock);
     struct pool *pool = find(handle);
@@ -93,7 +94,7 @@ bool mempool_register(CUmemoryPool handle, int gpu, CUmemAllocationType type, bo
     return known;
 }
 
-/* False if the pool holds more than the quota has room for. */
+/* Returns false if the pool holds more than the quota has room for. */
 static bool update_charge(struct pool *pool) {
     struct reading reading = cache_begin_reading();
     CUstreamCaptureMode mode = capture_relax();
@@ -151,8 +152,8 @@ static CUresult forward(const struct pool_request *request) {
                                : driver.cuMemAllocAsync(request->pointer, request->size, request->stream);
 }
 
-/* The least that the pool must grow by is what its spare room lacks. That room includes frees which are
- * still queued, and which no trim could give back. */
+/* The pool must grow by at least the size less its spare room. The spare room includes frees that are still
+ * queued, which no trim could give back. */
 static bool announce(struct pool *pool, uint64_t size, bool uses_spare_room) {
     pthread_mutex_lock(&lock);
     uint64_t spare_bytes = uses_spare_room ? sub_sat(pool->cache.charged_bytes, pool->live_bytes) : 0;
@@ -163,8 +164,7 @@ static bool announce(struct pool *pool, uint64_t size, bool uses_spare_room) {
     return fits;
 }
 
-/* Makes an announced call. False, with the call undone, if the pool grew by more than was foreseen and than
- * fits. */
+/* Makes an announced allocation. If the pool then exceeds the quota, this undoes it and returns false. */
 static bool attempt(struct pool *pool, const struct pool_request *request, CUresult *result) {
     *result = forward(request);
     bool stands = update_charge(pool) || *result != CUDA_SUCCESS;
@@ -191,7 +191,8 @@ static CUresult allocate_within_quota(struct pool *pool, int gpu, const struct p
     if (tried && attempt(pool, request, &result))
         return result;
     quota_reclaim(gpu);
-    /* If the driver would not use the spare room once, it is in pieces or tied to another stream. */
+    /* If the first attempt grew the pool despite its spare room, that room is fragmented or tied to another
+     * stream, so we no longer count on it. */
     if (announce(pool, request->size, !tried) && attempt(pool, request, &result))
         return result;
     return quota_refuse(gpu, request->size);
@@ -215,7 +216,7 @@ static CUdevice device_with_default(const struct pool_request *request) {
     return CU_DEVICE_INVALID;
 }
 
-/* The card that the pool is charged to, once it serves this stream. */
+/* The GPU that the pool is charged to, once it serves this stream. */
 static int gpu_of_pool(struct pool *pool, CUstream stream) {
     CUdevice device;
     pthread_mutex_lock(&lock);
@@ -243,7 +244,7 @@ CUresult mempool_allocate(struct pool_request request) {
                                 (result = driver.cuDeviceGetMemPool(&request.pool, device)) != CUDA_SUCCESS))
         return result;
     struct pool *pool = acquire(request.pool);
-    /* A pool that we have not met is a device's default one, or else one that cannot allocate. */
+    /* An unregistered pool is either a device's default pool or one that cannot allocate. */
     if (!pool && (device = device_with_default(&request)) != CU_DEVICE_INVALID) {
         if (!mempool_register(request.pool, gpu_of_device(device), CU_MEM_ALLOCATION_TYPE_PINNED, false))
             return CUDA_ERROR_OUT_OF_MEMORY;

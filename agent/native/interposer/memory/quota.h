@@ -1,25 +1,26 @@
-/* The memory quota, and what the files that hook each family of allocators need from one another.
+/* The memory quota.
  *
- * Every hook follows one order: reserve, call the driver, and refund if it fails. To free: forget the
- * block, call the driver, and refund if it succeeds. The block is forgotten first because another
- * thread can be given its address as soon as the driver has it back.
+ * A hook that allocates reserves the bytes, calls the driver, and refunds them if it fails. A hook that frees
+ * removes the block from its table, calls the driver, and refunds the bytes if it succeeds. The block is
+ * removed first because the driver can give its address to another thread at once.
  *
  * No lock is held while the driver is called. The driver may block with a context's lock held until work on
- * another card is done, so a thread also never calls it about a card other than the one that it works on.
- * Locks are taken in this order: contexts, pools, graphs, blocks, virtual memory. */
+ * another GPU is done, so a thread also never calls it about a GPU other than the one that it works on. Locks
+ * are taken in this order: contexts, mempool, graphs, block_table, vmm. */
 #pragma once
 
 #include "process/gpus.h"
 
-/* Fails with the standard out-of-memory error, after taking back whatever can be taken back. */
+/* Reserves the bytes, calling `quota_reclaim` if need be. Fails with the standard out-of-memory error. */
 CUresult quota_reserve(int gpu, uint64_t bytes);
-/* One quick try, which counts no refusal. */
+/* Reserves the bytes only if they fit now, and does not count a failure as a refusal. */
 bool quota_try(int gpu, uint64_t bytes);
-/* Takes back what dead processes held, and what this one holds of the card but does not use. */
+/* Takes back what dead processes held, and what this one holds of the GPU but does not use. */
 void quota_reclaim(int gpu);
 /* Counts a refusal, and gives the error for it. */
 CUresult quota_refuse(int gpu, uint64_t bytes);
-/* Records memory that the process has already, whether or not it fits. False if it has no account there. */
+/* Charges memory that the process already holds, even if it does not fit. Returns false if the GPU is not the
+ * tenant's, or the process cannot start. */
 bool quota_charge(int gpu, uint64_t bytes);
 void quota_refund(int gpu, uint64_t bytes);
 bool quota_is_exceeded(int gpu);

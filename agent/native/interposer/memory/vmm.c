@@ -61,7 +61,7 @@ static void hold(struct table *table, uint64_t key, uint64_t bytes, uint64_t own
 }
 
 /* A call that ends holders takes them out of their table first, since their keys can be another thread's as
- * soon as the driver has them back. This lets go of them, or puts them back if the call failed. */
+ * soon as the driver has them back. Afterwards we release them, or puts them back if the call failed. */
 struct ending {
     struct table *table;
     bool succeeded;
@@ -84,13 +84,13 @@ static CUresult end_holders(CUresult result, struct table *taken, struct table *
     return result;
 }
 
-/* 0 for memory that another process pays for. */
+/* Returns 0 for memory that another process pays for. */
 static uint64_t memory_of(CUmemGenericAllocationHandle handle) {
     const struct entry *entry = table_find(&tables()->handles, handle);
     return entry ? entry->owner : 0;
 }
 
-/* The caller gives up a holder, which becomes a reference. */
+/* Records one more reference to the handle. The caller has already counted it among the memory's holders. */
 static void put_reference(CUmemGenericAllocationHandle handle, uint64_t owner) {
     struct entry *entry = table_find(&tables()->handles, handle), stale;
     if (entry && entry->owner == owner) {
@@ -103,7 +103,7 @@ static void put_reference(CUmemGenericAllocationHandle handle, uint64_t owner) {
         table_put(&tables()->handles, (struct entry){.key = handle, .bytes = 1, .owner = owner});
 }
 
-/* The reverse. */
+/* Removes one reference to the handle, but leaves it counted among the memory's holders. */
 static uint64_t take_reference(CUmemGenericAllocationHandle handle) {
     struct entry *entry = table_find(&tables()->handles, handle), last;
     uint64_t owner = entry ? entry->owner : 0;

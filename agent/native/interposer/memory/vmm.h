@@ -17,11 +17,11 @@ void vmm_note_tiles(const CUarrayMapInfo *list, unsigned count);
 CUresult vmm_release(CUmemGenericAllocationHandle handle);
 CUresult vmm_unmap(CUdeviceptr address, size_t size);
 
-/* Bracket a call that destroys an array, and let go of the memory that was mapped into it. */
+/* These two go around a call that destroys an array, and release the memory that was mapped into it. */
 struct table vmm_take_tiles(uint64_t array);
 CUresult vmm_finish_tiles(CUresult result, struct table *tiles);
-/* The same for an array that has ended already. */
+/* Releases the tiles of an array that has been destroyed already. */
 void vmm_note_array_destroyed(uint64_t array);
-/* Lets go of the memory whose exported descriptors have been closed. It does not call the driver. */
+/* Releases the memory whose exported descriptors have been closed. It does not call the driver. */
 void vmm_refresh(void);
 void vmm_after_fork(void);

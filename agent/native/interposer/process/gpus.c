@@ -21,7 +21,7 @@ static void format_uuid(const CUuuid *uuid, char text[static 41]) {
     }
 }
 
-/* Ordinals follow CUDA_VISIBLE_DEVICES, so only the UUID says which card is meant. */
+/* Ordinals follow CUDA_VISIBLE_DEVICES, so only the UUID says which GPU is meant. */
 int gpu_of_device(CUdevice device) {
     static atomic_int known_to[ROUTES][MAX_DEVICES]; /* gpu + 1; 0 until found */
     atomic_int *known = known_to[driver_route()];
@@ -31,12 +31,12 @@ int gpu_of_device(CUdevice device) {
         return LOAD_RELAXED(known[device]) - 1;
     CUuuid uuid;
     char text[41];
-    /* The first version names a MIG instance's card. */
+    /* The first version names a MIG instance's GPU. */
     if ((driver.cuDeviceGetUuid_v2 ?: driver.cuDeviceGetUuid)(&uuid, device) != CUDA_SUCCESS)
         return NO_GPU;
     format_uuid(&uuid, text);
     int gpu = gpu_by_uuid(text);
-    if (driver_is_pinned()) /* or the route may come to lead to a copy that sees other cards */
+    if (driver_is_pinned()) /* an unpinned route may later lead to a copy that sees other GPUs */
         STORE_RELAXED(known[device], gpu + 1);
     return gpu;
 }

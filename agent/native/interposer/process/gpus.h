@@ -4,7 +4,7 @@
 
 #include "base/driver.h"
 
-#define FOREIGN_GPU (-1) /* a card that the tenant was not given: its quota there is zero */
+#define FOREIGN_GPU (-1) /* a GPU that the tenant was not given: its quota there is zero */
 #define NO_GPU (-2)      /* host memory, or arguments that the driver will refuse by itself */
 #define MAX_DEVICES 64
 

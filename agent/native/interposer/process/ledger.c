@@ -24,7 +24,7 @@
 
 #define MAX_PROCESSES 1024
 #define SLOT_LOCKS 1024            /* lower bytes belong to `fairslice run` */
-#define COVERAGE_LOCK_NS (20 * US) /* one who holds it for longer has lost its processor, or died */
+#define COVERAGE_LOCK_NS (20 * US) /* a holder that takes longer has been preempted, or has died */
 #define SEGMENT_LOCKS (INT64_C(1) << 32)
 
 struct ledger {
@@ -33,7 +33,7 @@ struct ledger {
     _Atomic uint64_t epoch; /* counts successful reservations */
     _Atomic uint32_t slot_count;
     _Atomic uint32_t launcher; /* one more than the slot of the process that launched last */
-    bool taken[MAX_PROCESSES]; /* guarded by the roster lock */
+    bool taken[MAX_PROCESSES]; /* guarded by `slots_lock` */
     _Atomic uint64_t bytes[MAX_GPUS][MAX_PROCESSES];
     struct {
         atomic_uint locked;
@@ -51,7 +51,7 @@ static bool lock_byte(off_t byte) {
     return fcntl(locks_fd, F_SETLK, &lock) == 0;
 }
 
-/* A byte of the range that another process has marked; 0 if there is none, -1 if we cannot tell. */
+/* Returns a byte of the range that another process has locked, 0 if there is none, or -1 on an error. */
 static off_t find_locked_byte(off_t start, off_t length) {
     struct flock lock = {.l_type = F_WRLCK, .l_start = start, .l_len = length};
     if (fcntl(locks_fd, F_GETLK, &lock) != 0)
@@ -59,7 +59,8 @@ static off_t find_locked_byte(off_t start, off_t length) {
     return lock.l_type == F_UNLCK ? 0 : lock.l_start;
 }
 
-/* Guards joining and reaping, never an allocation that fits. Its holder may be stopped, hence the bound. */
+/* This guards joining and reaping, never an allocation that fits. The wait has a timeout because the holder
+ * may be a stopped process. */
 static bool slots_lock(int64_t timeout_ns) {
     int64_t deadline_ns = now_ns() + timeout_ns;
     pthread_mutex_lock(&slots_mutex);
@@ -91,7 +92,7 @@ static void reap_locked(void) {
             ledger->bytes[gpu][slot] = 0;
         ledger->taken[slot] = false;
     }
-    /* Every allocation sums the slots, and should not go on paying for a crowd that has left. */
+    /* Every allocation sums the slots, so we shorten the list when processes have left. */
     while (slot_count() > 0 && !ledger->taken[slot_count() - 1])
         ledger->slot_count = slot_count() - 1;
 }
@@ -104,7 +105,7 @@ static struct ledger *attach(int id, uint64_t inode, bool fresh) {
         return NULL;
     if (fresh) {
         segment->inode = inode;
-        segment->paced_until_ns = now_ns(); /* or each of a series of processes would begin well rested */
+        segment->paced_until_ns = now_ns(); /* or each new ledger would allow a fresh burst of GPU time */
     }
     if (segment->inode == inode && lock_byte(SEGMENT_LOCKS + id))
         return segment;
@@ -113,7 +114,7 @@ static struct ledger *attach(int id, uint64_t inode, bool fresh) {
 }
 
 static struct ledger *find_or_make(uint64_t inode) {
-    /* A dying process loses its memory an instant before its locks, so a marked segment may be gone. */
+    /* A dying process loses its memory an instant before its locks, so a locked segment may be gone. */
     for (int attempt = 0; attempt < 1000; attempt++, usleep(1000)) {
         off_t byte = find_locked_byte(SEGMENT_LOCKS, SEGMENT_LOCKS);
         if (byte < 0)
@@ -212,7 +213,7 @@ bool ledger_note_launch(void) {
     return last && last != own_slot + 1;
 }
 
-/* Any process of the tenant can write here, so it works on a copy. At worst a moment is counted twice. */
+/* Any of the tenant's processes can write here, so we work on a copy. At worst some time counts twice. */
 int64_t ledger_cover(int gpu, int64_t from_ns, int64_t to_ns) {
     atomic_uint *locked = &ledger->work[gpu].locked;
     int64_t now = now_ns();

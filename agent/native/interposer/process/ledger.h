@@ -19,7 +19,8 @@ void ledger_reap(void);
 
 /* True if another of the tenant's processes has called this since this one last did. */
 bool ledger_note_launch(void);
-/* Notes that its work ran on the GPU in this time. Returns the part that no process had noted. */
+/* Records that this process's work ran on the GPU in this interval. Returns how much of the interval no
+ * process had recorded yet. */
 int64_t ledger_cover(int gpu, int64_t from_ns, int64_t to_ns);
 
 /* With no arbiter, the time before which none of the tenant's processes may launch. */

@@ -1,5 +1,5 @@
-/* The driver takes a client's pipe and limits from the environment when it starts. A pod can set that as
- * it likes and ssh drops it, so it is written here, from the limits file, at the last moment. */
+/* The driver reads an MPS client's pipe and limits from the environment in cuInit. A pod can set those
+ * variables as it likes and ssh drops them, so we set them from the limits file just before that call. */
 #include "process/mps.h"
 
 #include "process/limits.h"

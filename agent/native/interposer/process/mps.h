@@ -4,5 +4,5 @@
 
 /* Calls cuInit, first setting the MPS variables if the tenant is to be an MPS client. */
 CUresult mps_init_driver(unsigned flags);
-/* Whether this process was given its ceiling, and the driver says that it has reached the MPS server. */
+/* Whether this process was given its MPS limits, and the driver says that it reached the MPS server. */
 bool mps_is_client(void);

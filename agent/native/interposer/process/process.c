@@ -35,7 +35,7 @@ static void after_fork(void) {
     stage = OUTSIDE;
 }
 
-/* Registered after the driver's own exit handlers, so it runs while the driver still works. */
+/* This is registered after the driver's own exit handlers, so it runs while the driver still works. */
 static void stop_at_exit(void) {
     if (getpid() == started_pid) /* a child of clone() runs exit handlers but no fork handlers */
         subsystems.stop();

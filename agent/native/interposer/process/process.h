@@ -16,8 +16,9 @@ static inline uint64_t process_quota_bytes(int gpu) {
 /* Reads the limits and joins the ledger. If that fails the process gets no GPU: it never runs unlimited. */
 bool process_join(void);
 
-/* Keeps the thread's copy of the driver loaded for good. No lock of ours may be held the first time. */
+/* Keeps the selected copy of the driver loaded. The first time, the caller must hold no lock of ours. */
 void process_pin_driver(void);
 
-/* Both of those, and connects to the arbiter. A program that only asks for sizes never comes this far. */
+/* Pins the driver, joins the ledger and connects to the arbiter. A program that only asks for sizes never
+ * needs this. */
 bool process_start(void);

@@ -3,22 +3,22 @@
 #include "process/ledger.h"
 #include "process/process.h"
 
-/* NVML is read once a second. Figures that come closer than this were held up on the way. */
+/* NVML is read once a second, so figures that arrive closer together than this were delayed on the way. */
 #define BUNCHED_NS (50 * MS)
-/* The last of a bunch was true after all if no other follows it in this time. */
+/* We trust the last delayed figure after all if no other follows it within this time. */
 #define DOUBT_NS (3 * SECOND)
 
 struct usage_range unseen_ranges[MAX_GPUS];
 
-/* The last figure for each GPU. Only the keeper's thread comes here. */
+/* The last figure for each GPU. Only the arbiter client's thread uses these. */
 static struct nvml_reading {
     int64_t received_ns;
     uint64_t observed_bytes, highest_bytes;
     bool doubted;
 } readings[MAX_GPUS];
 
-/* We cannot know what our count was at the instant of NVML's reading, only that it lay within its swing.
- * So the reading bounds the unseen memory on both sides, and we move our figure just far enough to
+/* We cannot know what our count was at the instant of NVML's reading, only that it lay within its recent
+ * range. So the reading bounds the unseen memory on both sides, and we move our figure just far enough to
  * fit. A program that allocates and frees without pause is thus never charged for memory that it lacks. */
 void unseen_reconcile(int gpu, uint64_t observed_bytes) {
     struct usage_range *range = &unseen_ranges[gpu];
@@ -26,7 +26,7 @@ void unseen_reconcile(int gpu, uint64_t observed_bytes) {
     unseen_note(gpu, used_bytes);
     uint64_t highest_bytes = atomic_exchange(&range->highest_bytes, used_bytes);
 
-    /* One that was held up may have been read before the last one came, and before a free that followed. */
+    /* A delayed figure may have been read before the previous one arrived, and so before a later free. */
     int64_t now = now_ns();
     bool doubted =
         now - readings[gpu].received_ns < BUNCHED_NS && readings[gpu].highest_bytes > highest_bytes;

@@ -1,5 +1,5 @@
-/* Memory that the process holds and no hook saw it take: modules, grown stacks, a context larger than we
- * guessed. NVML sees it, the agent passes NVML's figure on, and the difference joins the quota. */
+/* Memory that the process holds but that no hook saw it take: modules, grown stacks, a context larger than we
+ * guessed. The agent sends us NVML's figure for the process, and the difference counts against the quota. */
 #pragma once
 
 #include "base/protocol.h"
@@ -9,7 +9,7 @@ extern struct usage_range {
     _Atomic uint64_t highest_bytes, lowest_bytes;
 } unseen_ranges[MAX_GPUS];
 
-/* Called with the new count at every change. Threads may race here; a miss is mended by the next figure. */
+/* Call this whenever the count changes. Threads may race here, but NVML's next figure corrects any error. */
 static inline void unseen_note(int gpu, uint64_t used_bytes) {
     if (used_bytes > LOAD_RELAXED(unseen_ranges[gpu].highest_bytes))
         STORE_RELAXED(unseen_ranges[gpu].highest_bytes, used_bytes);
@@ -18,6 +18,6 @@ static inline void unseen_note(int gpu, uint64_t used_bytes) {
 }
 
 void unseen_reconcile(int gpu, uint64_t observed_bytes);
-/* Called now and then, as the agent stops repeating a figure that does not change. */
+/* Applies a doubted figure that no other has followed. The agent does not repeat an unchanged figure. */
 void unseen_recheck(void);
 void unseen_after_fork(void);

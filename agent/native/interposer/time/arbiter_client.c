@@ -17,16 +17,16 @@
 #define NO_ARBITER_WINDOW_NS (20 * MS)
 /* A first launch that is still in the driver after this long is loading its kernel, which needs no turn. */
 #define LOADING_NS (100 * US)
-/* If the watchers have not done what was due by this much later, they are blocked, and the keeper does it. */
+/* If the watchers are this late with a report, they are blocked in the driver, and this thread makes it. */
 #define WATCHER_GRACE_NS (1 * MS)
-#define TURN_CHECK_NS (10 * MS) /* how often it looks, in a turn, whether they are */
+#define TURN_CHECK_NS (10 * MS) /* how often, in a turn, this thread checks whether they are */
 #define PROGRESS_NS (2 * MS)    /* alone in a turn, the status is no older than this */
 
 static struct arbiter_client {
     int fd, status_fd;
     uint32_t serial;
     int64_t idle_ns;
-    int64_t gap_ns; /* after which it has closed its own gate; the next report tells of it */
+    int64_t gap_ns; /* the idle time after which we closed our own gate, for the next report */
     bool reported_wants, reported_busy, reported_stuck;
     uint64_t reported_refusals;
     int64_t ordered_ns, reported_ns, last_attempt_ns;
@@ -34,15 +34,15 @@ static struct arbiter_client {
     int64_t pinged_ns; /* of the oldest unanswered ping, or 0 */
 } client = {.fd = -1};
 
-/* Since when an arbiter that lives has hung up on us without giving any order, or 0. */
+/* When a running arbiter first failed to serve us, or 0 if we have had an order since. */
 static int64_t unserved_since_ns;
 
-/* A ceiling of multiprocessors is never above the limit, so a client that has one need not pace itself. */
+/* An MPS client's share of the SMs is never above its time limit, so such a client need not pace itself. */
 static uint32_t limit_to_keep_ppm(const struct limits *limits) {
     return mps_is_client() && process_limits.mps_percent < 100 ? WHOLE_PPM : limits->time_limit_ppm;
 }
 
-/* An arbiter that lives holds the others to their shares, so then we keep to ours. */
+/* If the arbiter is running, it holds the other tenants to their shares, so we keep to our share too. */
 static void run_without_arbiter(bool arbiter_lives) {
     struct limits latest; /* they may have changed since the process began */
     if (limits_read(&latest)) {
@@ -60,7 +60,8 @@ static void disconnect(void) {
         .fd = -1, .status_fd = client.status_fd, .last_attempt_ns = client.last_attempt_ns};
 }
 
-/* So that a broken link gains a tenant nothing, it waits a while to be served, and then paces itself. */
+/* A tenant must gain nothing from a broken connection. The gate stays closed for a while, and then the
+ * process paces itself. */
 static void wait_for_orders(int64_t now) {
     unserved_since_ns = unserved_since_ns ? unserved_since_ns : now;
     if (now - unserved_since_ns < ANSWER_TIMEOUT_NS)
@@ -91,7 +92,7 @@ static void handle_disconnect(int64_t now) {
         reconnect(now);
 }
 
-/* A message that cannot be sent is not lost for long: every ping repeats the whole state. */
+/* A report that cannot be sent needs no retry, because every ping repeats the whole state. */
 static void report(bool busy, struct load load, bool ping, int64_t now) {
     client.reported_wants = gate.state == GATE_CLOSED && gate.waiting > 0;
     client.reported_busy = busy;
@@ -148,8 +149,8 @@ static void apply_order(const struct message *order, int64_t now) {
     struct load load = gate_load(now);
     unserved_since_ns = 0;
     client.serial = order->serial;
-    /* News of company comes often, and must put off neither the end of an idle turn nor the next heartbeat.
-     */
+    /* Orders that only change who shares the turn come often. They must delay neither the end of an idle turn
+     * nor the next heartbeat. */
     if (state != GATE_TURN || gate.state != GATE_TURN)
         client.ordered_ns = client.reported_ns = now;
     client.idle_ns = max64(0, min64(order->idle_ns, SECOND));
@@ -157,7 +158,7 @@ static void apply_order(const struct message *order, int64_t now) {
     client.reported_busy = state != GATE_FREE && state != GATE_PERMIT; /* as the arbiter presumes */
     gate.sharing.with_others = order->state & ORDER_SHARED;
     gate_set(state, max64(0, min64(order->amount, SECOND)));
-    /* A step is answered once it is taken or has lapsed, whether or not another launch follows it. */
+    /* We answer a step once it is used or has expired, whether or not another launch follows it. */
     bool owes_answer = state == GATE_CLOSED || state == GATE_STEP;
     client.answer_ns = owes_answer ? now + (load.remaining_ns < client.idle_ns ? client.idle_ns : 0) : 0;
 }
@@ -167,7 +168,7 @@ static void receive_messages(int64_t now) {
     enum connection_result result;
     while ((result = connection_receive(client.fd, &message)) == CONNECTION_MESSAGE) {
         client.pinged_ns = 0;
-        if (gate.state == GATE_NO_ARBITER) { /* it has thawed, and its orders are stale: start afresh */
+        if (gate.state == GATE_NO_ARBITER) { /* the arbiter was frozen, so its orders are stale: reconnect */
             disconnect();
             return;
         }
@@ -296,7 +297,8 @@ bool arbiter_client_start(int status_fd) {
     client.status_fd = status_fd;
     if (!thread_start(run, NULL))
         return false;
-    /* Here and not in the thread, so that even a process that is refused and exits at once is counted. */
+    /* We connect before returning, so that even a process that is refused memory and exits at once is
+     * counted. */
     reconnect(now_ns());
     return true;
 }

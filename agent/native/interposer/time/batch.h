@@ -11,7 +11,7 @@
 #define TINY_KERNEL_NS (10 * US)
 
 struct batch {
-    int room;     /* for more launches. It is 0 until one has been marked, as a thread may not live long. */
+    int room;     /* how many more it may take; 0 until a launch is marked, as a thread may not live long */
     int launches; /* since the last marker */
     int64_t cost_ns, since_ns;
     struct estimate *last; /* of the latest launch in a turn */
@@ -29,10 +29,11 @@ extern _Atomic int64_t batch_limit_ns;
 /* In a turn the arbiter must hear when the work ends, and no event follows the last batch. */
 extern atomic_bool batch_is_in_turn;
 
-/* Adds a launch to the tail. False if the batch began too long ago. */
+/* Adds a launch to the tail. Returns false if the batch began too long ago. */
 bool batch_extend_tail(struct batch *batch, struct estimate *estimate);
 
-/* The whole cost of most launches: no lock and no call to the driver, and outside turns no clock. */
+/* The fast path, which most launches take. It needs no lock and no call to the driver, and outside turns it
+ * does not read the clock. Returns false if the launch must go through `gate_enter`. */
 static inline bool batch_try_add(uint64_t kernel, CUstream stream) {
     int64_t limit_ns = LOAD_RELAXED(batch_limit_ns);
     struct estimate *estimate = limit_ns ? estimate_find(kernel) : NULL;
@@ -55,17 +56,17 @@ static inline bool batch_try_add(uint64_t kernel, CUstream stream) {
     return false;
 }
 
-/* Empties the stream's batch and returns what it held, or what another stream's held if that had to make way.
- */
+/* Empties the stream's batch and returns what it held. If the stream had none, this evicts and returns
+ * another stream's batch. */
 struct batch batch_close(CUstream stream);
-/* After a marked launch on the stream. */
+/* Starts a new batch, after a marked launch on the stream. */
 void batch_open(CUstream stream, int room, int64_t now);
 
-/* The launches of a turn that no marker follows yet, as their estimates have it. */
+/* The tail is the launches of a turn that no marker follows yet. Its times are estimates. */
 struct tail {
     int64_t cost_ns;
     int64_t ends_ns; /* if nothing were queued ahead of them */
 };
 struct tail batch_tail(void);
-/* A marker follows it now. */
+/* Clears the tail, once a marker follows it. */
 void batch_forget_tail(int64_t now);

@@ -12,7 +12,7 @@
 
 #define SOCKET_NAME "arbiter.sock"
 
-/* 0, or an error number. */
+/* Returns 0, or an error number. */
 static int connect_socket(int fd) {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     char path[PATH_MAX];

@@ -3,7 +3,7 @@
 
 #include "base/protocol.h"
 
-/* In place of a descriptor. */
+/* `connection_open` returns one of these if it fails. */
 enum { CONNECTION_NO_ARBITER = -1, CONNECTION_FAILED = -2 };
 /* Connects to the tenant's own socket, which is all the identity that a process needs. */
 int connection_open(int status_fd);

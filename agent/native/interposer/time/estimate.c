@@ -8,11 +8,11 @@
 #define SAMPLE_EVERY_BATCHES 4
 
 #define FIRST_MARKS 4
-/* A mark costs about 2 us, so a doubt costs at most a quarter of the time that raised it. */
+/* A marker costs about 2 us, so the extra markers cost at most a quarter of the excess that prompted them. */
 #define EXCESS_PER_MARK_NS (8 * US)
 #define MOST_MARKS 16384
 #define LEAST_EXCESS_NS (1 * MS)
-#define CHECK_EVERY_PAUSES 16 /* that are no longer than usual */
+#define CHECK_EVERY_PAUSES 16 /* applies to pauses that are no longer than usual */
 
 struct estimate estimates[(1 << ESTIMATE_BITS) + ESTIMATE_PROBES];
 
@@ -46,7 +46,7 @@ bool estimate_is_doubted(const struct estimate *estimate) {
     return LOAD_RELAXED(estimate->to_mark) > FIRST_MARKS;
 }
 
-/* An empty place if there is one. Otherwise the victims rotate, so that no two kernels keep evicting
+/* Returns an empty place if there is one. Otherwise the victims rotate, so that no two kernels keep evicting
  * each other. */
 static struct estimate *make_room(uint64_t kernel) {
     static unsigned evictions;

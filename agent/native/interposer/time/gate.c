@@ -13,18 +13,19 @@
 #include "time/timing.h"
 #include "time/watcher.h"
 
-/* In a turn, a new kernel waits this long for its stream to empty, so that the turn can end while it loads.
- */
+/* In a turn, a kernel that we have never timed waits up to this long for its stream to empty, so that the
+ * turn can end while the driver loads it. */
 #define LOAD_NS (2 * MS)
-/* A thread at a closed gate looks this often whether its work has stalled. */
+/* How often a thread at a closed gate checks whether its queued work has stalled. */
 #define STALL_POLL_NS (5 * MS)
 /* A tenant that is alone spins through shorter waits, as the driver does when its own queue is full. */
 #define SPIN_NS (1 * MS)
-/* A gap this long ends a burst. Unmarked launches, which we do not see, can hide a shorter one. */
+/* A gap this long counts as a pause. Unmarked launches, which we do not see, can hide a shorter one. */
 #define PAUSE_NS (10 * MS)
 #define LONGEST_EXIT_DELAY_NS (5 * SECOND)
 
-/* This thread is in a gated call. The driver may launch through its own exports, which are ours. */
+/* Set while this thread is in a gated call, because the driver may launch through its own exported symbols,
+ * which lead back to our hooks. */
 static THREAD_LOCAL bool is_inside;
 
 static void pause_until(int64_t wake_ns) {
@@ -38,7 +39,6 @@ static void pause_until(int64_t wake_ns) {
     }
 }
 
-/* A launch at the gate. */
 struct launch {
     CUcontext context;
     CUstream stream;
@@ -46,12 +46,12 @@ struct launch {
     struct grid grid;
     struct batch batch; /* the unmarked launches before it */
     bool ends_batch;
-    bool is_queued; /* behind marked work */
-    bool late;      /* and that has outrun its estimate */
+    bool is_queued; /* it is behind marked work on its stream */
+    bool late;      /* that work has run past its estimate */
     int64_t arrived_ns;
 };
 
-/* A gate that is closed has no window, but some launches pass it. */
+/* A closed gate has no window, but the few launches that pass it still need one. */
 static int64_t window_ns(void) {
     return gate.window_ns ? gate.window_ns : PACED_WINDOW_NS;
 }
@@ -75,7 +75,7 @@ static struct work describe(const struct launch *launch) {
     return work;
 }
 
-/* The streams that are making progress divide the window. One that waits takes nothing from the others. */
+/* The streams that are making progress divide the window among them. A stalled stream takes no part of it. */
 static bool has_room(const struct backlog *ahead, const struct work *work, int64_t waited_ns) {
     if (!ahead->queue) /* an empty stream always takes a launch, so that streams can wait for each other */
         return true;
@@ -105,7 +105,7 @@ static void note_arrival(const struct launch *launch, struct load load, int64_t 
         estimate_note_pause(launch->batch.last, now - load.emptied_ns);
 }
 
-/* Returns with the lock let go. NULL if the driver gives no events; the work is then not followed. */
+/* Releases the lock. Returns NULL if the driver gives no events, and the launch is then not tracked. */
 static struct marker *unlock_with_marker(const struct launch *launch, struct work work) {
     struct context_state *ctx = gate.stopped ? NULL : inflight_find_context(launch->context);
     struct marker *marker = ctx ? inflight_take_spare(ctx, work.timed) : NULL;
@@ -163,7 +163,8 @@ static void wait_for_admission(struct launch *launch) {
             arbiter_client_use_permit(now);
         if (may_pass(launch, now))
             return;
-        if (launch->batch.launches) { /* there is time for a marker, which shows when the batch really ends */
+        /* The launch must wait anyway, so mark the batch to see when it really ends. */
+        if (launch->batch.launches) {
             lock_with_marker(unlock_with_marker(launch, describe_batch(launch)), true);
             batch_forget_tail(now);
             launch->batch = (struct batch){0};
@@ -178,8 +179,8 @@ static void wait_for_admission(struct launch *launch) {
             pause_until(min64(*ledger_paced_until_ns(), now + (load.launches ? load.pause_ns : SECOND)));
         } else {
             arbiter_client_ask_for_turn(now);
-            pause_until(
-                now + (load.launches ? STALL_POLL_NS : SECOND)); /* the keeper opens it if the arbiter goes */
+            /* The arbiter client opens the gate if the arbiter goes away. */
+            pause_until(now + (load.launches ? STALL_POLL_NS : SECOND));
         }
     }
 }

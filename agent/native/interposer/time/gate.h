@@ -1,6 +1,6 @@
-/* The gate that launches pass: it holds them until the tenant has a turn (gate.c). Threads of our own keep it
- * as the arbiter orders (arbiter_client.c) and follow the work in each context (watcher.c). One gate serves
- * all the process's threads and GPUs. */
+/* The gate holds launches until the tenant has a turn. One gate serves all the process's threads and GPUs.
+ * Our own threads open and close it as the arbiter orders (arbiter_client.h), and follow the work in each
+ * context (watcher.h). */
 #pragma once
 
 #include "time/batch.h"
@@ -10,14 +10,14 @@ bool gate_start(int status_fd);
 void gate_stop(void);
 void gate_after_fork(void);
 
-/* Bracket a call that may end the context. No lock may be held. */
+/* These two go around a call that may destroy the context. The caller must hold no lock. */
 void gate_suspend_context(CUcontext context);
 void gate_resume_context(CUcontext context, bool ended);
 
 struct admission {
     bool admitted; /* false for a launch that is only recorded in a graph, or that the driver will refuse */
     bool may_load; /* the kernel is new to us, so the driver may load it now */
-    bool opens_batch; /* not behind work that is late, which may be a kernel that has grown */
+    bool opens_batch; /* false behind late work, which may be a kernel that has grown longer */
     struct marker *marker;
 };
 

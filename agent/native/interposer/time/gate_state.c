@@ -8,7 +8,7 @@
 #define FREE_BATCH_NS (2 * MS)
 #define TURN_BATCH_NS (250 * US)
 #define WIDE_BATCH_NS (1 * MS)
-/* With no arbiter, the GPU time that a limited tenant may use at once after a rest. */
+/* With no arbiter, a limited tenant that has been idle may use this much GPU time in one burst. */
 #define BURST_NS (5 * MS)
 
 struct gate gate = {.lock = PTHREAD_MUTEX_INITIALIZER};
@@ -36,7 +36,7 @@ static int64_t at_limit_ns(int64_t work_ns) {
     return (int64_t)((double)work_ns * WHOLE_PPM / gate.time_limit_ppm);
 }
 
-/* The arbiter's own rule for limits, on a clock that the tenant's processes share. */
+/* Applies the arbiter's rule for time limits, on a clock that the tenant's processes share. */
 static void pay_for(int64_t work_ns, int64_t now) {
     _Atomic int64_t *paced_until_ns = ledger_paced_until_ns();
     int64_t before_ns = *paced_until_ns, rested_ns = now - work_ns - at_limit_ns(BURST_NS);

@@ -14,7 +14,7 @@ struct capacity capacity_read(void) {
     driver.cuDeviceGetAttribute(&capacity.threads, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR,
                                 device);
     driver.cuDeviceGetAttribute(&capacity.blocks, CU_DEVICE_ATTRIBUTE_MAX_BLOCKS_PER_MULTIPROCESSOR, device);
-    if (mps_is_client() && process_limits.mps_percent) /* a client is told only of those under its ceiling */
+    if (mps_is_client() && process_limits.mps_percent) /* an MPS client sees only its own share of the SMs */
         capacity.multiprocessors = capacity.multiprocessors * 100 / (int)process_limits.mps_percent;
     return capacity;
 }

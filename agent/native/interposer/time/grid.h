@@ -1,4 +1,4 @@
-/* How much of a card a launch can fill.
+/* How much of a GPU a launch can fill.
  *
  * Registers and shared memory are ignored, so a kernel may be wider than it seems. The width only suggests
  * who could run side by side: what they cost each other is measured. */
@@ -22,11 +22,11 @@ static inline struct grid no_grid(void) {
 
 struct capacity {
     int multiprocessors;
-    int threads, blocks; /* that each can hold */
+    int threads, blocks; /* the most that one SM can hold */
 };
 
-/* Of the current context's card. What the driver does not tell stays 0. */
+/* Reads the capacity of the current context's GPU. What the driver does not tell stays 0. */
 struct capacity capacity_read(void);
 
-/* The part of the multiprocessors, up to 1. It is 0 if either argument is not known. */
+/* Returns the fraction of the SMs that the grid fills, up to 1, or 0 if either argument is not known. */
 double grid_width(struct grid grid, struct capacity capacity);

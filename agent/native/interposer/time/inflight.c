@@ -8,14 +8,14 @@
 
 #define SHORTEST_PAUSE_NS (40 * US)
 #define LONGEST_PAUSE_NS (2 * MS) /* bounds the loss when a long kernel suddenly runs short */
-/* Work that is this late is asked whether it has started. */
+/* Once work has been at the head of its stream this long, we ask the driver whether it has started. */
 #define ASK_STARTED_NS (5 * MS)
 /* A poll that lasts this long is blocked behind a call that holds the context's lock. */
 #define BLOCKED_NS (1 * MS)
 #define NOTABLY_LONGER_NS (500 * US)
 
 static struct context_state *contexts, *latest;
-/* Of all the sites together. */
+/* These four cover all the contexts together. */
 static struct coverage coverage;
 static struct overlap overlap;
 static int64_t emptied_ns;
@@ -114,7 +114,8 @@ bool inflight_watcher_may_sleep(const struct context_state *ctx) {
     return !ctx->queues && latest && latest != ctx;
 }
 
-/* Runs without the lock. Other threads only add tracks before these, and markers after `last_polled`. */
+/* This runs without the lock. That is safe because other threads only add queues before these, and markers
+ * after `last_polled`. */
 static void query(struct stream_queue *queues, CUcontext context) {
     struct saved_context before = context_enter(context);
     for (struct stream_queue *queue = queues; queue; queue = queue->next) {
@@ -129,14 +130,16 @@ static void query(struct stream_queue *queues, CUcontext context) {
     context_leave(before);
 }
 
-/* Returns the part of it that was outside turns. */
+/* Adds the run to the status page. Returns the part of it that was outside turns. */
 static int64_t count_run(struct context_state *ctx, struct run run, const struct sharing *sharing,
                          int64_t now, int64_t unarbitrated_until_ns) {
-    /* In a turn, a stream that waits has the GPU too. Outside one it keeps nobody from it. */
+    /* A stream that only waits still holds the GPU during a turn, so it is charged. Outside a turn it is
+     * not. */
     if (run.ended_ns > unarbitrated_until_ns && run.seen_ns > run.took_ns + run.tiny_ns + NOTABLY_LONGER_NS)
         run.took_ns = run.seen_ns - run.tiny_ns;
     int64_t here_ns, anywhere_ns, began_ns = run.ended_ns - run.took_ns;
-    /* In company, launches that waited together seem to end together. Only narrow ones then ran together. */
+    /* On a shared GPU, launches that waited together seem to end together. Only narrow ones really
+     * overlapped, so for the others we apply the overlap that we measured when alone. */
     if (sharing->with_others && !run.is_narrow) {
         here_ns = overlap_expect(&ctx->overlap, run.took_ns);
         anywhere_ns = overlap_expect(&overlap, run.took_ns);
@@ -145,7 +148,8 @@ static int64_t count_run(struct context_state *ctx, struct run run, const struct
         anywhere_ns = coverage_add(&coverage, began_ns, run.ended_ns);
     }
     if (!sharing->with_others) {
-        if (has_siblings(sharing, now) && ctx->gpu >= 0) { /* their events time ours too, and ours theirs */
+        /* Our events also time the work of the tenant's other processes. */
+        if (has_siblings(sharing, now) && ctx->gpu >= 0) {
             int64_t theirs_ns = max64(0, here_ns - ledger_cover(ctx->gpu, began_ns, run.ended_ns));
             here_ns -= theirs_ns;
             anywhere_ns = max64(0, anywhere_ns - theirs_ns);
@@ -193,7 +197,7 @@ int64_t inflight_poll(struct context_state *ctx, pthread_mutex_t *lock, struct s
             link = &queue->next;
             continue;
         }
-        /* In company it may have waited for others until just now. */
+        /* On a shared GPU the work may have waited for other tenants until just now. */
         emptied_ns = max64(emptied_ns, sharing->with_others ? now : queue->began_ns);
         *link = queue->next;
         free(queue);
@@ -241,7 +245,8 @@ static void add_queue(struct load *load, const struct stream_queue *queue, int64
     load->running_ns = max64(load->running_ns, ran_ns);
     load->remaining_ns += remaining_ns(queue, now);
     load->overrun_ns += overrun_ns(queue, now);
-    /* Sleep through half of what is sure to remain. Past that, look less often the longer it has run. */
+    /* Sleep through half of the time that is sure to remain. After that, poll less often the longer it
+     * runs. */
     int64_t sure_ns = queue->low_ns - min64(ran_ns, low_ns), unsure_ns = ran_ns - low_ns;
     load->pause_ns = min64(load->pause_ns, max64(SHORTEST_PAUSE_NS, max64(sure_ns / 2, unsure_ns / 16)));
 }
@@ -272,7 +277,7 @@ struct load inflight_load(int64_t now) {
             longest_ns = max64(longest_ns, work_ns(&queue->first->work));
         }
     }
-    /* Twice its estimate, because between turns it shares the GPU with the holder. */
+    /* We allow twice the estimate, because between turns the work shares the GPU with the tenant in turn. */
     load.stuck = load.launches && now - progressed_ns > STUCK_NS + 2 * longest_ns;
     add_tail(&load, batch_tail(), now);
     return load;

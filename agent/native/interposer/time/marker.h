@@ -15,7 +15,7 @@ struct work {
     bool unknown;                           /* the kernel has never been timed */
     bool doubted;                           /* it has lately run far longer than its estimate */
     bool timed;
-    bool beside; /* launched beside others' kernels: its time tells of them, and not of itself */
+    bool beside; /* it ran beside other tenants' kernels, so its time measures their interference */
 };
 
 struct marker {
@@ -31,7 +31,7 @@ struct marker {
     int64_t span_ns;
 };
 
-/* Events are made and read with their context current, and in a way that spoils no thread's capture. */
+/* Makes the context current and relaxes the capture mode, so that our events invalidate no capture. */
 struct saved_context {
     bool pushed;
     CUstreamCaptureMode mode;
@@ -39,14 +39,14 @@ struct saved_context {
 struct saved_context context_enter(CUcontext context);
 void context_leave(struct saved_context before);
 
-/* NULL if the driver gives no events. */
+/* Returns NULL if the driver gives no events. */
 struct marker *marker_create(CUcontext context, bool timed);
 
 /* These two go either side of the launch. */
 void marker_begin(struct marker *marker);
 bool marker_end(struct marker *marker);
 
-/* These need a visit. An event that fails has nothing left to wait for. */
+/* Call these after `context_enter`. An event whose query fails counts as finished. */
 bool marker_has_started(const struct marker *marker);
 bool marker_has_finished(const struct marker *marker);
 /* From `begin` to `end`, or 0 if that is not known. */

@@ -5,8 +5,7 @@
 #include "time/stall.h"
 #include "time/timing.h"
 
-/* A launch that takes the host longer than this has loaded its kernel, or its thread has lost its processor.
- */
+/* A launch that takes the host longer than this has loaded its kernel, or its thread was preempted. */
 #define SLOW_LAUNCH_NS (50 * US)
 #define SHORTEST_KERNEL_NS (1 * US)
 
@@ -39,8 +38,8 @@ static int64_t reached_at_ns(const struct marker *marker, int64_t ahead_ended_ns
     return max64(marker->opened_ns, max64(ahead_ended_ns, work->unmarked_since_ns) + work->unmarked_ns);
 }
 
-/* If the GPU reached `begin` before the launch had been made, the span between the events holds the host's
- * time too. That is taken off. */
+/* If the GPU reached `begin` before the launch was made, the span between the events includes the host's
+ * time, which we subtract. */
 static int64_t measure(const struct marker *marker, int64_t reached_ns) {
     const struct work *work = &marker->work;
     int64_t took_ns = max64(SHORTEST_KERNEL_NS, marker->span_ns - max64(0, marker->launched_ns - reached_ns));
@@ -72,7 +71,7 @@ struct run measure_and_pop(struct stream_queue *queue, struct capacity capacity,
     /* It finished some time between the last poll and this one; its length says when. */
     int64_t ended_ns = min64(now, max64(queue->polled_ns, began_ns + work->unmarked_ns + took_ns));
     bool waited_for_host = stall_end(queue, ended_ns);
-    /* Work that we had reported as ended may be far longer than we thought, and must then be learnt. */
+    /* A kernel that has grown this much must be learnt, even if we had already reported that it had ended. */
     bool has_grown = !sharing->with_others && took_ns > 2 * work->cost_ns + OTHERS_SLICES_NS;
     bool alone = (began_ns >= sharing->alone_since_ns || has_grown) && !work->beside;
     enum sample sample =

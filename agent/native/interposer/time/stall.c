@@ -4,15 +4,16 @@
 #include "process/process.h"
 #include "time/timing.h"
 
-#define WIDE 0.5 /* of the multiprocessors */
-/* What is let through at once. Both grow with the stall, so that any amount is queued in the end. */
+#define WIDE 0.5 /* of the SMs */
+/* The most that one stall releases. Both limits grow as it lasts, so that any amount is queued in the end. */
 #define RELEASED_LAUNCHES 64
 #define RELEASED_NS (50 * MS)
 #define STALL_PER_LAUNCH_NS (100 * US)
 #define UNKNOWN_NS (1 * MS) /* what a kernel that has never been timed counts for */
 /* Work that moves this soon after the last launch that we let through had been waiting for it. */
 #define PROMPT_NS (2 * MS)
-/* A program that has done that will do it again. So many of its next bursts are let through with no stall. */
+/* A program that has waited like that will do so again, so this many of its next bursts are released without
+ * waiting for a stall. */
 #define FIRST_TRUST 64
 #define MOST_TRUST 256
 
@@ -26,8 +27,8 @@ int64_t stall_ns(const struct stream_queue *queue, struct capacity capacity, int
     return max64(0, seen_ns - queue->began_ns - 2 * known_work_ns(first) - STALL_NS);
 }
 
-/* A kernel that spins takes the process's hardware slices anyway, so to hold its other streams would give the
- * neighbours nothing. Under MPS it takes only a few multiprocessors, and the gate does not stay open. */
+/* A kernel that spins uses the process's hardware time slices anyway, so holding its other streams would give
+ * the neighbours nothing. Under MPS it uses only a few SMs, so there the gate opens only briefly. */
 bool stall_opens_gate(const struct stream_queue *queue, int64_t stalled_ns) {
     return queue->started && stalled_ns && (!mps_is_client() || stalled_ns < RELEASED_NS);
 }
@@ -39,7 +40,7 @@ static bool has_several_gpus_open(void) {
     return open > 1;
 }
 
-/* A kernel does not wait for another run of itself, but a thread may queue many collectives on one card
+/* A kernel does not wait for another run of itself, but a thread may queue many collectives on one GPU
  * before it turns to their peers on the next. */
 static bool may_be_awaited(const struct stream_queue *queue, bool repeats, bool others_run) {
     if (!queue->started)

@@ -6,23 +6,22 @@
 
 #include "time/stream_queue.h"
 
-/* How long the track's first marker has been stalled, as of `seen_ns`; 0 if it has not. */
+/* How long the queue's first marker has been stalled, as of `seen_ns`; 0 if it has not. */
 int64_t stall_ns(const struct stream_queue *queue, struct capacity capacity, int64_t seen_ns);
 
-/* Whether launches on other streams should pass a closed gate, as one of them may be what the track waits
- * for. */
+/* Whether launches on other streams should pass a closed gate, because this queue may be waiting for one. */
 bool stall_opens_gate(const struct stream_queue *queue, int64_t stalled_ns);
 
-/* Whether `work` should go on the track though it has no room or no turn. If so, it is counted.
- * `others_run`: another stream is making progress, and this one may be waiting for that. */
+/* Whether `work` should be launched although it has no room or no turn. If so, it is counted as released.
+ * `others_run` says that another stream is making progress, which this one may be waiting for. */
 bool stall_releases(struct stream_queue *queue, const struct work *work, int64_t stalled_ns, bool others_run,
                     int64_t now);
 
-/* A launch has had a turn and room. Only that renews what may be let through: otherwise work that was let
- * through could stall in its turn, and so on for ever. */
+/* Call this when a launch is admitted normally. Only that renews the allowance, because released work could
+ * otherwise stall in its turn and release more, without end. */
 void stall_note_admission(struct stream_queue *queue);
 
-/* A track is new. */
+/* Call this for a new queue. */
 void stall_begin(struct stream_queue *queue);
-/* Its first marker has finished. True if that had been waiting for the host. */
+/* Call this when the queue's first marker has finished. Returns true if it had been waiting for the host. */
 bool stall_end(struct stream_queue *queue, int64_t ended_ns);

@@ -23,7 +23,7 @@ struct stream_queue {
     struct released {
         int launches;
         int64_t cost_ns;
-        int64_t stalled_ns; /* when the last of them was, if the stream had stalled */
+        int64_t stalled_ns; /* when the last of them passed, if the stream had stalled */
         bool on_trust;
     } released;
 };
@@ -32,7 +32,7 @@ static inline int64_t work_ns(const struct work *work) {
     return work->unmarked_ns + work->cost_ns;
 }
 
-/* What the estimates vouch for: the cost of an unknown kernel is only a place in the window. */
+/* Leaves out the cost of a kernel that has never been timed, which is only a placeholder. */
 static inline int64_t known_work_ns(const struct work *work) {
     return work->unknown ? work->unmarked_ns : work_ns(work);
 }

@@ -11,7 +11,7 @@
 #define LONGEST_EXIT_NS (1 * SECOND)
 #define EXIT_POLL_NS (50 * US)
 
-static atomic_int watchers; /* that may be in the driver */
+static atomic_int watchers; /* counts the threads that may be in the driver */
 static bool watches_memory;
 
 static void *watch_context(void *argument) {
@@ -33,7 +33,7 @@ static void *watch_context(void *argument) {
         ctx->watcher_asleep = false;
     }
     if (ctx->ended) {
-        arbiter_client_check_work(); /* its work is gone */
+        arbiter_client_check_work(); /* the context's work is gone, so the process may now be idle */
         while (ctx->polling_ns)
             gate_sleep(&gate.watch, now_ns() + MS);
         inflight_free_context(ctx);
