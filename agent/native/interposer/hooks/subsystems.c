@@ -9,7 +9,7 @@
 #include "process/process.h"
 #include "time/gate.h"
 
-/* The child abandons its tables without freeing them, because another thread may have been changing them. */
+/* Tables are abandoned, not freed, because another thread may have been changing them at the fork. */
 static void after_fork(void) {
     gate_after_fork();
     block_table_after_fork();

@@ -16,8 +16,7 @@ struct pool {
     struct cache cache;
     uint64_t live_bytes; /* in blocks that the program has not freed, or is being given */
     bool awaits_gpu;     /* managed memory with no location is charged to the first GPU that uses it */
-    /* The handle must not be used after it is destroyed, so `destroying` waits for `users` and bars new
-     * ones. */
+    /* A destroyed handle must not be used, so `destroying` waits for `users` and bars new ones. */
     unsigned users;
     bool destroying;
 };

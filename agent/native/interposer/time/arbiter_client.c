@@ -34,7 +34,7 @@ static struct arbiter_client {
     int64_t pinged_ns; /* of the oldest unanswered ping, or 0 */
 } client = {.fd = -1};
 
-/* When a running arbiter first failed to serve us, or 0 if we have had an order since. */
+/* When a running arbiter began to hang up on us without giving an order, or 0 if it is not doing so. */
 static int64_t unserved_since_ns;
 
 /* An MPS client's share of the SMs is never above its time limit, so such a client need not pace itself. */

@@ -1,5 +1,5 @@
 /* The interposer's side of the arbiter's protocol. Its thread applies orders and never calls the driver, so
- * it can answer even while the driver blocks. The caller of these functions holds the gate's lock. */
+ * it can answer even while the driver blocks. Except after a fork, the caller holds the gate's lock. */
 #pragma once
 
 #include "base/base.h"

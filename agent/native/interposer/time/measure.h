@@ -1,4 +1,4 @@
-/* Works out how long a finished launch ran, and teaches the estimates. The caller holds the gate's lock. */
+/* Works out how long a finished launch ran, and updates its estimate. The caller holds the gate's lock. */
 #pragma once
 
 #include "time/stream_queue.h"
@@ -22,7 +22,7 @@ struct run {
     int64_t ended_ns, took_ns;
     bool is_narrow;  /* another as wide would fit beside it */
     int64_t tiny_ns; /* the time of the tiny launches, which `took_ns` leaves out */
-    int64_t seen_ns; /* how long polls saw it last when alone; this shows short estimates */
+    int64_t seen_ns; /* how long it was seen to run alone, which exposes too short an estimate */
 };
 
 /* Removes the first marker, which has finished, and counts its kernels in the status page. */
