@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-SOURCE = Path(__file__).resolve().parents[2] / "agent/native/interposer/hooks.def"
+SOURCE = Path(__file__).resolve().parents[2] / "agent/native/interposer/base/hooks.def"
 
 
 class Hook(NamedTuple):
@@ -15,6 +15,6 @@ class Hook(NamedTuple):
 HOOKS = [
     Hook(f"{name}{suffix}{twin}", f"{name}_v{version}{twin}")
     for name, suffix, version, twin in re.findall(
-        r"^(?:HOOK|TWIN)\((\w+), (\w*), (\d+)(?:, (\w+))?\)$", SOURCE.read_text(), re.MULTILINE
+        r"^(?:HOOK|PER_THREAD)\((\w+), (\w*), (\d+)(?:, (\w+))?\)$", SOURCE.read_text(), re.MULTILINE
     )
 ]

@@ -1,0 +1,66 @@
+#include "memory/quota.h"
+
+#include "process/ledger.h"
+#include "process/process.h"
+#include "process/subsystems.h"
+#include "process/unseen.h"
+
+/* Threads may race for the peak, and the loser's is then within one allocation of the winner's. */
+static void count_taken(int gpu, uint64_t bytes) {
+    uint64_t used_bytes = process_status->gpus[gpu].used_bytes += bytes;
+    uint64_t all_bytes = used_bytes + LOAD_RELAXED(process_status->gpus[gpu].unseen_bytes);
+    unseen_note(gpu, used_bytes);
+    if (all_bytes > LOAD_RELAXED(process_status->gpus[gpu].peak_bytes))
+        STORE_RELAXED(process_status->gpus[gpu].peak_bytes, all_bytes);
+}
+
+bool quota_try(int gpu, uint64_t bytes) {
+    if (gpu == NO_GPU)
+        return true;
+    if (gpu == FOREIGN_GPU || !process_start() || !ledger_reserve(gpu, bytes, process_quota_bytes(gpu)))
+        return false;
+    count_taken(gpu, bytes);
+    return true;
+}
+
+CUresult quota_reserve(int gpu, uint64_t bytes) {
+    if (quota_try(gpu, bytes))
+        return CUDA_SUCCESS;
+    quota_reclaim(gpu);
+    return quota_try(gpu, bytes) ? CUDA_SUCCESS : quota_refuse(gpu, bytes);
+}
+
+void quota_reclaim(int gpu) {
+    if (gpu < 0 || !process_join())
+        return;
+    ledger_reap();
+    subsystems.trim(gpu);
+}
+
+CUresult quota_refuse(int gpu, uint64_t bytes) {
+    if (gpu < 0 || !process_start())
+        return CUDA_ERROR_NOT_PERMITTED;
+    process_status->gpus[gpu].refused_bytes = bytes;
+    process_status->gpus[gpu].used_at_refusal_bytes = ledger_used_bytes(gpu);
+    process_status->total.refusals[gpu]++;
+    return CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+bool quota_charge(int gpu, uint64_t bytes) {
+    if (gpu < 0 || !process_start())
+        return false;
+    ledger_charge(gpu, bytes);
+    count_taken(gpu, bytes);
+    return true;
+}
+
+void quota_refund(int gpu, uint64_t bytes) {
+    if (gpu >= 0 && bytes) {
+        ledger_refund(gpu, bytes);
+        unseen_note(gpu, process_status->gpus[gpu].used_bytes -= bytes);
+    }
+}
+
+bool quota_is_exceeded(int gpu) {
+    return ledger_used_bytes(gpu) > process_quota_bytes(gpu);
+}
