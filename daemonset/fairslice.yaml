@@ -1,4 +1,4 @@
-# fairslice with the chart's default values, for use without Helm: see docs/install.md.
+# fairslice with the chart's default values, for use without Helm: see docs/how-to/install.md.
 # Written by `python -m hack.chart`.
 apiVersion: v1
 kind: Namespace

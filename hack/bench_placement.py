@@ -1,7 +1,7 @@
 """Measure placement on Alibaba's 2023 GPU trace: python -m hack.bench_placement FOLDER
 
 FOLDER holds openb_node_list_gpu_node.csv and the openb_pod_list_*.csv files. The tables of
-docs/placement.md go to standard output. The exit status is 1 if a target is missed.
+docs/explanation/benchmarks.md go to standard output. The exit status is 1 if a target is missed.
 """
 
 import json

@@ -1,7 +1,7 @@
 """Time one pass over the pools, on Alibaba's 2023 GPU trace: python -m hack.bench_pools FOLDER
 
-FOLDER holds openb_node_list_gpu_node.csv and openb_pod_list_gpuspec33.csv. The table of docs/pools.md goes to
-standard output. The exit status is 1 if a pass takes a second or more.
+FOLDER holds openb_node_list_gpu_node.csv and openb_pod_list_gpuspec33.csv. The table of
+docs/explanation/benchmarks.md goes to standard output. The exit status is 1 if a pass takes a second or more.
 """
 
 import dataclasses

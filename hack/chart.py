@@ -17,7 +17,7 @@ from hack.cluster import helm
 Schema = dict[str, Any]
 
 MANIFEST_HEAD = f"""\
-# fairslice with the chart's default values, for use without Helm: see docs/install.md.
+# fairslice with the chart's default values, for use without Helm: see docs/how-to/install.md.
 # Written by `python -m hack.chart`.
 apiVersion: v1
 kind: Namespace

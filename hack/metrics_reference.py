@@ -1,4 +1,4 @@
-"""Rewrites the reference in docs/metrics.md from the programs' tables: `python -m hack.metrics_reference`."""
+"""Rewrites docs/reference/metrics.md from the programs' tables: `python -m hack.metrics_reference`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +9,7 @@ from fairslice.exposition import Table
 from fairslice.node import metric_tables as agent
 from hack.cluster.tools import CHECKOUT
 
-PAGE = CHECKOUT / "docs/metrics.md"
+PAGE = CHECKOUT / "docs/reference/metrics.md"
 MARK = "<!-- All below is written by `python -m hack.metrics_reference`. -->\n"
 
 SECTIONS: dict[str, list[Table[Any]]] = {

@@ -1,4 +1,4 @@
-"""Draws docs/top.svg from a run of `fairslice top` on the test cluster, with simulated GPUs.
+"""Draws docs/images/top.svg from a run of `fairslice top` on the test cluster, with simulated GPUs.
 
 sudo .venv/bin/python -m hack.top_picture
 """
@@ -20,7 +20,7 @@ from hack.cluster.control_plane import KUBECONFIG
 from hack.cluster.kubectl import Object
 from hack.cluster.waiting import wait_until
 
-PICTURE = tools.CHECKOUT / "docs/top.svg"
+PICTURE = tools.CHECKOUT / "docs/images/top.svg"
 COLUMNS = 120
 SETTLE_S = 40
 

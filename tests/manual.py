@@ -1,6 +1,6 @@
-"""The fenced blocks of README.md and docs/*.md, for the tests that try them.
+"""The fenced blocks and links of the README, the changelog and docs/, for the tests that try them.
 
-Those marked `sh`, and the lines after `$ ` in those marked `console`, are commands. Those marked `yaml` are
+Blocks marked `sh`, and the lines after `$ ` in those marked `console`, are commands. Those marked `yaml` are
 input to a cluster, the chart or a program, unless they begin with a comment "# In ..." that names another
 system. See cli/test_manual.py and cluster/test_manual.py.
 """
@@ -13,18 +13,19 @@ from pathlib import Path
 
 import yaml
 
-CHECKOUT = Path(__file__).parents[1]
-PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+CHECKOUT = Path(__file__).resolve().parents[1]
+PAGES = [CHECKOUT / "README.md", CHECKOUT / "CHANGELOG.md", *sorted(CHECKOUT.glob("docs/**/*.md"))]
 
 _HEADING_OR_BLOCK = re.compile(
     r"^#+ (?P<heading>[^\n]+)|^```(?P<language>\w*)\n(?P<text>.*?)^```$", re.M | re.S
 )
+_LINK = re.compile(r"\]\(([^)\s]+)\)")
 _HERE_DOCUMENT = re.compile(r"<<-? ?['\"]?(\w+)['\"]?\n.*?^\1$", re.M | re.S)
 
 
 @dataclass(frozen=True)
 class Block:
-    page: str
+    page: str  # its path in the checkout
     line: int
     heading: str
     language: str
@@ -52,6 +53,24 @@ class Block:
                     yield [words[0].removeprefix(".venv/bin/"), *words[1:]]
 
 
+def name_of(page):
+    return str(page.relative_to(CHECKOUT))
+
+
+def anchors(page):
+    """The anchors that GitHub gives the page's headings."""
+    headings = filter(None, (match["heading"] for match in _HEADING_OR_BLOCK.finditer(page.read_text())))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    """The file and the anchor, which may be empty, of each relative link."""
+    for target in _LINK.findall(page.read_text()):
+        if "://" not in target:
+            path, _, anchor = target.partition("#")
+            yield (page.parent / path).resolve() if path else page, anchor
+
+
 def blocks(*languages):
     found = []
     for page in PAGES:
@@ -60,7 +79,7 @@ def blocks(*languages):
             heading = match["heading"] or heading
             if match["language"] in languages:
                 line = text.count("\n", 0, match.start()) + 1
-                found.append(Block(page.name, line, heading, match["language"], match["text"]))
+                found.append(Block(name_of(page), line, heading, match["language"], match["text"]))
     return found
 
 

@@ -1,4 +1,4 @@
-"""Metrics as tables. A scrape reads them, and so does the reference in docs/metrics.md."""
+"""Metrics as tables. A scrape reads them, and so does the reference in docs/reference/metrics.md."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass

@@ -12,7 +12,7 @@ image:
 agent:
   # Simulated GPUs for each node, such as 2x16Gi, in place of a driver.
   simulate: ""
-  # The agent's configuration file: see docs/agent.md. The chart adds what a key needs:
+  # The agent's configuration file: see docs/reference/configuration.md. The chart adds what a key needs:
   # the right to evict for evictAfter, the mounts for driverRoot and cgroupRoot, privilege for mig,
   # and a DaemonSet of daemons for mps and hybrid.
   config:
@@ -42,9 +42,9 @@ agent:
     limits: {memory: 1Gi}
 
 controller:
-  # The controller's configuration file: see docs/controller.md.
+  # The controller's configuration file: see docs/reference/configuration.md.
   config: {}
-  # With config.openstack: the Secret that holds clouds.yaml. See docs/openstack.md.
+  # With config.openstack: the Secret that holds clouds.yaml. See docs/how-to/connect-openstack.md.
   openstackSecret: fairslice-openstack
   replicas: 2
   nodeSelector: {}

@@ -1,1 +1,1 @@
-"""A real Kubernetes for tests, in namespaces of its own. docs/test-cluster.md is the manual."""
+"""A real Kubernetes for tests, in namespaces of its own. docs/development/test-cluster.md is the manual."""

@@ -57,7 +57,7 @@ def main(pythons: Sequence[str], output: Path) -> None:
         _add_steps(root / "steps/hack/gpu_kit")
         shutil.copy(HERE / "install.py", root / "run")
         (root / "run").chmod(0o755)
-        shutil.copy(hatch_build.ROOT / "docs/gpu-kit.md", root / "README.md")
+        shutil.copy(hatch_build.ROOT / "docs/how-to/gpu-kit.md", root / "README.md")
         draft = Path(scratch, "archive")
         with tarfile.open(draft, "w:gz", compresslevel=1) as archive:  # wheels are compressed already
             archive.add(root, NAME, filter=_for_anyone)

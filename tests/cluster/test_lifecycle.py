@@ -1,4 +1,4 @@
-"""An operator's way from nothing to nothing, by the very commands of docs/install.md."""
+"""An operator's way from nothing to nothing, by the very commands of the manual."""
 
 import json
 from contextlib import suppress
@@ -17,6 +17,7 @@ from tests.cluster.pods import CONTEXT_MIB, PROGRAM, container, filled, pod
 pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 
 IMAGE = "registry.example.com/fairslice"
+INSTALL, UPGRADE = "docs/how-to/install.md", "docs/how-to/upgrade-or-remove.md"
 OLD, NEW = "0.1.0", "0.1.1"
 
 # Out of proportion to their memory, so that the split shows that the plans are still obeyed.
@@ -34,9 +35,9 @@ def agent(cluster, installer):
     installer.remove()
 
 
-def follow(cluster, heading, version=OLD):
+def follow(cluster, page, heading, version=OLD):
     variables = {"KUBECONFIG": KUBECONFIG, "IMAGE": IMAGE, "VERSION": version}
-    script = f"cd {manual.CHECKOUT}\n{manual.script('install.md', heading)}"
+    script = f"cd {manual.CHECKOUT}\n{manual.script(page, heading)}"
     return cluster.sandbox.run("bash", "-euc", script, env=variables, timeout_s=280)
 
 
@@ -44,8 +45,8 @@ def follow(cluster, heading, version=OLD):
 def test_install_use_upgrade_roll_back_and_remove(cluster, agent, namespace):
     untouched = node_metadata(cluster)
 
-    follow(cluster, "Install")
-    assert follow(cluster, "A first pod").endswith("This GPU has 4096 MiB\n")
+    follow(cluster, INSTALL, "Install")
+    assert follow(cluster, INSTALL, "A first pod").endswith("This GPU has 4096 MiB\n")
     wait_until("the node is labelled", lambda: "nvidia.com/gpu.count" in node_metadata(cluster)["labels"])
 
     explaining.doctor_finds_all_well(cluster)
@@ -62,7 +63,7 @@ def test_install_use_upgrade_roll_back_and_remove(cluster, agent, namespace):
     ledger.assert_split(SHARES)
 
     for heading, version in [("Upgrade", NEW), ("Roll back", OLD)]:
-        follow(cluster, heading, NEW)
+        follow(cluster, UPGRADE, heading, NEW)
         wait_for_version(agent, version)
         ledger.assert_split(SHARES)
         namespace.start(pod(f"after-{version}", container(4, "fill")))
@@ -71,7 +72,7 @@ def test_install_use_upgrade_roll_back_and_remove(cluster, agent, namespace):
     assert "/Pod/rival-1/main" in explaining.remembered(cluster)
 
     leave_two_pods_waiting(namespace)
-    follow(cluster, "Remove")
+    follow(cluster, UPGRADE, "Remove")
 
     for name in ("unplaced", "gated"):
         waiter = namespace.kubectl.get("pod", name)

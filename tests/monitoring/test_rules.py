@@ -114,7 +114,7 @@ def test_every_alert_is_tested_here_and_every_rule_is_in_the_manual():
     assert {rule["alert"] for rule in rules if "alert" in rule} == {
         f"Fairslice{each[0]}" for each in TROUBLES
     }
-    manual = "".join((CHECKOUT / f"docs/{page}.md").read_text() for page in ("metrics", "monitoring"))
+    manual = (CHECKOUT / "docs/reference/alerts.md").read_text()
     assert [name for rule in rules if (name := rule.get("alert") or rule["record"]) not in manual] == []
 
 

@@ -1,4 +1,4 @@
-/* How fast kernels run side by side. docs/simulated-gpu.md gives the formula and what it assumes. */
+/* How fast kernels run side by side. docs/development/simulated-gpu.md gives the formula. */
 #pragma once
 
 #include "constants.h"

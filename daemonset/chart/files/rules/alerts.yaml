@@ -1,4 +1,4 @@
-# docs/monitoring.md says what to do about each of these.
+# docs/reference/alerts.md says what to do about each of these.
 groups:
   - name: fairslice-node
     rules:
