@@ -1,4 +1,4 @@
-"""The manual's commands and files that need no cluster."""
+"""The manual's links, and its commands and files that need no cluster."""
 
 import re
 import shlex
@@ -20,6 +20,8 @@ from fairslice.sim.pools import scenario as pools
 from tests import manual
 
 OUR_FOLDERS = ("agent", "daemonset", "docs", "hack", "tests")
+SOURCE_SUFFIXES = {".c", ".def", ".h", ".json", ".py", ".sh", ".toml", ".tpl", ".txt", ".yaml"}
+DOCS_PATH = re.compile(r"(?<![\w./-])(docs/[\w./-]*\w)(?:#([\w-]+))?")
 
 
 def resolve(words):
@@ -39,6 +41,35 @@ def stands_alone(words):
     inputs = [word for word in words if re.search(r"\.(ya?ml|csv|json)$", word)]
     is_offline = words[1] in ("convert", "policy", "simulate")
     return is_offline and bool(inputs) and all((manual.CHECKOUT / name).exists() for name in inputs)
+
+
+def leads_somewhere(path, anchor):
+    return path.exists() and (not anchor or anchor in manual.anchors(path))
+
+
+@pytest.mark.parametrize("page", manual.PAGES, ids=manual.name_of)
+def test_every_relative_link_and_anchor_leads_somewhere(page):
+    assert [link for link in manual.links(page) if not leads_somewhere(*link)] == []
+
+
+def test_the_index_lists_every_page():
+    index = manual.CHECKOUT / "docs/README.md"
+    listed = {index, *(path for path, _ in manual.links(index))}
+
+    assert {page for page in manual.PAGES if index.parent in page.parents} <= listed
+
+
+def test_every_docs_path_that_the_code_names_is_there():
+    files = (path for folder in OUR_FOLDERS for path in (manual.CHECKOUT / folder).rglob("*"))
+    named = [
+        (manual.name_of(source), path, anchor)
+        for source in files
+        if source.suffix in SOURCE_SUFFIXES
+        for path, anchor in DOCS_PATH.findall(source.read_text(errors="replace"))
+    ]
+
+    assert named
+    assert [each for each in named if not leads_somewhere(manual.CHECKOUT / each[1], each[2])] == []
 
 
 @pytest.mark.parametrize("words", manual.commands("fairslice"), ids=shlex.join)
