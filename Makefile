@@ -19,7 +19,7 @@ bench: .venv/built .venv/extra-frameworks
 	$(BIN)/python -m hack.bench $(ARGS)
 
 bench-density: .venv/built
-	$(BIN)/python -m hack.bench_density $(ARGS)
+	$(BIN)/python -m hack.bench.density $(ARGS)
 
 soak: .venv/built
 	$(BIN)/python -m hack.soak $(ARGS)

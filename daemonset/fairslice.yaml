@@ -1,5 +1,5 @@
 # fairslice with the chart's default values, for use without Helm: see docs/how-to/install.md.
-# Written by `python -m hack.chart`.
+# Written by `python -m hack.generate.chart`.
 apiVersion: v1
 kind: Namespace
 metadata:

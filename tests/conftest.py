@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 from fairslice.core.units import GIB
 from fairslice.sim.machine import Card
-from hack.standalone import Node
+from hack.harness.standalone import Node
 
 # pytest shows the values of a failed assertion only in test modules, and in these.
 pytest.register_assert_rewrite(*(f"tests.cluster.{name}" for name in ("explaining", "observe", "pods")))

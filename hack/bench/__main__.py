@@ -7,7 +7,7 @@ import click
 from hack.bench import cases, crowds, frameworks, patterns, quota
 from hack.bench.outside import NotInstalledError
 from hack.bench.systems import CARDS, Bare, Bench, Fairslice, Peer, System
-from hack.standalone import Node
+from hack.harness.standalone import Node
 
 CASES = frameworks.CASES | cases.CASES | crowds.CASES | patterns.CASES | quota.CASES
 

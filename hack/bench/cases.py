@@ -14,9 +14,9 @@ from pathlib import Path
 
 from fairslice.core.shares import Share, divide
 from fairslice.core.units import MS, SECOND
-from hack import rogue
 from hack.bench.systems import Bench, Claim, Fairslice, System
-from hack.standalone import Program
+from hack.harness import rogue
+from hack.harness.standalone import Program
 
 WARM_UP_S = 1.5
 TRIAL_S = 0.5

@@ -10,7 +10,7 @@ from hack.bench import outside
 from hack.bench.cases import WARM_UP_S, Figures
 from hack.bench.outside import Framework, per_second, steps_ns
 from hack.bench.systems import Bench, Claim, System
-from hack.standalone import Program
+from hack.harness.standalone import Program
 
 Case = Callable[[Bench, System], Figures]
 

@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 from hack.cluster.tools import CACHE, CHECKOUT
-from hack.standalone import Program
+from hack.harness.standalone import Program
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Protocol
 import hatch_build
 from fairslice.core.units import GIB
 from fairslice.sim.machine import Card
-from hack.standalone import Node, Program
+from hack.harness.standalone import Node, Program
 
 QUOTA_MIB = 3072
 GPUS = 8

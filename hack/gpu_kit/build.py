@@ -15,7 +15,7 @@ from hatchling.builders.wheel import WheelBuilder
 from packaging.requirements import Requirement
 
 import hatch_build
-from hack.gpu_kit.constants import HEADER
+from hack.gpu_kit.checks.constants import HEADER
 from hack.gpu_kit.native import LIBRARY
 
 NAME = "fairslice-gpu-kit"
@@ -105,7 +105,7 @@ def _add_steps(folder: Path) -> None:
         HERE, folder, ignore=shutil.ignore_patterns("__pycache__", "*.c", "build.py", "install.py")
     )
     (folder.parent / "__init__.py").touch()
-    shutil.copy(hatch_build.SOURCES / "simgpu" / HEADER.name, folder)
+    shutil.copy(hatch_build.SOURCES / "simgpu" / HEADER.name, folder / "checks")
     hatch_build.link_library((), folder / LIBRARY.name, [HERE / "native.c"])
     described = subprocess.run(
         "git describe --always --dirty", shell=True, cwd=HERE, capture_output=True, text=True

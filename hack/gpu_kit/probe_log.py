@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fairslice.doctor.probe import Steps
+from fairslice.doctor.gpu.probe import Steps
 
 WARNING_S = 0.5  # how long before the step's end a probe that still lives writes its stacks
 

@@ -18,8 +18,8 @@ from typing import Any
 from prometheus_client.parser import text_string_to_metric_families
 
 from fairslice.core.errors import InputError
-from fairslice.doctor.probe import Probe, Steps, step_together
-from fairslice.doctor.rig import AGENT_LOG, QUOTA_BYTES, Rig
+from fairslice.doctor.gpu.harness import AGENT_LOG, QUOTA_BYTES, Rig
+from fairslice.doctor.gpu.probe import Probe, Steps, step_together
 from fairslice.sim.machine import Card
 from hack.gpu_kit import probe_log
 

@@ -4,23 +4,20 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from fairslice.doctor import examination
+from fairslice.doctor.gpu import examination
 from fairslice.doctor.report import Finding
-from hack.gpu_kit import (
+from hack.gpu_kit.checks import (
     allocators,
-    array_programs,
     constants,
-    driver_programs,
     habits,
     launches,
     machine,
     overhead,
-    pace,
     pairs,
     suspension,
-    torch_programs,
     trainers,
 )
+from hack.gpu_kit.probes import array_programs, driver_programs, pace, torch_programs
 from hack.gpu_kit.rig import TENANT, KitRig
 
 FIRST = "machine"

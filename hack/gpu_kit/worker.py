@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from fairslice.core.errors import InputError
-from fairslice.doctor import agent_log
-from fairslice.doctor.probe import ProbeError
+from fairslice.doctor.gpu import agent_log
+from fairslice.doctor.gpu.probe import ProbeError
 from fairslice.doctor.report import Finding, Verdict
 from fairslice.gpu.driver_files import DriverError
 from hack.gpu_kit.rig import KitRig, Settings, UnavailableError

@@ -11,11 +11,11 @@ import yaml
 from fairslice.core.units import GIB
 from fairslice.sim.gpu.scenario import Scenario
 from fairslice.sim.machine import Card
+from hack.harness.standalone import Node
 from hack.mixes.generate import MOST_GPUS, mix
 from hack.mixes.judge import LEAST_REAL_SPEED, LEAST_SPEED, Verdict, judge, listed_cases, misses
 from hack.mixes.replay import is_playable, replay
 from hack.mixes.shrink import as_document, shrink
-from hack.standalone import Node
 
 
 @click.group()

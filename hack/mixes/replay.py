@@ -10,8 +10,8 @@ from fairslice.core.units import MS, SECOND
 from fairslice.sim.gpu.promise import over_promise
 from fairslice.sim.gpu.scenario import Scenario, TenantPlan
 from hack.bench.systems import Bare, Claim, Fairslice, System
+from hack.harness.standalone import Node, Program
 from hack.mixes.judge import AMPLE, Verdict, briefly, over_work
-from hack.standalone import Node, Program
 
 HEAD_START_NS = 50 * MS
 # What two cores can play without being the bottleneck themselves.

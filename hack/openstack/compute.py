@@ -11,7 +11,7 @@ from urllib.parse import urlencode
 import aiohttp
 from aiohttp import web
 
-from hack.background import Background
+from hack.harness.background import Background
 
 Json = dict[str, Any]
 

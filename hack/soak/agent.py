@@ -59,12 +59,12 @@ def main() -> None:
     import aiohttp
 
     from fairslice import cli
-    from fairslice.core import owners
     from fairslice.core.accounting import meter
-    from fairslice.kube import mirror
+    from fairslice.core.allocation import owners
+    from fairslice.kube import informer
 
     # Waits of minutes, which would be most of a run.
-    owners.UNCLAIMED_S, meter.AFTERLIFE_S, mirror.LONGEST_RETRY_S = 8, 1, 1
+    owners.UNCLAIMED_S, meter.AFTERLIFE_S, informer.LONGEST_RETRY_S = 8, 1, 1
     # Idle connections to the API server are kept for 15 s from their last use, and would pass for a leak.
     aiohttp.TCPConnector = partial(aiohttp.TCPConnector, keepalive_timeout=0.2)  # type: ignore[misc, assignment]
     path = Path(sys.argv.pop(1))

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable, Container
 from contextlib import suppress
 
-from fairslice.core.slices import gpu_of
+from fairslice.core.allocation.slices import gpu_of
 from fairslice.core.units import SECOND, format_bytes
 from fairslice.sim.machine import Snapshot
-from hack import rogue
+from hack.harness import rogue
 from hack.soak.world import CAP, CARDS, Pod, World
 
 LOOK_S = 0.05

@@ -13,16 +13,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
 
-from fairslice.core.slices import gpu_of, slice_ids
+from fairslice.core.allocation.slices import gpu_of, slice_ids
 from fairslice.core.units import GIB, SLICE_BYTES
 from fairslice.kubelet.channel import KubeletError
-from fairslice.node import store
+from fairslice.node.state import store
 from fairslice.sim.machine import Card
 from hack.bench.systems import build_load
 from hack.cluster.waiting import wait_until
-from hack.kubernetes_node import KubernetesNode, owner_of
+from hack.harness.kubernetes_node import KubernetesNode, owner_of
+from hack.harness.standalone import Program
 from hack.soak.agent import Conditions
-from hack.standalone import Program
 
 CARDS = [Card(16 * GIB)] * 3
 FRAIL = 2

@@ -9,17 +9,17 @@ import subprocess
 import sys
 from pathlib import Path
 
-from fairslice.core.edits import prepend_paths
+from fairslice.core.allocation.slices import slice_ids
 from fairslice.core.shares import Share
-from fairslice.core.slices import slice_ids
-from fairslice.core.tenants import Tenant
+from fairslice.core.tenants.edits import prepend_paths
+from fairslice.core.tenants.tenant import Tenant
+from fairslice.core.tenants.usage import Usage
 from fairslice.core.units import GIB
-from fairslice.core.usage import Usage
-from fairslice.node import store
+from fairslice.node.state import store
 from fairslice.sim.machine import Card, Machine
-from hack import rogue
 from hack.cluster.waiting import wait_until
-from hack.standalone import WORKLOAD, Program
+from hack.harness import rogue
+from hack.harness.standalone import WORKLOAD, Program
 
 QUOTA_BYTES = 2 * GIB
 

@@ -7,7 +7,7 @@ from tests.pythons import at_start
 
 SLOW = """
 import time
-from fairslice.arbiter.tenant import Tenant
+from fairslice.arbiter.session import Tenant
 quick = Tenant.take_usage
 def slow(self, now_ns):
     time.sleep(0.02)

@@ -12,15 +12,15 @@ from random import Random
 import pytest
 
 from fairslice.arbiter import wire
-from fairslice.arbiter.tenant import ASSURED_CONNECTIONS, MAX_CONNECTIONS
-from fairslice.core.arbitration.allowance import BURST_NS, PART_OF_A_CORE
-from fairslice.core.arbitration.gate import Gate
+from fairslice.arbiter.session import ASSURED_CONNECTIONS, MAX_CONNECTIONS
+from fairslice.core.arbitration.cpu_budget import BURST_NS, PART_OF_A_CORE
+from fairslice.core.arbitration.protocol import Gate
 from fairslice.core.units import GIB, MIB, MS, SECOND
-from fairslice.node import store
+from fairslice.node.state import store
 from hack.cluster.waiting import wait_until
-from hack.nonsense import HELLO, MESSAGE, ORDER, VERSION
-from hack.rogue import BUSY, SOUND_HELLO, WANTS, crowd, greet, report, scribble_on_ledger
-from hack.standalone import WORKLOAD
+from hack.harness.nonsense import HELLO, MESSAGE, ORDER, VERSION
+from hack.harness.rogue import BUSY, SOUND_HELLO, WANTS, crowd, greet, report, scribble_on_ledger
+from hack.harness.standalone import WORKLOAD
 from tests.arbiter.rig import QUOTA_BYTES, ask
 from tests.simgpu.client import CONTEXT_BYTES
 

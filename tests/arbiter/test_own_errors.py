@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from hack.rogue import WANTS, greet, report
+from hack.harness.rogue import WANTS, greet, report
 from tests.arbiter.rig import Rig
 from tests.arbiter.test_misbehaviour import is_hung_up
 from tests.pythons import at_start

@@ -10,10 +10,10 @@ from pathlib import Path
 import click
 import pytest
 
-from fairslice import documents
 from fairslice.cli import main
 from fairslice.controller import config as controller
 from fairslice.core.errors import InputError
+from fairslice.files import config_files
 from fairslice.node import config as agent
 from fairslice.sim.gpu import scenario as gpu
 from fairslice.sim.pools import scenario as pools
@@ -114,7 +114,7 @@ def test_a_program_accepts_the_file(block, tmp_path):
     path.write_text(block.text if "version" in block.documents()[0] else f"version: 1\n{block.text}")
     for kind in (agent.Config, controller.Config, gpu.Scenario, pools.Scenario):
         try:
-            documents.load(path, kind)
+            config_files.load(path, kind)
             return
         except InputError as error:
             complaints.append(f"as {kind.__module__}: {error}")

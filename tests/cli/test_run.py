@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from hack.cluster.waiting import wait_until
-from hack.standalone import FAIRSLICE, WORKLOAD
+from hack.harness.standalone import FAIRSLICE, WORKLOAD
 
 
 def run(command, **options):

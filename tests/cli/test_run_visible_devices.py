@@ -10,13 +10,13 @@ import pytest
 
 from fairslice._proto import agent_pb2 as pb
 from fairslice._proto import agent_pb2_grpc as rpc
-from fairslice.core import visible_devices
-from fairslice.core.cards import Card, Instance, Skipped
+from fairslice.core.devices import visible_devices
+from fairslice.core.devices.gpus import Card, Instance, Skipped
 from fairslice.core.errors import InputError
 from fairslice.core.units import GIB
-from fairslice.sim import cards as simulated
-from fairslice.sockets import AGENT_SOCKET, short_path
-from hack.standalone import FAIRSLICE, WORKLOAD
+from fairslice.service.sockets import AGENT_SOCKET, short_path
+from fairslice.sim.machine import cards as simulated
+from hack.harness.standalone import FAIRSLICE, WORKLOAD
 
 ECHO = "sh", "-c", "echo $CUDA_VISIBLE_DEVICES"
 

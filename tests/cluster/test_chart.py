@@ -6,14 +6,14 @@ from importlib import metadata
 import pytest
 import yaml
 
-from fairslice import documents
 from fairslice.controller.config import Config as ControllerConfig
+from fairslice.files import config_files
 from fairslice.node.config import Config as AgentConfig
-from hack import chart
 from hack.cluster import helm
 from hack.cluster.kubectl import listing
 from hack.cluster.sandbox import CommandError
 from hack.cluster.waiting import wait_until
+from hack.generate import chart
 from tests import manual
 
 pytestmark = pytest.mark.cluster
@@ -57,7 +57,7 @@ def pod_spec(workload):
 
 @pytest.mark.parametrize("path", chart.GENERATED, ids=lambda path: path.name)
 def test_a_generated_file_is_current(path):
-    assert path.read_text() == chart.GENERATED[path](), "run `python -m hack.chart`"
+    assert path.read_text() == chart.GENERATED[path](), "run `python -m hack.generate.chart`"
 
 
 def test_the_chart_installs_the_packages_version():
@@ -78,7 +78,7 @@ def test_the_api_server_and_the_programs_accept_what_is_rendered_for(control_pla
     for name, kind in CONFIGS.items():
         if name in objects:
             (tmp_path / "config.yaml").write_text(objects[name]["data"]["config.yaml"])
-            assert documents.load(tmp_path / "config.yaml", kind).mode == values.get("mode", "controller")
+            assert config_files.load(tmp_path / "config.yaml", kind).mode == values.get("mode", "controller")
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from string import Template
 import pytest
 import yaml
 
-from fairslice.core.plans import PLAN, Plan
+from fairslice.core.allocation.plans import PLAN, Plan
 from hack.cluster import helm, images
 from hack.cluster.control_plane import KUBECONFIG
 from hack.cluster.kubectl import listing

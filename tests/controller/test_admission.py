@@ -8,12 +8,12 @@ import pytest
 
 from fairslice.core.errors import InputError
 from fairslice.core.placement.model import CardType
-from fairslice.core.pods import Container, Pod
 from fairslice.core.pools.policy import Policy, read_policy
-from fairslice.core.request import POOL, RESOURCE, TICKET
+from fairslice.core.requests.mutable_pod import Draft
+from fairslice.core.requests.pods import Container, Pod
+from fairslice.core.requests.request import POOL, RESOURCE, TICKET
 from fairslice.core.scheduling.admission import admit, admit_beneath_kai
 from fairslice.core.scheduling.demand import demand_of
-from fairslice.core.scheduling.drafts import Draft
 from tests.cluster.deciding import ours
 from tests.policy.objects import pool
 

@@ -6,16 +6,16 @@ from datetime import UTC, datetime
 
 import pytest
 
+from fairslice.core.allocation.plans import PLAN, Plan
 from fairslice.core.placement.model import Placement
 from fairslice.core.placement.placer import Placer
-from fairslice.core.plans import PLAN, Plan
-from fairslice.core.pods import Container, Pod
-from fairslice.core.reports import GpuReport, Report, TenantReport
-from fairslice.core.scheduling.books import Books
-from fairslice.core.scheduling.choices import Choice
-from fairslice.core.scheduling.workloads import Host, Workload
+from fairslice.core.reports.node_reports import GpuReport, Report, TenantReport
+from fairslice.core.requests.pods import Container, Pod
+from fairslice.core.scheduling.cache import Books
+from fairslice.core.scheduling.cycle import Choice
+from fairslice.core.scheduling.objects import Host, Workload
 from fairslice.core.units import SECOND
-from fairslice.kube.workloads import read_workload
+from fairslice.kube.objects import read_workload
 from tests.cluster.deciding import ours
 
 NOW_S = 2_000_000_000

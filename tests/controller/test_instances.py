@@ -6,9 +6,9 @@ import pytest
 
 from fairslice.core.placement.model import CardType
 from fairslice.core.placement.placer import Placer
+from fairslice.core.pools.capacity import Room
 from fairslice.core.pools.model import Terms
-from fairslice.core.pools.room import Room
-from fairslice.core.scheduling.books import Books
+from fairslice.core.scheduling.cache import Books
 from tests.controller.test_admission import A10, draft, parts
 from tests.controller.test_books import add_node
 from tests.pools.rig import FIRM, Cluster

@@ -8,26 +8,26 @@ from types import SimpleNamespace
 
 import pytest
 
+from fairslice.controller import cluster_cache as view_module
 from fairslice.controller import pools as pools_module
-from fairslice.controller import view as view_module
+from fairslice.controller.cluster_cache import View
+from fairslice.controller.decision_applier import SHOWN_UNSCHEDULABLE, Scribe
 from fairslice.controller.extender import Extender
+from fairslice.controller.pool_status import status_writes
 from fairslice.controller.pools import Pools
-from fairslice.controller.scribe import SHOWN_UNSCHEDULABLE, Scribe
-from fairslice.controller.standings import status_writes
-from fairslice.controller.view import View
 from fairslice.core.accounting.bills import Loans, Payer
 from fairslice.core.placement.placer import Placer
 from fairslice.core.pools.model import Reason, Settings
 from fairslice.core.pools.policy import read_policy
 from fairslice.core.pools.stored import read_stored
-from fairslice.core.request import GANG, POOL
-from fairslice.core.scheduling.books import Books
-from fairslice.core.scheduling.choices import Choice
-from fairslice.core.scheduling.workloads import Host
+from fairslice.core.requests.request import GANG, POOL
+from fairslice.core.scheduling.cache import Books
+from fairslice.core.scheduling.cycle import Choice
+from fairslice.core.scheduling.objects import Host
 from fairslice.core.units import SECOND
 from fairslice.kube.api import Api
-from fairslice.kube.workloads import read_workload
-from hack.api_server import ApiServer
+from fairslice.kube.objects import read_workload
+from hack.harness.api_server import ApiServer
 from tests.cluster.deciding import pod
 from tests.controller.test_books import add_node, bound, report
 from tests.policy.objects import pool

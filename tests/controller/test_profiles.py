@@ -12,13 +12,13 @@ import pytest
 from fairslice.controller import profiles
 from fairslice.controller.profiles import KEY, NAME, Profiles
 from fairslice.core.placement.placer import POLICIES, Placer
-from fairslice.core.profiles import Profile
-from fairslice.core.reports import TenantReport
-from fairslice.core.scheduling.books import Books
-from fairslice.core.scheduling.memory import DAY_S, FORGET_AFTER_S, MAX_ENTRIES, MAX_KEY_LENGTH, Memory
+from fairslice.core.reports.node_reports import TenantReport
+from fairslice.core.reports.profiles import Profile
+from fairslice.core.scheduling.cache import Books
+from fairslice.core.scheduling.profile_store import DAY_S, FORGET_AFTER_S, MAX_ENTRIES, MAX_KEY_LENGTH, Memory
 from fairslice.kube.api import Api
-from fairslice.kube.workloads import read_family
-from hack.api_server import ApiServer
+from fairslice.kube.objects import read_family
+from hack.harness.api_server import ApiServer
 from tests.controller.test_books import NOW_S, add_node, bound, free, report, waiting
 
 HEAVY = Profile(category="saturating", demand=1, width=1)

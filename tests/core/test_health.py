@@ -1,10 +1,10 @@
 import pytest
 
-from fairslice.core import rivals
-from fairslice.core.cards import Card
+from fairslice.core.devices import plugin_conflicts
+from fairslice.core.devices.gpus import Card
+from fairslice.core.devices.health import FORGIVEN_S, Examination, Fault, Health
+from fairslice.core.devices.maintenance import CORDON, RELEASE_DRIVER, Maintenance
 from fairslice.core.errors import InputError
-from fairslice.core.health import FORGIVEN_S, Examination, Fault, Health
-from fairslice.core.maintenance import CORDON, RELEASE_DRIVER, Maintenance
 
 VOUCHED, SILENT_ON_RESETS = Examination(vouches=True), Examination()
 LOST = Examination("it does not answer")
@@ -87,5 +87,5 @@ UUID = "GPU-0e4aa864-2905-502a-9102-5bc657ce0a8a"
     ],
 )
 def test_another_plugins_device_is_known_for_our_card_by_uuid_or_device_file(device_id, is_ours):
-    found = rivals.find([Card(UUID, 0, 1, "model", 0)], {"nvidia.com/gpu": [device_id]}, {})
+    found = plugin_conflicts.find([Card(UUID, 0, 1, "model", 0)], {"nvidia.com/gpu": [device_id]}, {})
     assert (UUID in found) == is_ours

@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from fairslice.core.arbitration.gate import Footprint
 from fairslice.core.arbitration.hybrid import BEHIND_NS
 from fairslice.core.arbitration.lag import UNMATCHED_NS
+from fairslice.core.arbitration.protocol import Footprint
 from fairslice.core.shares import Share
 from fairslice.core.units import MS, SECOND
 from fairslice.sim.gpu.process import Process

@@ -7,10 +7,10 @@ from functools import partial
 
 import pytest
 
-from fairslice.core.arbitration.allowance import BURST_NS, PART_OF_A_CORE, Allowance
-from fairslice.core.arbitration.gate import Progress
+from fairslice.core.arbitration.cpu_budget import BURST_NS, PART_OF_A_CORE, Allowance
+from fairslice.core.arbitration.protocol import Progress
+from fairslice.core.tenants.usage import Histogram
 from fairslice.core.units import MS, SECOND, US
-from fairslice.core.usage import Histogram
 from fairslice.sim.gpu import programs
 from fairslice.sim.gpu.model import MESSAGE_NS, Model
 from fairslice.sim.gpu.scenario import Scenario

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from fairslice.core import units
-from fairslice.core.arbitration.lineup import SLACK_NS
+from fairslice.core.arbitration.selection import SLACK_NS
 from fairslice.core.arbitration.timers import TURN_NS
 from fairslice.sim.gpu import timing
 from fairslice.sim.gpu.scenario import Scenario

@@ -1,9 +1,16 @@
 from dataclasses import replace
 
-from fairslice.core.owners import Listing, configure, forgotten, identify, listed_owners, seems_over
-from fairslice.core.pods import Container, Pod
+from fairslice.core.allocation.owners import (
+    Listing,
+    configure,
+    forgotten,
+    identify,
+    listed_owners,
+    seems_over,
+)
+from fairslice.core.requests.pods import Container, Pod
 from fairslice.core.shares import Share
-from fairslice.core.tenants import Owner, Tenant
+from fairslice.core.tenants.tenant import Owner, Tenant
 
 SLICES = ("A::0", "A::1")
 LISTED = Owner("ns", "pod", "main")

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 
+from fairslice.core.allocation.owners import configure
+from fairslice.core.allocation.plans import PLAN, Plan, under_admission
+from fairslice.core.allocation.slices import check, count_by_gpu, follow, slice_ids
 from fairslice.core.errors import InputError
-from fairslice.core.owners import configure
-from fairslice.core.plans import PLAN, Plan, under_admission
-from fairslice.core.pods import Container, Pod
+from fairslice.core.requests.pods import Container, Pod
 from fairslice.core.shares import Share
-from fairslice.core.slices import check, count_by_gpu, follow, slice_ids
-from fairslice.core.tenants import Owner, Tenant
+from fairslice.core.tenants.tenant import Owner, Tenant
 
 PLAN_1 = (
     '{"version":1,"places":[{"containers":["main"],"gpus":["A"],"slices":4,"timePpm":600000}],'

@@ -1,7 +1,7 @@
 import pytest
 
 from fairslice.core.errors import InputError
-from fairslice.core.request import TimeRequest, parse_annotations
+from fairslice.core.requests.request import TimeRequest, parse_annotations
 from fairslice.core.units import GIB, MIB, parse_bytes
 
 

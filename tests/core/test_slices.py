@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fairslice.core.allocation.slices import check, choose, count_by_gpu, slice_ids
 from fairslice.core.errors import InputError
-from fairslice.core.slices import check, choose, count_by_gpu, slice_ids
 
 CAPACITY = {"A": 4, "B": 6, "C": 4}
 ALL = [each for gpu, count in CAPACITY.items() for each in slice_ids(gpu, count)]

@@ -2,11 +2,11 @@
 
 import pytest
 
-from fairslice.core.arbitration.gate import Footprint, Gate, Progress, Report
+from fairslice.core.arbitration.protocol import Footprint, Gate, Progress, Report
 from fairslice.core.arbitration.turns import Policy, Turns
 from fairslice.core.shares import Share
+from fairslice.core.tenants.usage import Usage
 from fairslice.core.units import MS, SECOND
-from fairslice.core.usage import Usage
 
 
 class Puppet:

@@ -6,9 +6,9 @@ import pytest
 
 from fairslice.core.accounting.meter import MAX_ENDED, Meter
 from fairslice.core.shares import Share
-from fairslice.core.tenants import Owner, Tenant
+from fairslice.core.tenants.tenant import Owner, Tenant
+from fairslice.core.tenants.usage import KERNEL_BOUNDS_NS, Histogram, Usage
 from fairslice.core.units import MS, SECOND
-from fairslice.core.usage import KERNEL_BOUNDS_NS, Histogram, Usage
 from tests.core.modelled import LAUNCH_BOUND, model, tenant
 
 SECONDS = 3

@@ -6,11 +6,11 @@ import subprocess
 
 import pytest
 
-from fairslice.core.edits import prepend_paths
+from fairslice.core.tenants.edits import prepend_paths
 from fairslice.core.units import GIB
-from fairslice.doctor.memory import TAKEN_BYTES, WAYS
+from fairslice.doctor.gpu.memory import TAKEN_BYTES, WAYS
 from fairslice.sim.machine import Card, Machine
-from hack.standalone import FAIRSLICE
+from hack.harness.standalone import FAIRSLICE
 from tests.pythons import at_start
 from tests.splits import assert_limits, assert_split
 
@@ -91,7 +91,7 @@ def test_a_check_that_cannot_finish_fails_and_the_rest_go_on(doctor, tmp_path, m
 BREAK_ARBITER = """
 import sys
 if "fairslice.arbiter" in sys.orig_argv:
-    from fairslice.arbiter.tenant import Tenant
+    from fairslice.arbiter.session import Tenant
     Tenant.{} = lambda *_: 1 / 0
 """
 

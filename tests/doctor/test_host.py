@@ -18,8 +18,8 @@ from fairslice.doctor.host.files import Host
 from fairslice.node.config import Config
 from fairslice.sim.kubelet import Kubelet
 from fairslice.sim.machine import Card, Machine
-from hack.background import Background
-from hack.standalone import FAIRSLICE
+from hack.harness.background import Background
+from hack.harness.standalone import FAIRSLICE
 
 UUID = "GPU-11111111-2222-3333-4444-555555555555"
 TOOLKIT = "/etc/nvidia-container-runtime/config.toml"

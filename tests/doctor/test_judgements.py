@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 from fairslice.core.units import GIB, MIB
-from fairslice.doctor import capture, hardware, lookups, memory, pytorch, sharing
-from fairslice.doctor.rig import QUOTA_BYTES
+from fairslice.doctor.gpu import capture, hardware, lookups, memory, pytorch, sharing
+from fairslice.doctor.gpu.harness import QUOTA_BYTES
 from fairslice.sim.workload import SPIN_PTX
 
 

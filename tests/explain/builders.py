@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from click.testing import CliRunner
 
 from fairslice.cli import main
-from fairslice.core.pod_reports import ContainerReport, Holding, Pace, PodReport
+from fairslice.core.reports.pod_reports import ContainerReport, Holding, Pace, PodReport
 from fairslice.core.units import GIB
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)

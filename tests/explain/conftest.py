@@ -1,6 +1,6 @@
 import pytest
 
-from hack.api_server import ApiServer
+from hack.harness.api_server import ApiServer
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ import pytest
 from fairslice.core.units import GIB, MIB
 from fairslice.sim.machine import Card
 from hack.cluster.waiting import wait_until
-from hack.kubernetes_node import KubernetesNode
-from hack.standalone import WORKLOAD
+from hack.harness.kubernetes_node import KubernetesNode
+from hack.harness.standalone import WORKLOAD
 from tests.explain.builders import as_json, fairslice
 
 pytestmark = pytest.mark.slow

@@ -7,9 +7,9 @@ import pytest
 from fairslice.core.explain.advice import suggest
 from fairslice.core.explain.model import Condition, ContainerState, PodState
 from fairslice.core.explain.pods import explain
-from fairslice.core.pod_reports import Pace, Refusal
 from fairslice.core.pools.model import Reason, Wait
-from fairslice.core.profiles import Profile
+from fairslice.core.reports.pod_reports import Pace, Refusal
+from fairslice.core.reports.profiles import Profile
 from fairslice.core.units import GIB, MIB
 from tests.explain.builders import NOW, container, holding, report
 

@@ -14,14 +14,14 @@ import pytest
 import yaml
 
 from fairslice.cli import top_view
-from fairslice.core.overview import overview
-from fairslice.core.pod_reports import Pace
-from fairslice.core.profiles import Profile
-from fairslice.core.reports import GpuReport, Report
+from fairslice.core.reports.node_reports import GpuReport, Report
+from fairslice.core.reports.overview import overview
+from fairslice.core.reports.pod_reports import Pace
+from fairslice.core.reports.profiles import Profile
 from fairslice.core.units import GIB
 from fairslice.kube import kubeconfig
 from fairslice.kube.api import Api
-from hack.standalone import FAIRSLICE
+from hack.harness.standalone import FAIRSLICE
 from tests.explain.builders import NOW, as_json, container, fairslice, holding, put_pod, report
 
 HOSTILE = "[bold red]x[/]:bomb:\x1b]0;title\x07\x1b[2J\x9b1m\u202e\r\nforged"

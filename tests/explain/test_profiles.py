@@ -8,14 +8,14 @@ from itertools import groupby
 import pytest
 from pytest import approx
 
-from fairslice.core.pod_reports import Backlog
-from fairslice.core.profiles import IDLE_S, Profile, Profiler
-from fairslice.core.reports import USE_INTERVAL_S, GpuReport, Report, TenantReport, is_due
-from fairslice.core.scheduling.memory import PROFILE, Recollection
+from fairslice.core.reports.node_reports import USE_INTERVAL_S, GpuReport, Report, TenantReport, is_due
+from fairslice.core.reports.pod_reports import Backlog
+from fairslice.core.reports.profiles import IDLE_S, Profile, Profiler
+from fairslice.core.scheduling.profile_store import PROFILE, Recollection
+from fairslice.core.tenants.usage import Histogram, Traits, Usage
 from fairslice.core.units import SECOND
-from fairslice.core.usage import Histogram, Traits, Usage
 from hack.cluster.waiting import wait_until
-from hack.standalone import WORKLOAD
+from hack.harness.standalone import WORKLOAD
 from tests.explain.builders import NOW, as_json, container, fairslice, put_pod, report
 
 TICK_S = 2

@@ -5,9 +5,9 @@ from collections import Counter
 from datetime import timedelta
 
 from fairslice.core.accounting.trends import Trend
-from fairslice.core.pod_reports import BURST, HEARTBEAT_S, WRITES_PER_S, Backlog, Pace, Refusal
+from fairslice.core.reports.pod_reports import BURST, HEARTBEAT_S, WRITES_PER_S, Backlog, Pace, Refusal
+from fairslice.core.tenants.usage import Traits, Usage
 from fairslice.core.units import GIB, SECOND
-from fairslice.core.usage import Traits, Usage
 from tests.explain.builders import NOW, container, holding, report
 
 TICK_S = 2

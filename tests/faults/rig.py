@@ -4,14 +4,14 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from fairslice.core.request import PREFIX
-from fairslice.core.slices import gpu_of
+from fairslice.core.allocation.slices import gpu_of
+from fairslice.core.requests.request import PREFIX
 from fairslice.core.units import GIB
 from fairslice.sim.machine import Card
 from hack.cluster.waiting import wait_until
-from hack.kubernetes_node import NODE_NAME, KubernetesNode, owner_of
+from hack.harness.kubernetes_node import NODE_NAME, KubernetesNode, owner_of
+from hack.harness.standalone import WORKLOAD
 from hack.soak.agent import Conditions
-from hack.standalone import WORKLOAD
 from tests.faults.uptime import Uptime
 from tests.splits import assert_split_settles
 

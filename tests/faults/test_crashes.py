@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import pytest
 
-from fairslice.core.limits import Limits
 from fairslice.core.shares import Share
-from fairslice.core.tenants import Tenant
-from fairslice.node.store import Store
+from fairslice.core.tenants.limits import Limits
+from fairslice.core.tenants.tenant import Tenant
+from fairslice.node.state.store import Store
 
 BEGUN = Tenant("t", 1, 0, ("GPU-a::0",), 0.25, Share.of_time(0.25, 0.5))
 CHANGED = replace(BEGUN, share=Share.of_time(0.25, 0.3), configured=True)

@@ -12,24 +12,25 @@ import pynvml
 import pytest
 
 from fairslice._proto import deviceplugin_pb2 as pb
-from fairslice.core.cards import Card
+from fairslice.core.allocation.slices import slice_ids
+from fairslice.core.devices.gpus import Card
+from fairslice.core.devices.health import Examination
+from fairslice.core.ecosystem.kai_tickets import TICKETS
 from fairslice.core.errors import InputError
-from fairslice.core.health import Examination
-from fairslice.core.pods import Container, Pod
-from fairslice.core.request import RESOURCE, TICKET
+from fairslice.core.requests.pods import Container, Pod
+from fairslice.core.requests.request import RESOURCE, TICKET
 from fairslice.core.shares import Share
-from fairslice.core.slices import slice_ids
-from fairslice.core.tenants import Owner, Tenant
-from fairslice.core.tickets import TICKETS
+from fairslice.core.tenants.tenant import Owner, Tenant
 from fairslice.core.units import GIB
 from fairslice.gpu.driver_files import DriverError, DriverMismatchError
 from fairslice.gpu.nvml import Nvml
 from fairslice.kubelet.channel import KubeletError
-from fairslice.node import cgroups, kubernetes_front, reconciler
 from fairslice.node.agent import Agent
 from fairslice.node.config import Config
-from fairslice.node.samples import Sample
-from fairslice.node.store import CONTAINER_FOLDER, LOCKS, Store
+from fairslice.node.devices import cgroups
+from fairslice.node.devices.samples import Sample
+from fairslice.node.frontends.device_plugin import frontend, reconciler
+from fairslice.node.state.store import CONTAINER_FOLDER, LOCKS, Store
 
 CARD = Card("GPU-a", 0, 0, "model", 16 * GIB, processes={})
 SLICES = tuple(slice_ids(CARD.uuid, CARD.slice_count))
@@ -89,7 +90,7 @@ def node(tmp_path, monkeypatch):
     node = Node(tmp_path)
     monkeypatch.setattr(reconciler, "list_containers", node.list_containers)
     monkeypatch.setattr(reconciler, "HURRY_FOR_S", 0)
-    monkeypatch.setattr(kubernetes_front, "FILES_PATIENCE_S", 0)
+    monkeypatch.setattr(frontend, "FILES_PATIENCE_S", 0)
     monkeypatch.setattr(reconciler, "LINGER_S", 0)
     return node
 

@@ -12,7 +12,7 @@ from fairslice.core.units import GIB
 from fairslice.kubelet.channel import KubeletError
 from fairslice.sim.machine import Card, Machine
 from hack.cluster.waiting import wait_until
-from hack.kubernetes_node import owner_of
+from hack.harness.kubernetes_node import owner_of
 from tests.faults.rig import SLICES
 
 pytestmark = pytest.mark.slow

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 from grpc.aio._server import Server
 
-from fairslice.core.request import RESOURCE
+from fairslice.core.requests.request import RESOURCE
 from fairslice.kubelet.plugin import SOCKET_NAME, DevicePlugin
 from fairslice.sim.kubelet import Kubelet
 

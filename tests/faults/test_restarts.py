@@ -7,13 +7,13 @@ import time
 
 import pytest
 
-from fairslice.core.request import RESOURCE
-from fairslice.core.tenants import Owner
+from fairslice.core.requests.request import RESOURCE
+from fairslice.core.tenants.tenant import Owner
 from fairslice.core.units import GIB, MIB
 from fairslice.kubelet.channel import KubeletError
 from hack.cluster.waiting import wait_until
-from hack.kubernetes_node import NAMESPACE, owner_of
-from hack.standalone import WORKLOAD
+from hack.harness.kubernetes_node import NAMESPACE, owner_of
+from hack.harness.standalone import WORKLOAD
 from tests.faults.rig import SLICES
 
 pytestmark = pytest.mark.slow

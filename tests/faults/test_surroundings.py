@@ -6,13 +6,13 @@ from contextlib import contextmanager
 
 import pytest
 
-from fairslice.core.request import RESOURCE
+from fairslice.core.requests.request import RESOURCE
 from fairslice.core.units import GIB
 from fairslice.kube.api import Api, ApiError
 from fairslice.kubelet.channel import KubeletError
-from hack.api_server import ApiServer
 from hack.cluster.waiting import wait_until
-from hack.kubernetes_node import owner_of
+from hack.harness.api_server import ApiServer
+from hack.harness.kubernetes_node import owner_of
 from tests.faults.rig import SLICES
 
 pytestmark = pytest.mark.slow

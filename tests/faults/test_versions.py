@@ -12,25 +12,25 @@ from pathlib import Path
 import pytest
 
 import fairslice
-from fairslice import documents
 from fairslice.arbiter import wire
 from fairslice.core.accounting.meter import Meter
-from fairslice.core.cards import Card
-from fairslice.core.health import Fault
-from fairslice.core.maintenance import Maintenance
+from fairslice.core.allocation.plans import Plan
+from fairslice.core.devices.gpus import Card
+from fairslice.core.devices.health import Fault
+from fairslice.core.devices.maintenance import Maintenance
 from fairslice.core.placement.model import Request
-from fairslice.core.plans import Plan
-from fairslice.core.pods import Pod
-from fairslice.core.scheduling.memory import Memory, Recollection
+from fairslice.core.requests.pods import Pod
+from fairslice.core.scheduling.profile_store import Memory, Recollection
 from fairslice.core.scheduling.promises import PROMISE, promise_text, stored_promise
 from fairslice.core.shares import Share
-from fairslice.core.tenants import Owner
+from fairslice.core.tenants.tenant import Owner
 from fairslice.core.units import GIB, MIB, SECOND
+from fairslice.files import config_files
 from fairslice.node.config import DEFAULTS, Config
-from fairslice.node.injection import container_edits
-from fairslice.node.records import GpuRecord, MpsRecord, TenantRecord, UsageRecord
-from fairslice.node.store import Store
-from fairslice.sockets import short_path
+from fairslice.node.state.records import GpuRecord, MpsRecord, TenantRecord, UsageRecord
+from fairslice.node.state.store import Store
+from fairslice.node.tenants.injection import container_edits
+from fairslice.service.sockets import short_path
 from hack.cluster.waiting import wait_until
 from tests.arbiter.rig import Rig, ask
 
@@ -96,7 +96,7 @@ def test_a_container_of_version_1_finds_its_files_as_they_were_and_where_its_rep
 
 
 def test_a_configuration_and_a_plan_of_version_1_are_read():
-    config = documents.load(FIRST / "config.yaml", Config)
+    config = config_files.load(FIRST / "config.yaml", Config)
     assert (config.gpus.exclude, config.evict_after.gpu_fault_seconds, config.guests) == ((1,), 60, False)
     text = (FIRST / "plan.json").read_text()
     plan = Plan.model_validate_json(text)

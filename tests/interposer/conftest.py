@@ -7,7 +7,7 @@ import pytest
 import hatch_build
 from fairslice.core.units import GIB
 from fairslice.sim.machine import Card
-from hack.standalone import Node
+from hack.harness.standalone import Node
 from tests.interposer.rig import Tenant
 
 PROGRAMS = Path(__file__).with_name("programs")

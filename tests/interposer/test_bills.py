@@ -12,7 +12,7 @@ import pytest
 from cuda.bindings import driver as cu
 
 from hack.cluster.waiting import wait_until
-from hack.standalone import WORKLOAD
+from hack.harness.standalone import WORKLOAD
 from tests.interposer.rig import forked
 from tests.simgpu.client import MS, US, kernel, new_stream, ok, open_context, spin, synchronize
 

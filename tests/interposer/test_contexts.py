@@ -6,8 +6,8 @@ import pytest
 from cuda.bindings import driver as cu
 
 from fairslice.core.units import GIB, MIB
-from fairslice.sim.ledger import LIBRARIES
-from hack.standalone import Program
+from fairslice.sim.machine.ledger import LIBRARIES
+from hack.harness.standalone import Program
 from tests.interposer.allocators import ALLOCATORS
 from tests.interposer.rig import QUOTA_BYTES, accounted_mib, in_tenant
 from tests.simgpu.client import CONTEXT_BYTES, MS, allocate, error, ok, open_context, spin

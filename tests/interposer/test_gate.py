@@ -15,7 +15,7 @@ from cuda.bindings import driver as cu
 
 from fairslice.core.units import MIB
 from hack.cluster.waiting import wait_until
-from hack.standalone import WORKLOAD
+from hack.harness.standalone import WORKLOAD
 from tests.simgpu.client import (
     MS,
     US,

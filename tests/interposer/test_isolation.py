@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from fairslice.sim.ledger import LIBRARIES
+from fairslice.sim.machine.ledger import LIBRARIES
 from hack.bench.quota import close
 from tests.interposer.rig import ROOM_BYTES
 

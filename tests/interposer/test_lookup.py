@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from fairslice.core.units import MIB
-from fairslice.sim.ledger import LIBRARIES
+from fairslice.sim.machine.ledger import LIBRARIES
 from tests.interposer.rig import ROOM_BYTES
 
 ROUTES = ["link", "dlsym", "dlsym-default", "dlsym-next", "cuGetProcAddress", "cuGetProcAddress_v2"]

@@ -12,7 +12,7 @@ import pytest
 
 import hatch_build
 from fairslice.core.units import GIB
-from fairslice.doctor.memory import WAYS
+from fairslice.doctor.gpu.memory import WAYS
 from fairslice.doctor.report import SIMULATED_WARNING
 from fairslice.sim.machine import Card, Machine
 from hack.gpu_kit.steps import STEPS

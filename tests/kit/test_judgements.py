@@ -4,17 +4,9 @@ import pytest
 
 from fairslice.core.units import GIB, MIB, MS, US
 from fairslice.doctor.report import Verdict
-from hack.gpu_kit import (
-    allocators,
-    habits,
-    launches,
-    measurements,
-    overhead,
-    pairs,
-    supervisor,
-    suspension,
-    trainers,
-)
+from hack.gpu_kit import supervisor
+from hack.gpu_kit.checks import allocators, habits, launches, overhead, pairs, suspension, trainers
+from hack.gpu_kit.probes import measurements
 from hack.gpu_kit.steps import STEPS
 
 

@@ -13,7 +13,7 @@ import pytest
 from fairslice.core.units import MIB
 from fairslice.doctor.report import Finding, Verdict
 from hack.gpu_kit import worker
-from hack.gpu_kit.suspension import MARGINS_BYTES
+from hack.gpu_kit.checks.suspension import MARGINS_BYTES
 from tests.manual import CHECKOUT
 
 pytestmark = pytest.mark.slow

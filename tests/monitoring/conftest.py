@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from hack.prometheus import PROGRAMS, RULE_FILES, promtool
+from hack.harness.prometheus import PROGRAMS, RULE_FILES, promtool
 from tests.native.tools import unavailable
 
 

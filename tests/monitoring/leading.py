@@ -9,10 +9,10 @@ import time
 import urllib.request
 
 from fairslice.controller import certificates
-from fairslice.core.request import SCHEDULER
+from fairslice.core.requests.request import SCHEDULER
 from hack.cluster.helm import NAMESPACE
 from hack.cluster.waiting import wait_until
-from hack.standalone import FAIRSLICE
+from hack.harness.standalone import FAIRSLICE
 
 
 class LeadingController:

@@ -11,8 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from fairslice.core.units import GIB, MIB, SECOND
 from fairslice.sim.machine import Card
 from hack.cluster.waiting import wait_until
-from hack.kubernetes_node import KubernetesNode
-from hack.standalone import WORKLOAD
+from hack.harness.kubernetes_node import KubernetesNode
+from hack.harness.standalone import WORKLOAD
 
 pytestmark = pytest.mark.slow
 

@@ -8,14 +8,14 @@ import pytest
 from fairslice.core.accounting.bills import KEEP_S, Bills, Entry, Loans, Payer
 from fairslice.core.accounting.meter import Meter
 from fairslice.core.accounting.summary import Accounting, Arrears
-from fairslice.core.cards import Card, Instance
+from fairslice.core.allocation.slices import slice_ids
+from fairslice.core.devices.gpus import Card, Instance
 from fairslice.core.pools.model import Terms
 from fairslice.core.shares import Share
-from fairslice.core.slices import slice_ids
-from fairslice.core.tenants import Owner, Tenant
+from fairslice.core.tenants.tenant import Owner, Tenant
+from fairslice.core.tenants.usage import Usage
 from fairslice.core.units import SECOND
-from fairslice.core.usage import Usage
-from fairslice.node.metric_tables import BILLS
+from fairslice.node.reporting.metric_tables import BILLS
 from tests.pools.rig import Cluster, nodes
 
 SCRAPE_S, SLICES = 15, slice_ids("GPU-0", 64)

@@ -13,17 +13,17 @@ from pathlib import Path
 
 import pytest
 
-from fairslice.core.plans import Place, Plan
-from fairslice.core.request import RESOURCE
+from fairslice.core.allocation.plans import Place, Plan
+from fairslice.core.requests.request import RESOURCE
 from fairslice.core.units import GIB, SECOND
 from fairslice.kube.api import GROUP_VERSION
-from fairslice.node.reconciler import LINGER_S
+from fairslice.node.frontends.device_plugin.reconciler import LINGER_S
 from fairslice.sim.machine import Card
-from hack import metrics_reference as reference
 from hack.cluster.waiting import wait_until
-from hack.kubernetes_node import CONTAINER, NAMESPACE, NODE_NAME, KubernetesNode
-from hack.prometheus import DASHBOARD, INTERVAL_S, Prometheus, promtool, rule_groups
-from hack.standalone import WORKLOAD
+from hack.generate import metrics_reference as reference
+from hack.harness.kubernetes_node import CONTAINER, NAMESPACE, NODE_NAME, KubernetesNode
+from hack.harness.prometheus import DASHBOARD, INTERVAL_S, Prometheus, promtool, rule_groups
+from hack.harness.standalone import WORKLOAD
 from tests.monitoring.leading import LeadingController
 
 pytestmark = pytest.mark.slow

@@ -2,9 +2,9 @@
 
 import pytest
 
-from hack import metrics_reference as reference
 from hack.cluster.tools import CHECKOUT
-from hack.prometheus import rule_groups
+from hack.generate import metrics_reference as reference
+from hack.harness.prometheus import rule_groups
 
 GIB = 2**30
 OF = '{namespace="a",pod="b",container="c",gpu="g"}'
@@ -119,7 +119,7 @@ def test_every_alert_is_tested_here_and_every_rule_is_in_the_manual():
 
 
 def test_the_reference_is_what_the_programs_tables_make_of_it():
-    assert reference.PAGE.read_text() == reference.page(), "run `python -m hack.metrics_reference`"
+    assert reference.PAGE.read_text() == reference.page(), "run `python -m hack.generate.metrics_reference`"
 
 
 def test_kai_gets_one_series_for_each_queue_in_which_only_fractions_count_by_their_use(check_rules):

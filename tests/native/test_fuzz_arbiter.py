@@ -11,9 +11,9 @@ from random import Random
 import pytest
 
 from fairslice.arbiter import wire
-from hack import nonsense, rogue
 from hack.cluster.waiting import wait_until
-from hack.standalone import WORKLOAD
+from hack.harness import nonsense, rogue
+from hack.harness.standalone import WORKLOAD
 
 STEPS = 20_000
 STATUS_WORDS = 63  # all that concerns a tenant with one GPU

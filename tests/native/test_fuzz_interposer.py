@@ -13,10 +13,10 @@ from random import Random
 import pytest
 
 from fairslice.core.units import GIB
+from fairslice.service.sockets import short_path
 from fairslice.sim.machine import Card
-from fairslice.sockets import short_path
-from hack import nonsense
 from hack.cluster.waiting import wait_until
+from hack.harness import nonsense
 from tests.native.tools import INTERPOSER_SOURCES, compile_program, gcc, program, sanitized_command
 
 MAX_GPUS = 16

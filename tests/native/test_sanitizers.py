@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from hack.standalone import WORKLOAD
+from hack.harness.standalone import WORKLOAD
 from tests.native.tools import compile_program, sanitized_command, with_interposer
 
 SEED, SECONDS = "1", "4"

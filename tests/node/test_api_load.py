@@ -11,12 +11,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from fairslice.core.cards import Card
-from fairslice.core.reports import GpuReport, Report
+from fairslice.core.devices.gpus import Card
+from fairslice.core.reports.node_reports import GpuReport, Report
 from fairslice.kube.api import ApiError
 from fairslice.kube.own_node import OwnNode
 from fairslice.kube.pods import NodePods
-from fairslice.node.reporter import report_node
+from fairslice.node.reporting.reporter import report_node
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,7 @@ import pytest
 from fairslice.core.units import GIB, MIB
 from fairslice.sim.machine import Card
 from hack.cluster.waiting import wait_until
-from hack.standalone import WORKLOAD
+from hack.harness.standalone import WORKLOAD
 from tests.splits import assert_limits
 
 pytestmark = pytest.mark.slow

@@ -1,8 +1,8 @@
 import pytest
 
-from fairslice.core.cards import Card
+from fairslice.core.devices.gpus import Card
 from fairslice.core.errors import InputError
-from fairslice.documents import load
+from fairslice.files.config_files import load
 from fairslice.node.config import Config
 
 TEXT = "version: 1\ninjection: cdi\ngpus:\n  exclude: [1]\n"

@@ -11,20 +11,21 @@ from types import SimpleNamespace
 import pytest
 
 import fairslice
-from fairslice.core.cards import Card, Sensors
-from fairslice.core.findings import Stray
-from fairslice.core.health import Examination
-from fairslice.core.pods import Container, Pod
-from fairslice.core.slices import slice_ids
-from fairslice.core.tenants import Owner
+from fairslice.core.allocation.slices import slice_ids
+from fairslice.core.devices.gpus import Card, Sensors
+from fairslice.core.devices.health import Examination
+from fairslice.core.requests.pods import Container, Pod
+from fairslice.core.tenants.tenant import Owner
+from fairslice.core.tenants.usage import Usage
+from fairslice.core.tenants.violations import Stray
 from fairslice.core.units import GIB, SLICE_BYTES
-from fairslice.core.usage import Usage
-from fairslice.node import observer, reconciler
 from fairslice.node.agent import Agent
 from fairslice.node.config import Config
-from fairslice.node.registry import LONGEST_UNASKED_S
-from fairslice.node.samples import Sample
-from fairslice.node.store import Store
+from fairslice.node.devices.samples import Sample
+from fairslice.node.frontends.device_plugin import reconciler
+from fairslice.node.reporting import report_builder
+from fairslice.node.state.store import Store
+from fairslice.node.tenants.table import LONGEST_UNASKED_S
 from fairslice.sim.kubelet import Kubelet
 
 GPU, NEIGHBOURS, JOB_SLICES = "GPU-a", 5, 8
@@ -125,7 +126,7 @@ def test_the_arbiter_is_asked_only_after_a_tenant_has_stirred_or_a_long_quiet(mo
             assert await rounds() == 3
             observing.cancel()
 
-    monkeypatch.setattr(observer, "INTERVAL_S", 0)
+    monkeypatch.setattr(report_builder, "INTERVAL_S", 0)
     asyncio.run(play())
 
 

@@ -1,8 +1,8 @@
 from types import SimpleNamespace
 
-from fairslice.core.findings import Complaint
-from fairslice.core.tenants import Owner
-from fairslice.node.herald import REPEAT_EVICTION_S, Herald, Trouble
+from fairslice.core.tenants.tenant import Owner
+from fairslice.core.tenants.violations import Complaint
+from fairslice.node.monitors.event_throttle import REPEAT_EVICTION_S, Herald, Trouble
 
 
 def test_a_trouble_is_told_once_it_has_lasted_and_on_its_return_only_after_the_quiet():

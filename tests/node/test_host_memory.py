@@ -7,11 +7,11 @@ import subprocess
 import pynvml
 import pytest
 
-from fairslice.core.edits import prepend_paths
+from fairslice.core.tenants.edits import prepend_paths
 from fairslice.core.units import GIB, MIB
 from fairslice.sim.machine import Card
 from hack.cluster.waiting import wait_until
-from hack.standalone import FAIRSLICE
+from hack.harness.standalone import FAIRSLICE
 from tests.node.test_backstops import ask, puppet
 from tests.node.test_inventory import by_index
 from tests.pythons import at_start

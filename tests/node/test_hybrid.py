@@ -8,7 +8,7 @@ import pytest
 from fairslice.core.units import GIB
 from fairslice.sim.machine import Card
 from hack.cluster.waiting import wait_until
-from hack.standalone import WORKLOAD, Node
+from hack.harness.standalone import WORKLOAD, Node
 
 pytestmark = pytest.mark.slow
 

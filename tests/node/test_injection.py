@@ -2,13 +2,13 @@ from pathlib import Path
 
 import pytest
 
-from fairslice.core.cards import Card, Instance
-from fairslice.core.edits import ContainerEdits, Mount
+from fairslice.core.devices.gpus import Card, Instance
 from fairslice.core.shares import Share
-from fairslice.core.tenants import Tenant
+from fairslice.core.tenants.edits import ContainerEdits, Mount
+from fairslice.core.tenants.tenant import Tenant
 from fairslice.gpu.driver_files import DriverFiles
 from fairslice.node.config import DEFAULTS, Config
-from fairslice.node.injection import add_mps, container_edits
+from fairslice.node.tenants.injection import add_mps, container_edits
 from fairslice.sim.machine import Machine, parse_cards
 
 CARDS = [Card("GPU-a", 0, 3, "model", 0), Card("GPU-b", 1, 7, "model", 0)]

@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 
 import fairslice
-from fairslice.core import slices
-from fairslice.core.cards import Instance
+from fairslice.core.allocation import slices
+from fairslice.core.devices.gpus import Instance
 from fairslice.core.errors import InputError
 from fairslice.core.units import GIB, MIB
 from fairslice.gpu import mig
 from fairslice.sim.machine import Machine, parse_cards
 from hack.cluster.waiting import wait_until
-from hack.standalone import WORKLOAD
+from hack.harness.standalone import WORKLOAD
 from tests.node.test_backstops import ask, puppet
 from tests.node.test_inventory import by_index
 from tests.splits import assert_split_settles

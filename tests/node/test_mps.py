@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from fairslice.core.units import GIB, MIB
-from fairslice.node.keeper import INTERVAL_S, pipes_of
+from fairslice.node.mps.supervisor import INTERVAL_S, pipes_of
 from fairslice.sim.machine import Card
 from hack.cluster.waiting import wait_until
-from hack.standalone import FAIRSLICE, WORKLOAD, Node
+from hack.harness.standalone import FAIRSLICE, WORKLOAD, Node
 from tests.node.test_backstops import ask, logged, puppet
 from tests.simgpu.daemon import Control
 from tests.splits import assert_limits

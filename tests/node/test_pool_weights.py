@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from fairslice.core.plans import Place, Plan
+from fairslice.core.allocation.plans import Place, Plan
 from fairslice.core.units import GIB
 from fairslice.sim.machine import Card
-from hack.kubernetes_node import CONTAINER, KubernetesNode
-from hack.standalone import WORKLOAD
+from hack.harness.kubernetes_node import CONTAINER, KubernetesNode
+from hack.harness.standalone import WORKLOAD
 from tests.splits import assert_split_settles
 
 

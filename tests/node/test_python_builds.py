@@ -9,7 +9,7 @@ import pytest
 
 import fairslice
 from hack.cluster.waiting import wait_until
-from hack.standalone import WORKLOAD
+from hack.harness.standalone import WORKLOAD
 from tests.pythons import OPTIONAL_NAMES, WITHOUT_OPTIONAL_NAMES, at_start
 
 MEMORY_FILE = """
@@ -31,7 +31,7 @@ def test_the_source_uses_no_name_that_some_builds_lack():
         for path in Path(fairslice.__file__).parent.rglob("*.py")
         for match in re.finditer(uses, path.read_text(), re.MULTILINE)
     ]
-    assert not found, "take these from fairslice.linux"
+    assert not found, "take these from fairslice.service.linux"
 
 
 def test_a_file_in_memory_can_be_made_without_pythons_help():

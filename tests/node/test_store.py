@@ -8,7 +8,7 @@ import pytest
 
 import fairslice
 from fairslice.core.units import GIB
-from hack.standalone import FAIRSLICE, WORKLOAD
+from hack.harness.standalone import FAIRSLICE, WORKLOAD
 
 
 def test_a_library_that_was_cut_short_on_disk_is_mended_before_anyone_is_admitted(make_node):

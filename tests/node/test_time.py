@@ -11,7 +11,7 @@ import pytest
 from fairslice.core.units import GIB
 from fairslice.sim.machine import Card
 from hack.cluster.waiting import wait_until
-from hack.standalone import WORKLOAD
+from hack.harness.standalone import WORKLOAD
 from tests.native import tools
 from tests.splits import assert_limits, assert_split, assert_split_settles
 

@@ -8,14 +8,14 @@ import pytest
 from click.testing import CliRunner
 
 from fairslice.cli import main
+from fairslice.controller.cluster_cache import View
 from fairslice.controller.config import OpenStack
 from fairslice.controller.openstack.sync import Sync
-from fairslice.controller.view import View
 from fairslice.core.placement.placer import Placer
-from fairslice.core.scheduling.books import Books
+from fairslice.core.scheduling.cache import Books
 from fairslice.kube.api import Api
-from hack.api_server import ApiServer
-from hack.background import Background
+from hack.harness.api_server import ApiServer
+from hack.harness.background import Background
 from hack.openstack.cloud import Cloud, obstacle
 from tests.native.tools import unavailable
 

@@ -3,12 +3,12 @@
 import itertools
 from datetime import UTC, datetime
 
+from fairslice.core.allocation.plans import PLAN, Place, Plan
 from fairslice.core.placement.placer import POLICIES, Placer
-from fairslice.core.plans import PLAN, Place, Plan
-from fairslice.core.pods import Container, Pod
-from fairslice.core.reports import GpuReport, Machine, Report
-from fairslice.core.scheduling.books import Books
-from fairslice.core.scheduling.workloads import Host, Workload
+from fairslice.core.reports.node_reports import GpuReport, Machine, Report
+from fairslice.core.requests.pods import Container, Pod
+from fairslice.core.scheduling.cache import Books
+from fairslice.core.scheduling.objects import Host, Workload
 
 CARD_SLICES = 64
 

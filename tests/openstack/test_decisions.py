@@ -8,15 +8,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fairslice import documents
 from fairslice.controller.config import Config
 from fairslice.core.errors import InputError
 from fairslice.core.openstack.consumption import GPU_MILLI, Inventory, providers
 from fairslice.core.openstack.entitlements import LIMITS, OWN_LIMITS, PROJECT, Answer, Problem, changes
 from fairslice.core.openstack.machines import describe, instance_id, missing_gpus
 from fairslice.core.pools.policy import read_policy
-from fairslice.core.reports import Machine, Report
-from fairslice.core.scheduling.choices import Choice
+from fairslice.core.reports.node_reports import Machine, Report
+from fairslice.core.scheduling.cycle import Choice
+from fairslice.files import config_files
 from tests.openstack.rig import add_node, add_pod, new_books
 
 DEFAULTS = {name: limit.default for name, limit in LIMITS.items()}
@@ -187,7 +187,7 @@ def test_pack_takes_no_notice_of_hosts():
 def test_a_configuration_that_cannot_work_is_refused(tmp_path, text, cure):
     (path := tmp_path / "config.yaml").write_text(f"version: 1\n{text}")
     with pytest.raises(InputError, match=cure):
-        documents.load(path, Config)
+        config_files.load(path, Config)
 
 
 WITHOUT_THE_EXTRA = """

@@ -5,7 +5,7 @@ import uuid
 
 import pytest
 
-from fairslice.node.config_drive import read_instance
+from fairslice.node.reporting.config_drive import read_instance
 from hack.cluster.waiting import wait_until
 
 GPU = {"vendor_id": "10de", "type": "GPU"}

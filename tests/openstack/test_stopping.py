@@ -4,9 +4,9 @@ import asyncio
 from pathlib import Path
 from types import SimpleNamespace
 
+from fairslice.controller.cluster_cache import View
 from fairslice.controller.config import OpenStack
 from fairslice.controller.openstack import sync
-from fairslice.controller.view import View
 from fairslice.openstack import service
 from tests.openstack.rig import new_books
 

@@ -6,7 +6,7 @@ import pytest
 
 from fairslice.core.units import GIB, MIB
 from hack.bench import outside
-from hack.standalone import Node, Program
+from hack.harness.standalone import Node, Program
 from tests.native.tools import unavailable
 from tests.simgpu.client import CONTEXT_BYTES
 from tests.splits import assert_split, assert_split_settles

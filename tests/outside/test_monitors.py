@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from fairslice.core.units import GIB, MIB
-from hack.standalone import WORKLOAD
+from hack.harness.standalone import WORKLOAD
 
 PYNVML = """
 import json, pynvml

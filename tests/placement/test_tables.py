@@ -3,8 +3,8 @@
 import pytest
 
 from fairslice.core.errors import InputError
-from fairslice.sim import tables
-from fairslice.sim.tables import read_table
+from fairslice.files import tables
+from fairslice.files.tables import read_table
 
 PLAIN = "name,cpu_milli\ncafé,12000\nb,5\n"
 

@@ -7,8 +7,8 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
-from fairslice import pool_files
 from fairslice.cli import main
+from fairslice.files import pool_files
 from tests.policy.objects import NOW, pool
 
 EXAMPLE = Path(__file__).parents[2] / "docs/examples/pools.yaml"

@@ -8,10 +8,10 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
-from fairslice import pool_files
 from fairslice.cli import main
 from fairslice.core.pools.model import Terms
-from fairslice.core.request import container_values
+from fairslice.core.requests.request import container_values
+from fairslice.files import pool_files
 from tests.policy.objects import NOW
 
 

@@ -2,7 +2,7 @@
 
 import pynvml
 
-from fairslice.core.cards import Sensors
+from fairslice.core.devices.gpus import Sensors
 from fairslice.gpu import readings
 from tests.simgpu.children import in_child
 

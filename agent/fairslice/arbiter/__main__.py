@@ -7,7 +7,7 @@ import sys
 
 from fairslice.arbiter.server import Arbiter
 from fairslice.core.arbitration.turns import Policy
-from fairslice.logs import log_as
+from fairslice.service.logs import log_as
 
 log_as("arbiter")
 

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any, cast
 
 from fairslice.arbiter import wire
-from fairslice.arbiter.tenant import Connection, Tenant
-from fairslice.core.arbitration.allowance import PART_OF_A_CORE
+from fairslice.arbiter.session import Connection, Tenant
+from fairslice.core.arbitration.cpu_budget import PART_OF_A_CORE
 from fairslice.core.arbitration.turns import Policy, Turns
 from fairslice.core.shares import Share
+from fairslice.core.tenants.usage import Usage
 from fairslice.core.units import SECOND, US
-from fairslice.core.usage import Usage
 
 log = logging.getLogger(__name__)
 

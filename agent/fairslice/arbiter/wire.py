@@ -7,10 +7,10 @@ import os
 import struct
 from dataclasses import dataclass
 
-from fairslice import linux
-from fairslice.core.arbitration.gate import Footprint, Order, Progress, Report
+from fairslice.core.arbitration.protocol import Footprint, Order, Progress, Report
+from fairslice.core.tenants.usage import KERNEL_BOUNDS_NS, NO_DURATIONS, NO_TRAITS, Histogram, Traits, Usage
 from fairslice.core.units import SECOND
-from fairslice.core.usage import KERNEL_BOUNDS_NS, NO_DURATIONS, NO_TRAITS, Histogram, Traits, Usage
+from fairslice.service import linux
 
 SOCKET_NAME = "arbiter.sock"
 VERSION = 1

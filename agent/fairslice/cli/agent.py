@@ -7,15 +7,15 @@ from pathlib import Path
 
 import click
 
-from fairslice import documents
 from fairslice.cli import state_dir_option
 from fairslice.cli.daemons import address_option, kubeconfig_option, run_until_signalled
 from fairslice.core.errors import InputError
-from fairslice.logs import log_as
+from fairslice.files import config_files
 from fairslice.node import config as configuration
 from fairslice.node.agent import Agent
-from fairslice.node.store import Store
+from fairslice.node.state.store import Store
 from fairslice.node.watchdog import keep_alive
+from fairslice.service.logs import log_as
 from fairslice.sim.machine import Machine, parse_cards
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ def command(
 ) -> None:
     """Run the node agent. /readyz answers 200 once it can enforce."""
     log_as("agent")
-    config = documents.load(config_path, configuration.Config) if config_path else configuration.DEFAULTS
+    config = config_files.load(config_path, configuration.Config) if config_path else configuration.DEFAULTS
     cards = None if simulate is None else parse_cards(simulate)
     node_name = os.environ.get("NODE_NAME", "")
     if not (standalone or node_name):

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import click
 
-from fairslice import documents
 from fairslice.cli.daemons import address_option, kubeconfig_option, run_until_signalled
 from fairslice.controller import config as configuration
 from fairslice.controller.controller import Addresses, Controller
+from fairslice.files import config_files
 from fairslice.kube.api import Api
-from fairslice.logs import log_as
-from fairslice.serving import Address
+from fairslice.service.logs import log_as
+from fairslice.service.serving import Address
 
 
 @click.command("controller")
@@ -29,7 +29,7 @@ def command(
 ) -> None:
     """Run the webhook, the scheduler's extender and the pools."""
     log_as("controller")
-    config = documents.load(config_path, configuration.Config) if config_path else configuration.DEFAULTS
+    config = config_files.load(config_path, configuration.Config) if config_path else configuration.DEFAULTS
 
     async def run() -> None:
         async with Api(kubeconfig) as api:

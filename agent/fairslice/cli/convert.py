@@ -8,13 +8,13 @@ from typing import Any
 import click
 import yaml
 
-from fairslice import manifests
-from fairslice.core.convert import hkube, kai, osmo
-from fairslice.core.convert.pools import Draft, finish
+from fairslice.core.ecosystem import hkube, kai_queues, osmo
+from fairslice.core.ecosystem.pool_drafts import Draft, finish
 from fairslice.core.errors import InputError
-from fairslice.core.fields import Field
 from fairslice.core.pools.policy import read_policy
 from fairslice.core.pools.spec import namespace_name
+from fairslice.core.requests.fields import Field
+from fairslice.files import manifests
 
 _KINDS = "an HKube algorithm, a KAI Queue (scheduling.run.ai/v2) or OSMO's pools"
 
@@ -49,8 +49,8 @@ def _convert(roots: list[Field], namespaces: list[str]) -> list[dict[str, Any]]:
     for root in roots:
         if hkube.is_algorithm(root):
             requests.append(hkube.convert(root))
-        elif kai.is_queue(root):
-            drafts.append(kai.draft(root))
+        elif kai_queues.is_queue(root):
+            drafts.append(kai_queues.draft(root))
         elif found := list(osmo.drafts(root)):
             drafts += found
         else:

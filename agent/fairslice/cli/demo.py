@@ -14,7 +14,7 @@ from rich.live import Live
 
 from fairslice.cli import output_option
 from fairslice.cli.terminal import as_json
-from fairslice.core.edits import can_be_preloaded
+from fairslice.core.tenants.edits import can_be_preloaded
 from fairslice.sim.demo.story import Scene, Story
 from fairslice.sim.demo.view import render
 

@@ -11,14 +11,15 @@ from pathlib import Path
 import click
 from click.core import ParameterSource
 
-from fairslice import documents
 from fairslice.cli import NumberRange, output_option
 from fairslice.cli.sources import ClusterFlags, cluster_options
 from fairslice.cli.terminal import as_json, printable
 from fairslice.core.errors import InputError
-from fairslice.doctor import examination, report
+from fairslice.doctor import report
+from fairslice.doctor.gpu import examination
+from fairslice.doctor.gpu.harness import Rig
 from fairslice.doctor.report import Finding, Verdict
-from fairslice.doctor.rig import Rig
+from fairslice.files import config_files
 from fairslice.node.config import DEFAULTS, Config
 
 # With more nodes than this, the checks that a node passes are only counted.
@@ -111,7 +112,7 @@ def command(
     sheet = _Sheet(output)
     if examine_host:
         _examine_host(
-            sheet, root, documents.load(config_path, Config) if config_path else DEFAULTS, state_dir
+            sheet, root, config_files.load(config_path, Config) if config_path else DEFAULTS, state_dir
         )
     else:
         asyncio.run(_examine_cluster(sheet, cluster, nodes))
@@ -180,11 +181,11 @@ async def _examine_cluster(sheet: _Sheet, cluster: ClusterFlags, nodes: tuple[st
 
 
 def _examine_host(sheet: _Sheet, root: Path, config: Config, state_dir: Path) -> None:
-    from fairslice.doctor.host import cards, folders, runtime
+    from fairslice.doctor.host import folders, gpus, runtime
     from fairslice.doctor.host.files import Host
 
     host = Host(root, config, state_dir.absolute(), config.kubelet_root)
-    for subject in (cards, folders, runtime):
+    for subject in (gpus, folders, runtime):
         sheet.add(None, subject.check(host))
 
 

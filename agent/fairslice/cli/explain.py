@@ -16,8 +16,8 @@ from fairslice.core.errors import InputError, quoted
 from fairslice.core.explain.model import Explanation
 from fairslice.core.explain.pods import explain, explain_command
 from fairslice.core.explain.profiles import describe
-from fairslice.core.pod_reports import ContainerReport
-from fairslice.core.request import suggest
+from fairslice.core.reports.pod_reports import ContainerReport
+from fairslice.core.requests.request import suggest
 from fairslice.core.units import format_bytes, format_duration
 
 WIDEST = 110
@@ -39,8 +39,8 @@ def command(pod: str, cluster: ClusterFlags, agent: str | None, output: str) -> 
 
 
 async def _from_cluster(cluster: ClusterFlags, name: str) -> Explanation:
-    from fairslice.kube.inquiry import look_up
     from fairslice.kube.kubeconfig import checked_name
+    from fairslice.kube.queries import look_up
 
     name = checked_name(re.sub("^(po|pod|pods)/", "", name), "pod")
     async with cluster.connect() as (api, namespace):

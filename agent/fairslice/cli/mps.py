@@ -8,8 +8,8 @@ import click
 
 from fairslice.cli import state_dir_option
 from fairslice.cli.daemons import run_until_signalled
-from fairslice.logs import log_as
-from fairslice.node.keeper import Keeper
+from fairslice.node.mps.supervisor import Keeper
+from fairslice.service.logs import log_as
 
 
 @click.command("mps")

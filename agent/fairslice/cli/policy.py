@@ -6,10 +6,10 @@ from pathlib import Path
 
 import click
 
-from fairslice import pool_files
 from fairslice.cli import NumberRange, output_option
 from fairslice.cli.terminal import as_json
 from fairslice.core.pools.spec import MAX_GPUS
+from fairslice.files import pool_files
 
 
 @click.group("policy")

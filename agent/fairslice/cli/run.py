@@ -11,16 +11,16 @@ from pathlib import Path
 import click
 import grpc
 
-from fairslice import linux
 from fairslice._proto import agent_pb2 as pb
 from fairslice._proto.agent_pb2_grpc import AgentStub
 from fairslice.cli import state_dir_option
-from fairslice.core import visible_devices
-from fairslice.core.edits import prepend_paths
+from fairslice.core.devices import visible_devices
 from fairslice.core.errors import InputError, quoted
-from fairslice.core.request import parse_settings
+from fairslice.core.requests.request import parse_settings
+from fairslice.core.tenants.edits import prepend_paths
 from fairslice.core.units import parse_bytes
-from fairslice.sockets import AGENT_SOCKET, short_path
+from fairslice.service import linux
+from fairslice.service.sockets import AGENT_SOCKET, short_path
 
 TIMEOUT_S = 30
 # Far from the low numbers that shell scripts redirect.

@@ -9,11 +9,11 @@ import click
 from rich.console import Console
 from rich.progress import Progress
 
-from fairslice import documents
 from fairslice.cli import NumberRange, output_option
 from fairslice.cli.terminal import as_json
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.units import SECOND
+from fairslice.files import config_files
 from fairslice.sim import figures
 from fairslice.sim.gpu import view
 from fairslice.sim.gpu.comparison import Comparison
@@ -96,7 +96,7 @@ def _scenario(path: Path | None, arrivals_ns: list[int]) -> Scenario:
             raise InputError("there is nothing to simulate: give a scenario file, --trace, or both")
         seconds = min(arrivals_ns[-1] / SECOND + 1, _TRACE_SECONDS)
         return Scenario.model_validate({"version": 1, "seconds": seconds, "tenants": _TRACE_TENANTS})
-    scenario = documents.load(path, Scenario)
+    scenario = config_files.load(path, Scenario)
     traced = [plan.name for plan in scenario.tenants if plan.requests and not plan.requests.per_second]
     if traced and not arrivals_ns:
         raise InputError(

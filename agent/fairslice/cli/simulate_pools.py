@@ -9,13 +9,13 @@ import click
 from rich.console import Console
 from rich.progress import Progress
 
-from fairslice import documents, pool_files
 from fairslice.cli import NumberRange, output_option
 from fairslice.cli.terminal import as_json
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.placement.model import Node
 from fairslice.core.pools.model import DEFAULT_POOL
 from fairslice.core.pools.policy import Policy
+from fairslice.files import config_files, pool_files
 from fairslice.sim import figures
 from fairslice.sim.placement.trace import MAX_GPUS_PER_NODE, MAX_NODES, read_nodes, unknown_models
 from fairslice.sim.pools import cluster, view
@@ -88,7 +88,7 @@ def _play(
     nodes: Sequence[Node] | None,
     hours: float | None,
 ) -> Play:
-    scenario = documents.load(scenario_path, Scenario) if scenario_path else Scenario(version="1")
+    scenario = config_files.load(scenario_path, Scenario) if scenario_path else Scenario(version="1")
     if not (scenario.workloads or trace_path):
         raise InputError("there are no jobs to simulate: give a scenario with workloads, --trace, or both")
     if not (nodes := nodes or alike_nodes(scenario.nodes or 0, scenario.gpus_per_node)):

@@ -7,11 +7,11 @@ from pathlib import Path
 import click
 from rich.console import Console
 
-from fairslice import documents
 from fairslice.cli import output_option
 from fairslice.cli.simulate_gpu import run_options
 from fairslice.cli.terminal import as_json
 from fairslice.core.errors import InputError, quoted
+from fairslice.files import config_files
 from fairslice.sim import figures
 from fairslice.sim.gpu.scenario import Scenario
 from fairslice.sim.gpu.trace import read_arrivals_ns
@@ -74,7 +74,7 @@ def command(
 def _read(name: str, traced: bool, seconds: float | None) -> Scenario:
     if name not in MIXES and not Path(name).exists():
         raise InputError(f"{quoted(name)} is neither a file nor one of the mixes {', '.join(MIXES)}")
-    mix = documents.load(_FOLDER / f"{name}.yaml" if name in MIXES else Path(name), Scenario)
+    mix = config_files.load(_FOLDER / f"{name}.yaml" if name in MIXES else Path(name), Scenario)
     if len({gpu for plan in mix.tenants for gpu in plan.gpus}) > 1:
         raise InputError(f"{name}: the policies are compared on one GPU: remove `gpus`")
     tenants = []

@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from fairslice.cli.daemons import parse_address
 from fairslice.cli.terminal import printable
 from fairslice.core.errors import InputError
-from fairslice.core.pod_reports import AgentReport
+from fairslice.core.reports.pod_reports import AgentReport
 
 if TYPE_CHECKING:
     from fairslice.kube.kubeconfig import Target

@@ -14,7 +14,7 @@ from fairslice.cli.daemons import run_until_signalled
 from fairslice.cli.sources import ClusterFlags, agent_option, ask_agent, cluster_options
 from fairslice.cli.terminal import as_json
 from fairslice.core.errors import InputError
-from fairslice.core.overview import Overview, overview
+from fairslice.core.reports.overview import Overview, overview
 
 REFRESH_S = 1.0
 LISTING_S = 60
@@ -80,8 +80,8 @@ async def _agent(address: str, namespace: str | None) -> AsyncIterator[_Look]:
 
 @contextlib.asynccontextmanager
 async def _cluster(cluster: ClusterFlags, all_namespaces: bool, node: str | None) -> AsyncIterator[_Look]:
-    from fairslice.kube.inquiry import ClusterWatch
     from fairslice.kube.kubeconfig import checked_name
+    from fairslice.kube.queries import ClusterWatch
 
     node = node and checked_name(node, "node")
     async with cluster.connect() as (api, namespace), asyncio.TaskGroup() as tasks:

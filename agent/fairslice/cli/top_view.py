@@ -10,7 +10,7 @@ from rich.text import Text
 
 from fairslice.cli.terminal import printable
 from fairslice.core.explain.running import HINDERED
-from fairslice.core.overview import ContainerLine, GpuLine, Line, Overview, PoolLine
+from fairslice.core.reports.overview import ContainerLine, GpuLine, Line, Overview, PoolLine
 from fairslice.core.units import GIB, format_bytes, format_duration
 
 # For each kind of cell: its letter, the same in ASCII, and its colour.

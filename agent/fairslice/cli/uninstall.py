@@ -11,8 +11,8 @@ from fairslice.cli.sources import context_option, kubeconfig_option
 from fairslice.cli.terminal import as_json
 from fairslice.core.errors import InputError
 from fairslice.kube.api import ApiError
+from fairslice.kube.cleanup import Removal, remove_leftovers
 from fairslice.kube.kubeconfig import locate
-from fairslice.kube.leftovers import Removal, remove_leftovers
 
 
 @click.command("uninstall")

@@ -16,8 +16,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from fairslice import linux
 from fairslice.kube.api import STRATEGIC_MERGE, Api, ApiError
+from fairslice.service import linux
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from fairslice.core.accounting.bills import LONGEST_SCRAPE_INTERVAL_S, USUAL_SCRAPE_INTERVAL_S
 from fairslice.core.pools.model import Settings
 from fairslice.core.units import SECOND
-from fairslice.documents import Section, Version
+from fairslice.files.config_files import Section, Version
 
 _USUAL = Settings()
 DEFAULT_SERVICE = "fairslice"

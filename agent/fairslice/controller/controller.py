@@ -8,21 +8,21 @@ from typing import NamedTuple
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from fairslice.controller.certificates import Certificates
+from fairslice.controller.cluster_cache import View
 from fairslice.controller.config import Config
+from fairslice.controller.decision_applier import Scribe
 from fairslice.controller.extender import Extender
-from fairslice.controller.leadership import Leadership
+from fairslice.controller.leader_election import Leadership
 from fairslice.controller.metrics import ControllerCollector
 from fairslice.controller.pools import Pools
 from fairslice.controller.profiles import Profiles
-from fairslice.controller.scribe import Scribe
-from fairslice.controller.view import View
 from fairslice.controller.webhook import Webhook
 from fairslice.core.accounting.bills import Loans
 from fairslice.core.placement.placer import POLICIES, Placer
-from fairslice.core.scheduling.books import Books
-from fairslice.exposition import render
+from fairslice.core.scheduling.cache import Books
 from fairslice.kube.api import Api
-from fairslice.serving import Address, serving, status_routes
+from fairslice.service.exposition import render
+from fairslice.service.serving import Address, serving, status_routes
 
 
 class Addresses(NamedTuple):

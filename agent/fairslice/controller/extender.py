@@ -10,11 +10,11 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 
 from fairslice.controller.pools import Pools
+from fairslice.core.allocation.plans import PLAN, Plan
 from fairslice.core.errors import InputError
-from fairslice.core.plans import PLAN, Plan
 from fairslice.core.pools.model import DEFAULT_POOL
-from fairslice.core.scheduling.books import Books
-from fairslice.core.scheduling.choices import Choice
+from fairslice.core.scheduling.cache import Books
+from fairslice.core.scheduling.cycle import Choice
 from fairslice.core.scheduling.demand import parse_gang
 from fairslice.kube.api import Api, ApiError, Object, pod_path
 

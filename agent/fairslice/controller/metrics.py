@@ -8,13 +8,13 @@ from typing import NamedTuple
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
+from fairslice.controller.decision_applier import Scribe
 from fairslice.controller.extender import Extender
 from fairslice.controller.pools import Pools
-from fairslice.controller.scribe import Scribe
 from fairslice.controller.webhook import Webhook
 from fairslice.core.accounting.bills import Item, Payer
 from fairslice.core.pools.model import Standing
-from fairslice.exposition import Row, Table
+from fairslice.service.exposition import Row, Table
 
 
 class ControllerState(NamedTuple):

@@ -16,16 +16,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from fairslice.controller.cluster_cache import View
 from fairslice.controller.snapshots import Snapshots, is_pool_work, needs_a_pass
-from fairslice.controller.view import View
 from fairslice.core.accounting.bills import Loans, Payer
 from fairslice.core.errors import InputError
 from fairslice.core.pools.decide import decide
 from fairslice.core.pools.model import Decisions, Pod, Promise, Settings, Snapshot
-from fairslice.core.request import GANG
-from fairslice.core.scheduling.books import Placements
+from fairslice.core.requests.request import GANG
+from fairslice.core.scheduling.cache import Placements
+from fairslice.core.scheduling.objects import Workload
 from fairslice.core.scheduling.promises import PROMISE, promise_text, stored_promise
-from fairslice.core.scheduling.workloads import Workload
 from fairslice.core.units import SECOND
 
 # Time-outs and schedules need a pass even when nothing has changed.

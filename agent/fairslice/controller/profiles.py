@@ -5,11 +5,11 @@ import logging
 import time
 from collections.abc import Callable
 
-from fairslice.core.profiles import Profile
-from fairslice.core.scheduling.books import Books
-from fairslice.core.scheduling.memory import DAY_S
+from fairslice.core.reports.profiles import Profile
+from fairslice.core.scheduling.cache import Books
+from fairslice.core.scheduling.profile_store import DAY_S
 from fairslice.kube.api import Api, ApiError, Object
-from fairslice.kube.mirror import Mirror
+from fairslice.kube.informer import Mirror
 
 log = logging.getLogger(__name__)
 

@@ -6,15 +6,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 
-from fairslice.controller.view import View
+from fairslice.controller.cluster_cache import View
 from fairslice.core.errors import InputError
 from fairslice.core.placement.model import Request
 from fairslice.core.pools.model import DEFAULT_POOL, Gang, Pod, Promise, Settings, Snapshot
 from fairslice.core.pools.policy import Policy
-from fairslice.core.request import GANG, POOL
+from fairslice.core.requests.request import GANG, POOL
 from fairslice.core.scheduling import constraints
 from fairslice.core.scheduling.demand import Progress, parse_gang, parse_progress
-from fairslice.core.scheduling.workloads import Budget, Host, Workload
+from fairslice.core.scheduling.objects import Budget, Host, Workload
 from fairslice.core.units import SECOND
 
 

@@ -7,17 +7,17 @@ from collections.abc import Callable
 
 from aiohttp import web
 
+from fairslice.controller.cluster_cache import View
 from fairslice.controller.config import Config
-from fairslice.controller.view import View
 from fairslice.core.errors import InputError
 from fairslice.core.pools.stored import read_stored
-from fairslice.core.request import POOL
+from fairslice.core.requests.mutable_pod import DEFAULT_SCHEDULER, Draft
+from fairslice.core.requests.request import POOL
 from fairslice.core.scheduling.admission import admit, admit_beneath_kai
-from fairslice.core.scheduling.drafts import DEFAULT_SCHEDULER, Draft
-from fairslice.core.scheduling.memory import PROFILE, Recollection
+from fairslice.core.scheduling.profile_store import PROFILE, Recollection
 from fairslice.kube.api import Object
+from fairslice.kube.objects import read_family
 from fairslice.kube.pods import containers_of
-from fairslice.kube.workloads import read_family
 
 
 class Webhook:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from fairslice.core.cards import Card
+from fairslice.core.devices.gpus import Card
 from fairslice.core.errors import InputError
 
 NVML_LIBRARY = "libnvidia-ml.so.1"

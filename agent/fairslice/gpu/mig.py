@@ -6,7 +6,7 @@ from typing import Any
 
 import pynvml
 
-from fairslice.core.cards import Instance
+from fairslice.core.devices.gpus import Instance
 
 NO_INSTANCES = "MIG is on, and it has no GPU instance with just one compute instance"
 

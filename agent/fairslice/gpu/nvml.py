@@ -12,8 +12,8 @@ from typing import Any
 
 import pynvml
 
-from fairslice.core.cards import INTEGRATED_FRACTION, Card, Instance, Sensors
-from fairslice.core.health import Examination
+from fairslice.core.devices.gpus import INTEGRATED_FRACTION, Card, Instance, Sensors
+from fairslice.core.devices.health import Examination
 from fairslice.core.units import SLICE_BYTES, format_bytes
 from fairslice.gpu import host_memory, mig, readings
 from fairslice.gpu.driver_files import DriverError, DriverMismatchError

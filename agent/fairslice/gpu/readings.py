@@ -6,8 +6,8 @@ from typing import Any
 
 import pynvml
 
-from fairslice.core.cards import Sensors, Slowdown
-from fairslice.core.health import Examination
+from fairslice.core.devices.gpus import Sensors, Slowdown
+from fairslice.core.devices.health import Examination
 
 _ABSENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 _LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED, pynvml.NVML_ERROR_GPU_NOT_FOUND)

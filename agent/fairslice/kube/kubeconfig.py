@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from fairslice.core.errors import InputError, quoted
-from fairslice.core.request import suggest
+from fairslice.core.requests.request import suggest
 from fairslice.kube.api import Api, Object
 
 MAX_FILE_BYTES = 16 << 20

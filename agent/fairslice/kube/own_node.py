@@ -4,11 +4,11 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from fairslice.core.pod_reports import PodReport
-from fairslice.core.reports import Report
-from fairslice.core.request import PREFIX
+from fairslice.core.reports.node_reports import Report
+from fairslice.core.reports.pod_reports import PodReport
+from fairslice.core.requests.request import PREFIX
 from fairslice.kube.api import GROUP_VERSION, Api, ApiError, Object
-from fairslice.kube.mirror import Mirror
+from fairslice.kube.informer import Mirror
 
 GPU_NODES = f"/apis/{GROUP_VERSION}/gpunodes"
 # The labels that we set, so that we change and remove no others.

@@ -6,15 +6,15 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from datetime import datetime
 
-from fairslice.core.dialects import kai
-from fairslice.core.findings import Complaint
-from fairslice.core.pods import Container, ContainerKind, Pod
-from fairslice.core.request import PREFIX, RESOURCE, TICKET
-from fairslice.core.tenants import Owner
+from fairslice.core.ecosystem import kai
+from fairslice.core.requests.pods import Container, ContainerKind, Pod
+from fairslice.core.requests.request import PREFIX, RESOURCE, TICKET
+from fairslice.core.tenants.tenant import Owner
+from fairslice.core.tenants.violations import Complaint
 from fairslice.core.units import parse_quantity
 from fairslice.kube import events
 from fairslice.kube.api import Api, ApiError, Object
-from fairslice.kube.mirror import Mirror, backoff_s
+from fairslice.kube.informer import Mirror, backoff_s
 
 log = logging.getLogger(__name__)
 

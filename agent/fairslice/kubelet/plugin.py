@@ -14,8 +14,8 @@ import grpc
 
 from fairslice._proto import deviceplugin_pb2 as pb
 from fairslice._proto import deviceplugin_pb2_grpc as rpc
-from fairslice.core.edits import ContainerEdits
 from fairslice.core.errors import InputError
+from fairslice.core.tenants.edits import ContainerEdits
 from fairslice.kubelet.channel import dial
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ import grpc
 
 from fairslice._proto import podresources_pb2 as pb
 from fairslice._proto.podresources_pb2_grpc import PodResourcesListerStub
-from fairslice.core.tenants import Owner
+from fairslice.core.tenants.tenant import Owner
 from fairslice.kubelet.channel import KubeletError, dial
 
 TIMEOUT_S = 5.0

@@ -10,26 +10,26 @@ from typing import TYPE_CHECKING, Any
 from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector
 
+from fairslice.core.devices.maintenance import Maintenance
 from fairslice.core.errors import InputError
-from fairslice.core.findings import Complaint
-from fairslice.core.maintenance import Maintenance
-from fairslice.core.pod_reports import AgentReport
-from fairslice.exposition import render
+from fairslice.core.reports.pod_reports import AgentReport
+from fairslice.core.tenants.violations import Complaint
 from fairslice.gpu.driver_files import DriverMismatchError
-from fairslice.node.alarms import Alarms
-from fairslice.node.backstop import Backstop
 from fairslice.node.config import Config
-from fairslice.node.front import Front, PodSource
-from fairslice.node.inventory import Inventory
-from fairslice.node.keeper import Keeper
-from fairslice.node.kubernetes_front import KubernetesFront
-from fairslice.node.metrics import NodeCollector
-from fairslice.node.mps import Mps
-from fairslice.node.observer import Observer
-from fairslice.node.registry import Registry
-from fairslice.node.standalone_front import StandaloneFront
-from fairslice.node.store import Store
-from fairslice.serving import Address, serving, status_routes
+from fairslice.node.devices.inventory import Inventory
+from fairslice.node.frontends.device_plugin.frontend import KubernetesFront
+from fairslice.node.frontends.standalone import StandaloneFront
+from fairslice.node.monitors.enforcement import Backstop
+from fairslice.node.monitors.gpu_faults import Alarms
+from fairslice.node.mps.monitor import Mps
+from fairslice.node.mps.supervisor import Keeper
+from fairslice.node.reporting.metrics import NodeCollector
+from fairslice.node.reporting.report_builder import Observer
+from fairslice.node.state.store import Store
+from fairslice.node.tenants.frontend import Front, PodSource
+from fairslice.node.tenants.table import Registry
+from fairslice.service.exposition import render
+from fairslice.service.serving import Address, serving, status_routes
 
 if TYPE_CHECKING:
     from fairslice.kube.own_node import OwnNode
@@ -137,7 +137,10 @@ class Agent:
         if self._keeper:
             yield self._keeper.run()
         if self._node and self._pods:
-            from fairslice.node import config_drive, reporter  # they load the Kubernetes client
+            from fairslice.node.reporting import (
+                config_drive,
+                reporter,  # they load the Kubernetes client
+            )
 
             yield self._node.run(self._on_node_changed)
             yield reporter.report_node(self._observer, registry.inventory, self._node)

@@ -8,10 +8,10 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from fairslice.core.accounting.bills import LONGEST_SCRAPE_INTERVAL_S, USUAL_SCRAPE_INTERVAL_S
 from fairslice.core.arbitration.gates import DEFAULT_WINDOW_NS
 from fairslice.core.arbitration.turns import Policy
-from fairslice.core.cards import INTEGRATED_FRACTION, Card, Sharing, is_named, parse_name
-from fairslice.core.tenants import Enforcement
+from fairslice.core.devices.gpus import INTEGRATED_FRACTION, Card, Sharing, is_named, parse_name
+from fairslice.core.tenants.tenant import Enforcement
 from fairslice.core.units import MS
-from fairslice.documents import Section, Version
+from fairslice.files.config_files import Section, Version
 
 
 def _absolute(path: Path) -> Path:

@@ -14,12 +14,12 @@ from fairslice._proto import deviceplugin_pb2 as plugin_pb
 from fairslice._proto import deviceplugin_pb2_grpc as plugin_rpc
 from fairslice._proto import podresources_pb2 as resources_pb
 from fairslice._proto import podresources_pb2_grpc as resources_rpc
-from fairslice.core.findings import Complaint
-from fairslice.core.pods import Pod
-from fairslice.core.request import RESOURCE
-from fairslice.core.tenants import Owner
+from fairslice.core.requests.pods import Pod
+from fairslice.core.requests.request import RESOURCE
+from fairslice.core.tenants.tenant import Owner
+from fairslice.core.tenants.violations import Complaint
 from fairslice.kubelet.channel import KubeletError, dial
-from fairslice.node import store
+from fairslice.node.state import store
 
 # A real kubelet waits for ever.
 CALL_TIMEOUT_S = 30

@@ -1,6 +1,6 @@
 /* Every figure that gives the simulated GPU its size and speed. "Guess" means that no card has measured it
  * yet; the GPU kit prints what a card says beside these names. The memory that a card reserves, and that a
- * context takes, are set for each card in sim/cards.py. */
+ * context takes, are set for each card in sim/machine/cards.py. */
 #pragma once
 
 #include <stdint.h>

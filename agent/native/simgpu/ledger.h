@@ -26,7 +26,7 @@ enum {
     UUID_TEXT_SIZE = sizeof "GPU-00000000-0000-0000-0000-000000000000",
 };
 
-/* Mirrored in sim/ledger.py. A MIG instance is a card of its own, which comes after all the whole ones. */
+/* Mirrored in sim/machine/ledger.py. A MIG instance is a card of its own, which comes after all the whole ones. */
 struct card_spec {
     uint64_t memory_bytes, reserved_bytes, context_bytes;
     uint32_t minor;
@@ -37,7 +37,7 @@ struct card_spec {
     char name[64];
 };
 
-/* Mirrored in sim/ledger.py. */
+/* Mirrored in sim/machine/ledger.py. */
 enum reading { READING_CELSIUS, READING_MILLIWATTS, READING_BUSY_PERCENT, READING_MEMORY_PERCENT, READINGS };
 
 enum driver_state { DRIVER_LOADED, DRIVER_UNLOADED, DRIVER_MISMATCHED };

@@ -11,7 +11,7 @@
 #include "journal.h"
 
 enum {
-    MAX_CLIENTS = 60, /* of one MPS server; mirrored in sim/mps_control.py */
+    MAX_CLIENTS = 60, /* of one MPS server; mirrored in sim/machine/mps_control.py */
     REMEMBERED_DEPARTURES = 256,
 };
 

@@ -2,8 +2,8 @@
 
 import socket
 
-from fairslice.core.request import PREFIX
-from hack.kubernetes_node import NODE_NAME
+from fairslice.core.requests.request import PREFIX
+from hack.harness.kubernetes_node import NODE_NAME
 from hack.soak.faults.fault import Course, fault
 from hack.soak.promises import Judge
 from hack.soak.world import FRAIL, World

@@ -4,7 +4,7 @@ import contextlib
 import signal
 import threading
 
-from hack import nonsense, rogue
+from hack.harness import nonsense, rogue
 from hack.soak.faults.fault import Course, fault
 from hack.soak.promises import Judge
 from hack.soak.world import World

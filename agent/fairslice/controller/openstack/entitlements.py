@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Mapping
 
-from fairslice.controller.view import View
+from fairslice.controller.cluster_cache import View
 from fairslice.core.openstack.entitlements import OWN_LIMITS, PROJECT, Answer, Change, Problem, changes
 from fairslice.kube import events
 from fairslice.kube.api import GROUP_VERSION, POOLS, Api, ApiError, Object

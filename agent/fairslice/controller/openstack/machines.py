@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection
 
 from fairslice.core.openstack.machines import describe, instance_id, missing_gpus
-from fairslice.core.reports import Machine
-from fairslice.core.scheduling.books import Books
+from fairslice.core.reports.node_reports import Machine
+from fairslice.core.scheduling.cache import Books
 from fairslice.kube import events
 from fairslice.kube.api import Api, ApiError
 from fairslice.kube.own_node import GPU_NODES

@@ -1,7 +1,7 @@
 """The metrics of the sync. Every replica names the projects, so that a new leader leaves no gap in a bill."""
 
-from fairslice.core.reports import Machine
-from fairslice.exposition import Row, Table
+from fairslice.core.reports.node_reports import Machine
+from fairslice.service.exposition import Row, Table
 
 _PREFIX = "fairslice_openstack_"
 

@@ -9,15 +9,15 @@ from collections.abc import Awaitable, Callable, Iterator
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
+from fairslice.controller.cluster_cache import View
 from fairslice.controller.config import OpenStack
 from fairslice.controller.openstack import metrics
 from fairslice.controller.openstack.entitlements import NAMESPACES, Entitlements, read_tie
 from fairslice.controller.openstack.machines import Machines
-from fairslice.controller.view import View
 from fairslice.core.openstack.consumption import providers
 from fairslice.core.openstack.entitlements import PROJECT
 from fairslice.kube.api import Api, ApiError
-from fairslice.kube.mirror import Mirror
+from fairslice.kube.informer import Mirror
 from fairslice.openstack.placement import Tree
 from fairslice.openstack.service import IRONIC, KEYSTONE, NOVA, PLACEMENT, CloudError, Kind, Service
 

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fairslice.core.tenants import Tenant
-from fairslice.core.usage import Histogram, Usage
+from fairslice.core.tenants.tenant import Tenant
+from fairslice.core.tenants.usage import Histogram, Usage
 
 # A finished container's totals stay this long, so that a scrape sees how they ended.
 AFTERLIFE_S = 300

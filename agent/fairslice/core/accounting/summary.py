@@ -8,11 +8,11 @@ from fairslice.core.accounting.attribution import Attribution
 from fairslice.core.accounting.bills import Bills, Entry, Payer
 from fairslice.core.accounting.fairness import Fairness
 from fairslice.core.accounting.meter import Account, Meter
-from fairslice.core.cards import Card
-from fairslice.core.slices import is_instance
-from fairslice.core.tenants import Tenant
+from fairslice.core.allocation.slices import is_instance
+from fairslice.core.devices.gpus import Card
+from fairslice.core.tenants.tenant import Tenant
+from fairslice.core.tenants.usage import Usage
 from fairslice.core.units import SECOND
-from fairslice.core.usage import Usage
 
 _NOTHING = Usage()
 

@@ -3,9 +3,9 @@
 from collections import deque
 from datetime import datetime
 
-from fairslice.core.pod_reports import Pace
+from fairslice.core.reports.pod_reports import Pace
+from fairslice.core.tenants.usage import Usage
 from fairslice.core.units import SECOND
-from fairslice.core.usage import Usage
 
 # Use is the mean over this long, so that one burst decides nothing.
 WINDOW_S = 10.0

@@ -8,8 +8,8 @@ time charged, and no moment is charged twice.
 from collections.abc import Sequence
 
 from fairslice.core.arbitration import work
-from fairslice.core.arbitration.density import FULL
-from fairslice.core.arbitration.members import Member
+from fairslice.core.arbitration.duty_cycle import FULL
+from fairslice.core.arbitration.tenant_state import Member
 from fairslice.core.units import MS, US
 
 # Time that a dense tenant leaves empty brings it this many times nearer to being measured again.

@@ -1,7 +1,7 @@
 """Carries out the line-up: opens and closes a tenant's gates, and waits for its work to drain."""
 
-from fairslice.core.arbitration.gate import Gate, Order, Peer, Report
-from fairslice.core.arbitration.members import ROUND_NS, Drain, Member, Process, Role
+from fairslice.core.arbitration.protocol import Gate, Order, Peer, Report
+from fairslice.core.arbitration.tenant_state import ROUND_NS, Drain, Member, Process, Role
 from fairslice.core.units import MS, SECOND, US
 
 DEFAULT_WINDOW_NS = 2 * MS

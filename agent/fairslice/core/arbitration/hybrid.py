@@ -8,9 +8,9 @@ kept behind by the company of those who are not.
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from fairslice.core.arbitration import appetite
-from fairslice.core.arbitration.gate import Footprint
-from fairslice.core.arbitration.members import Member
+from fairslice.core.arbitration import sm_demand
+from fairslice.core.arbitration.protocol import Footprint
+from fairslice.core.arbitration.tenant_state import Member
 from fairslice.core.units import MS
 
 LEAST_GAIN = 0.1  # that one more must add to the sum of a party's speeds
@@ -101,7 +101,7 @@ def _learn_slowdown(party: Sequence[Member], timings: Mapping[Member, Footprint]
     if not speeds:
         return
     urgent = [1 / speed for member, speed in speeds.items() if member.urgent]
-    appetite.correct(
+    sm_demand.correct(
         [member.appetite for member in party],
         total=sum(member.size for member in party),
         slowdown=max([len(speeds) / sum(speeds.values()), *urgent]),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fairslice.core.arbitration.work import LONGEST_CLAIM_NS
-from fairslice.core.usage import Usage
+from fairslice.core.tenants.usage import Usage
 
 
 class GpuSplit:

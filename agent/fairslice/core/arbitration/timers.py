@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from fairslice.core.arbitration.gates import DEFAULT_WINDOW_NS, SILENCE_NS
-from fairslice.core.arbitration.lineup import SLACK_NS, Lineup
-from fairslice.core.arbitration.members import ROUND_NS, Member, Role
+from fairslice.core.arbitration.selection import SLACK_NS, Lineup
+from fairslice.core.arbitration.tenant_state import ROUND_NS, Member, Role
 from fairslice.core.units import MS
 
 TURN_NS, SHORTEST_TURN_NS = 10 * MS, 1 * MS

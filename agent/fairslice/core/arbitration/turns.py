@@ -10,14 +10,14 @@ Every method takes the time. After each, send what `take_orders` returns, and ca
 from dataclasses import dataclass
 
 from fairslice.core.arbitration import accounts, hybrid, lag
-from fairslice.core.arbitration.gate import Gate, Order, Peer, Report
 from fairslice.core.arbitration.gates import DEFAULT_WINDOW_NS, Gates
-from fairslice.core.arbitration.lineup import SLACK_NS, Lineup, line_up, mark_urgent
-from fairslice.core.arbitration.members import Drain, Member, Process, Role
+from fairslice.core.arbitration.protocol import Gate, Order, Peer, Report
+from fairslice.core.arbitration.selection import SLACK_NS, Lineup, line_up, mark_urgent
+from fairslice.core.arbitration.tenant_state import Drain, Member, Process, Role
 from fairslice.core.arbitration.timers import TURN_NS, next_wake_ns, turn_ns
 from fairslice.core.shares import Share
+from fairslice.core.tenants.usage import HAND_OVER_BOUNDS_NS, Histogram, Usage
 from fairslice.core.units import MS, SECOND
-from fairslice.core.usage import HAND_OVER_BOUNDS_NS, Histogram, Usage
 
 # Processes stop waiting for an arbiter that is silent for this long, so such a gap is nobody's turn.
 ABSENCE_NS = 1 * SECOND

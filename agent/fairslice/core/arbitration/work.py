@@ -6,9 +6,9 @@ So the arbiter takes the figures as claims, and grants no more than the span hol
 
 from collections.abc import Sequence
 
-from fairslice.core.arbitration.gate import POLL_NS
 from fairslice.core.arbitration.lag import by_gpu
-from fairslice.core.arbitration.members import Member
+from fairslice.core.arbitration.protocol import POLL_NS
+from fairslice.core.arbitration.tenant_state import Member
 from fairslice.core.units import MS
 
 # In company a kernel may have waited for most of its age, so it is claimed as it ends. The claim is then

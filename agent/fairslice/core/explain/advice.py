@@ -4,8 +4,8 @@ import math
 from datetime import datetime
 
 from fairslice.core.explain.model import Suggestion
-from fairslice.core.pod_reports import ContainerReport, Holding, Mode
-from fairslice.core.request import MEMORY_RESOURCE, PREFIX, RESOURCE
+from fairslice.core.reports.pod_reports import ContainerReport, Holding, Mode
+from fairslice.core.requests.request import MEMORY_RESOURCE, PREFIX, RESOURCE
 from fairslice.core.units import MIB, SLICE_BYTES, format_bytes, format_duration, slices_for
 
 HEADROOM = 1.15

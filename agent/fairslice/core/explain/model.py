@@ -6,9 +6,9 @@ from datetime import datetime
 from typing import Literal, NamedTuple
 
 from fairslice.core.messages import Message
-from fairslice.core.pod_reports import ContainerReport
-from fairslice.core.profiles import Profile
-from fairslice.core.scheduling.memory import Recollection
+from fairslice.core.reports.pod_reports import ContainerReport
+from fairslice.core.reports.profiles import Profile
+from fairslice.core.scheduling.profile_store import Recollection
 
 CauseName = Literal[
     "WaitingForPool",

@@ -6,7 +6,7 @@ from datetime import datetime
 from fairslice.core.explain import advice, running
 from fairslice.core.explain.model import Cause, ContainerState, Explanation, PodState, Remembered, Suggestion
 from fairslice.core.explain.waiting import sentence, why_waiting
-from fairslice.core.pod_reports import ContainerReport, Mode, PodReport
+from fairslice.core.reports.pod_reports import ContainerReport, Mode, PodReport
 from fairslice.core.units import format_duration
 
 _ASK = "If this lasts, ask an administrator to run `fairslice doctor`."

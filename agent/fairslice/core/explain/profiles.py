@@ -1,6 +1,6 @@
 """A profile in words."""
 
-from fairslice.core.profiles import Profile
+from fairslice.core.reports.profiles import Profile
 
 _MEANINGS = {
     "light": "it seldom has work",

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from fairslice.core.explain.model import Cause, CauseName
-from fairslice.core.findings import SLACK_BYTES
-from fairslice.core.pod_reports import ContainerReport, Holding, Pace
+from fairslice.core.reports.pod_reports import ContainerReport, Holding, Pace
+from fairslice.core.tenants.violations import SLACK_BYTES
 from fairslice.core.units import format_bytes, format_duration
 
 # A smaller part of the time spent waiting is no hindrance.

@@ -4,8 +4,8 @@ import re
 
 from fairslice.core.explain.model import Cause, CauseName, PodState
 from fairslice.core.pools.model import Reason
-from fairslice.core.request import POOL, SCHEDULER
-from fairslice.core.scheduling.workloads import ADMITTED
+from fairslice.core.requests.request import POOL, SCHEDULER
+from fairslice.core.scheduling.objects import ADMITTED
 
 _SMALLER = "Wait, or ask for less memory or a smaller time-share: they must fit on one GPU."
 # In the words of our extender, KAI or the stock scheduler. A taint such as nvidia.com/gpu is no lack of room.

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from fairslice.core.placement.model import WHOLE_MILLI
-from fairslice.core.reports import GpuReport
-from fairslice.core.scheduling.books import Books
+from fairslice.core.reports.node_reports import GpuReport
+from fairslice.core.scheduling.cache import Books
 from fairslice.core.units import MIB, SLICE_BYTES
 
 _CUSTOM = "CUSTOM_FAIRSLICE_"

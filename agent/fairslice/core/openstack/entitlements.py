@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fairslice.core.errors import InputError, quoted
-from fairslice.core.fields import number
 from fairslice.core.placement.model import WHOLE_MILLI
 from fairslice.core.pools.spec import HIGHEST_WEIGHT, MAX_GPUS, pool_name
-from fairslice.core.request import PREFIX
+from fairslice.core.requests.fields import number
+from fairslice.core.requests.request import PREFIX
 from fairslice.core.scheduling.constraints import Json
 
 PROJECT = PREFIX + "openstack-project"  # a label: on a namespace, and on the Pool that follows the project

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 
-from fairslice.core.reports import Machine, Report
+from fairslice.core.reports.node_reports import Machine, Report
 from fairslice.core.scheduling.constraints import Json
 
 _UUID = "[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"

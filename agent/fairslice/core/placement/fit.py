@@ -9,7 +9,7 @@ import numpy as np
 
 from fairslice.core.placement.cluster import NOWHERE, Cluster
 from fairslice.core.placement.model import WHOLE_MILLI, WHOLE_PPM, Bools, Floats, Ints, Request
-from fairslice.core.profiles import Profile
+from fairslice.core.reports.profiles import Profile
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from fairslice.core.placement.fit import Refusal, find_candidates, find_refusals
 from fairslice.core.placement.model import Floats, Ints, Node, Placement, Request
 from fairslice.core.placement.pack import Pack
 from fairslice.core.placement.policy import Policy, Spread
-from fairslice.core.profiles import Profile
+from fairslice.core.reports.profiles import Profile
 
 POLICIES: dict[str, Callable[[], Policy]] = {"pack": Pack, "spread": Spread}
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from fairslice.core.placement.fit import Candidates
 from fairslice.core.placement.model import WHOLE_MILLI, Floats, Ints, Request
-from fairslice.core.profiles import Profile
+from fairslice.core.reports.profiles import Profile
 from fairslice.core.units import SECOND
 
 # The most that measured use can outweigh, in GPUs: this is what "packs about equally well" means.

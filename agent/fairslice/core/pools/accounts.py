@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from fairslice.core.placement.model import WHOLE_PPM
+from fairslice.core.pools.capacity import LATER, NOW, Charge, Tense
 from fairslice.core.pools.model import DEFAULT_POOL, Reason, Terms
-from fairslice.core.pools.room import LATER, NOW, Charge, Tense
 
 
 @dataclass(slots=True)

@@ -9,8 +9,9 @@ from collections import Counter, defaultdict
 from fairslice.core.placement.model import WHOLE_PPM
 from fairslice.core.pools import fairness
 from fairslice.core.pools.accounts import Account, Accounts
-from fairslice.core.pools.asks import Asks
+from fairslice.core.pools.capacity import BOTH, Room, Space
 from fairslice.core.pools.draining import Drains
+from fairslice.core.pools.fit_finder import Sieve
 from fairslice.core.pools.model import (
     Cause,
     Decisions,
@@ -24,8 +25,7 @@ from fairslice.core.pools.model import (
 )
 from fairslice.core.pools.preemption import Preemptor
 from fairslice.core.pools.promises import Promises
-from fairslice.core.pools.room import BOTH, Room, Space
-from fairslice.core.pools.sieve import Sieve
+from fairslice.core.pools.resource_requests import Asks
 from fairslice.core.pools.victims import Victims
 from fairslice.core.pools.work import Job, Unit, gather
 

@@ -18,12 +18,12 @@ import numpy as np
 
 from fairslice.core.placement.model import Floats, Ints, Placement
 from fairslice.core.pools.accounts import Account, Accounts, Tally
-from fairslice.core.pools.asks import Ask, Asks
+from fairslice.core.pools.after_eviction import Outlook, Prospect
+from fairslice.core.pools.capacity import NOW, Berth, Machine, Room, Space
 from fairslice.core.pools.fairness import held_at_level, level
+from fairslice.core.pools.fit_finder import choose_gpus
 from fairslice.core.pools.model import Reason, Snapshot
-from fairslice.core.pools.outlook import Outlook, Prospect
-from fairslice.core.pools.room import NOW, Berth, Machine, Room, Space
-from fairslice.core.pools.sieve import choose_gpus
+from fairslice.core.pools.resource_requests import Ask, Asks
 from fairslice.core.pools.work import Job, Unit
 
 # These bound the time of a pass, and the room that can be idle.

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from fairslice.core.pools.capacity import LATER, NOW, Berth, Room, Space, Tense
 from fairslice.core.pools.model import Cause
-from fairslice.core.pools.room import LATER, NOW, Berth, Room, Space, Tense
 from fairslice.core.pools.victims import Victims
 from fairslice.core.pools.work import Job, Unit
 

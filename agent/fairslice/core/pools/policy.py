@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from fairslice.core.errors import InputError, quoted
-from fairslice.core.fields import Field, FieldPath, spelt
 from fairslice.core.pools.model import DEFAULT_POOL, Terms
 from fairslice.core.pools.spec import Pool, read_pool
+from fairslice.core.requests.fields import Field, FieldPath, spelt
 
 MAX_DEPTH = 8
 _ROUNDING_GPUS = 1e-6

@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from fairslice.core.pools.accounts import Account
-from fairslice.core.pools.asks import Ask, Asks
-from fairslice.core.pools.clearing import Clearer, Clearing
+from fairslice.core.pools.after_eviction import Outlook, Prospect
+from fairslice.core.pools.capacity import Room
+from fairslice.core.pools.fit_finder import Sieve
 from fairslice.core.pools.model import Cause
-from fairslice.core.pools.outlook import Outlook, Prospect
 from fairslice.core.pools.plans import Plan
-from fairslice.core.pools.room import Room
-from fairslice.core.pools.sieve import Sieve
+from fairslice.core.pools.resource_requests import Ask, Asks
+from fairslice.core.pools.victim_selection import Clearer, Clearing
 from fairslice.core.pools.victims import Victims, rank
 from fairslice.core.pools.work import Job, Unit
 

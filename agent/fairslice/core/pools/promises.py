@@ -10,11 +10,11 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from fairslice.core.pools.asks import Asks
+from fairslice.core.pools.capacity import BOTH, LATER, Berth, Room
+from fairslice.core.pools.fit_finder import Sieve
 from fairslice.core.pools.model import Cause, Pod, Promise, Reason, Snapshot, Wait
 from fairslice.core.pools.plans import Plan
-from fairslice.core.pools.room import BOTH, LATER, Berth, Room
-from fairslice.core.pools.sieve import Sieve
+from fairslice.core.pools.resource_requests import Asks
 from fairslice.core.pools.victims import Victims, is_in_the_way
 from fairslice.core.pools.work import Job, Unit
 

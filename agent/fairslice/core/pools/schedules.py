@@ -7,7 +7,7 @@ from functools import cache
 from zoneinfo import ZoneInfo, available_timezones
 
 from fairslice.core.errors import InputError
-from fairslice.core.fields import Field, shown
+from fairslice.core.requests.fields import Field, shown
 
 SPAN_KEYS = ("days", "hours", "timeZone")
 DAY_MINUTES = 24 * 60

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from fairslice.core.errors import InputError
-from fairslice.core.fields import Field, number, shown
 from fairslice.core.pools.schedules import SPAN_KEYS, Span, read_span
+from fairslice.core.requests.fields import Field, number, shown
 
 API_VERSION = "fairslice.io/v1alpha1"
 MAX_GPUS = 1_000_000

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from fairslice.core.pools.accounts import Account
+from fairslice.core.pools.capacity import LATER, Room, Space
 from fairslice.core.pools.model import Cause, Snapshot
-from fairslice.core.pools.room import LATER, Room, Space
 from fairslice.core.pools.work import Job
 
 NEARLY_FINISHED = 0.9

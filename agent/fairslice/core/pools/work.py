@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from fairslice.core.pools.accounts import Account, Accounts
-from fairslice.core.pools.asks import Ask, Asks
+from fairslice.core.pools.capacity import BOTH, NOW, Berth, Charge, Claim, Room, Tense, total_of
 from fairslice.core.pools.model import FIRM_PRIORITY, Cause, Pod, Promise, Reason, Snapshot, Wait
-from fairslice.core.pools.room import BOTH, NOW, Berth, Charge, Claim, Room, Tense, total_of
+from fairslice.core.pools.resource_requests import Ask, Asks
 
 _NO_PAST = Promise((), 0)
 

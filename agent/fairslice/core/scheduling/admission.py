@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Collection, Mapping
 
-from fairslice.core.dialects import hami, kai
+from fairslice.core.ecosystem import hami, kai
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.placement.model import CardType, Request
-from fairslice.core.pods import Container, Pod
 from fairslice.core.pools.policy import Policy
-from fairslice.core.request import (
+from fairslice.core.requests.mutable_pod import DEFAULT_SCHEDULER, NVIDIA_GPU, Draft
+from fairslice.core.requests.pods import Container, Pod
+from fairslice.core.requests.request import (
     GANG,
     MEMORY_RESOURCE,
     POD_WIDE_KEYS,
@@ -22,7 +23,6 @@ from fairslice.core.request import (
     refuse_unknown,
 )
 from fairslice.core.scheduling.demand import demand_of, parse_gang, parse_progress
-from fairslice.core.scheduling.drafts import DEFAULT_SCHEDULER, NVIDIA_GPU, Draft
 from fairslice.core.units import MIB, SLICE_BYTES, format_bytes, parse_quantity, slices_for
 
 # Well above the largest card. More than this is a mistake of units, whatever nodes may come.

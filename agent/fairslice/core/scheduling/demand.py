@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
+from fairslice.core.allocation.plans import Place
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.placement.model import WHOLE_PPM, CardType, Placement, Request
-from fairslice.core.plans import Place
-from fairslice.core.pods import Pod, peak
-from fairslice.core.request import (
+from fairslice.core.requests.pods import Pod, peak
+from fairslice.core.requests.request import (
     GANG,
     MAX_GPUS,
     PREFIX,

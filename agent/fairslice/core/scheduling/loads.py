@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from fairslice.core.placement.model import Load
-from fairslice.core.profiles import Profile
-from fairslice.core.reports import Report
+from fairslice.core.reports.node_reports import Report
+from fairslice.core.reports.profiles import Profile
 
 
 class Expected(NamedTuple):

@@ -7,9 +7,9 @@ from pydantic import ValidationError
 
 from fairslice.core.messages import Message
 from fairslice.core.placement.model import Placement, Request
-from fairslice.core.pods import Pod
 from fairslice.core.pools.model import Promise
-from fairslice.core.request import PREFIX
+from fairslice.core.requests.pods import Pod
+from fairslice.core.requests.request import PREFIX
 
 PROMISE = PREFIX + "promise"
 

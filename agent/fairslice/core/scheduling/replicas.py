@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from fairslice.core.scheduling.workloads import Workload
+from fairslice.core.scheduling.objects import Workload
 
 
 class Replicas:

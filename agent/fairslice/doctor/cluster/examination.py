@@ -6,14 +6,14 @@ from datetime import UTC, datetime
 
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.explain.waiting import sentence
-from fairslice.core.request import suggest
-from fairslice.doctor.cluster import errands
+from fairslice.core.requests.request import suggest
+from fairslice.doctor.cluster import check_pods
 from fairslice.doctor.cluster.installation import Installation, find
-from fairslice.doctor.host import cards
+from fairslice.doctor.host import gpus
 from fairslice.doctor.report import Finding, Verdict
 from fairslice.kube.api import Api, Object
-from fairslice.kube.inquiry import leniently, read_gpu_node
 from fairslice.kube.own_node import GPU_NODES
+from fairslice.kube.queries import leniently, read_gpu_node
 
 NODES_AT_ONCE = 16
 
@@ -37,8 +37,8 @@ async def examine(
     async def of_node(node: str) -> list[Finding]:
         async with places, asyncio.TaskGroup() as both:
             agent = _agent(agents[node], installation.namespace)
-            inspector = errands.inspector_pod(installation, node)
-            inspection = both.create_task(errands.run(api, installation.namespace, inspector))
+            inspector = check_pods.inspector_pod(installation, node)
+            inspection = both.create_task(check_pods.run(api, installation.namespace, inspector))
             trial = both.create_task(_try(api, installation, node, canary_namespace, agent))
             item = await find(api, f"{GPU_NODES}/{node}")
         return [agent, *_reported(item), *inspection.result(), *trial.result()]
@@ -57,7 +57,7 @@ def _reported(gpu_node: Object | None) -> Iterable[Finding]:
     found = leniently(read_gpu_node)(gpu_node) if gpu_node else None
     if not found or found[1].is_stale(datetime.now(UTC)):
         return [Finding("driver", Verdict.SKIP, "The agent has not reported on the driver and GPUs lately.")]
-    return cards.judge(found[1])
+    return gpus.judge(found[1])
 
 
 async def _try(
@@ -67,7 +67,7 @@ async def _try(
         return [Finding("canary", Verdict.SKIP, "Beneath KAI a pod needs a queue, which the doctor has not.")]
     if agent.verdict is Verdict.FAIL:
         return [Finding("canary", Verdict.SKIP, "The agent is not ready.")]
-    return await errands.run(api, namespace, errands.canary_pod(installation, node))
+    return await check_pods.run(api, namespace, check_pods.canary_pod(installation, node))
 
 
 def _agent(pod: Object, namespace: str) -> Finding:
@@ -79,6 +79,6 @@ def _agent(pod: Object, namespace: str) -> Finding:
         state.get("terminated") or status.get("lastState", {}).get("terminated", {}),
         state.get("waiting", {}),
     )
-    why = errands.last_line(ended.get("message", "")) or waiting.get("message") or waiting.get("reason")
+    why = check_pods.last_line(ended.get("message", "")) or waiting.get("message") or waiting.get("reason")
     fix = f"Mend the findings below, or see `kubectl -n {namespace} describe pod {pod['metadata']['name']}`."
     return Finding("agent", Verdict.FAIL, sentence("it is not ready" + (f": {why}" if why else "")), fix=fix)

@@ -11,11 +11,11 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from fairslice import documents
 from fairslice.core.units import GIB, MIB, MS, SECOND, format_bytes
 from fairslice.doctor.host import folders, runtime
 from fairslice.doctor.host.files import Host
 from fairslice.doctor.report import Finding, Verdict
+from fairslice.files import config_files
 from fairslice.node.config import Config
 from fairslice.sim.workload import CudaError, Gpu
 
@@ -37,7 +37,7 @@ _NOT_HELD = (
 
 
 def inspector(state_dir: str, kubelet_root: str, simulated: str) -> Iterator[Finding]:
-    config = documents.load(CONFIG_FOLDER / "config.yaml", Config)
+    config = config_files.load(CONFIG_FOLDER / "config.yaml", Config)
     if simulated:
         config = config.with_driver(Path(state_dir, "simgpu"))
     host = Host(HOST_ROOT, config, Path(state_dir), Path(kubelet_root))

@@ -11,17 +11,18 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fairslice.core.edits import prepend_paths
-from fairslice.core.pods import Container, Pod
-from fairslice.core.request import PREFIX
+from fairslice.core.requests.pods import Container, Pod
+from fairslice.core.requests.request import PREFIX
 from fairslice.core.shares import Share, divide
+from fairslice.core.tenants.edits import prepend_paths
 from fairslice.core.units import GIB, SLICE_BYTES, format_bytes
-from fairslice.node import config, store
+from fairslice.node import config
 from fairslice.node.agent import Agent
+from fairslice.node.state import store
+from fairslice.service.sockets import short_path
 from fairslice.sim import workload
 from fairslice.sim.kubelet import StandInCluster
 from fairslice.sim.machine import Card, Machine, Snapshot
-from fairslice.sockets import short_path
 
 CARD = Card(16 * GIB)
 SCENE_S = 6.0

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import cast
 
-from fairslice.core.arbitration.gate import Report
+from fairslice.core.arbitration.protocol import Report
 from fairslice.core.arbitration.turns import Policy, Turns
-from fairslice.core.ceilings import ceiling_percent
+from fairslice.core.tenants.mps_limits import ceiling_percent
+from fairslice.core.tenants.usage import Usage
 from fairslice.core.units import SECOND, US
-from fairslice.core.usage import Usage
 from fairslice.sim.contention import MULTIPROCESSORS, Demand
 from fairslice.sim.gpu import programs
 from fairslice.sim.gpu.clock import Alarm, Clock

@@ -6,7 +6,7 @@ wide kernels take side by side.
 
 from collections.abc import Callable
 
-from fairslice.core.arbitration.gate import Footprint, Gate, Order, Progress, Report
+from fairslice.core.arbitration.protocol import Footprint, Gate, Order, Progress, Report
 from fairslice.core.units import US
 from fairslice.sim.contention import MULTIPROCESSORS, Demand
 from fairslice.sim.gpu.clock import Alarm, Clock

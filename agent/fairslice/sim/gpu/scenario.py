@@ -5,14 +5,14 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from fairslice.core.cards import Sharing
+from fairslice.core.devices.gpus import Sharing
 from fairslice.core.errors import quoted
 from fairslice.core.pools.model import DEFAULT_POOL
 from fairslice.core.pools.spec import HIGHEST_WEIGHT, LOWEST_WEIGHT
-from fairslice.core.request import LOWEST_LIMIT
+from fairslice.core.requests.request import LOWEST_LIMIT
 from fairslice.core.shares import Share
 from fairslice.core.units import SECOND
-from fairslice.documents import Section, Version
+from fairslice.files.config_files import Section, Version
 
 SHORTEST_SECONDS, MAX_SECONDS = 0.1, 3600
 MAX_TENANTS, MAX_STREAMS = 256, 32

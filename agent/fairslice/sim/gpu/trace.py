@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from fairslice.core.units import SECOND
-from fairslice.sim.tables import Row, read_table
+from fairslice.files.tables import Row, read_table
 
 MAX_ROWS = 2_000_000
 _COLUMN = "TIMESTAMP"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.placement.model import WHOLE_MILLI, Gpu, Node, Request
-from fairslice.sim.tables import Row, read_table
+from fairslice.files.tables import Row, read_table
 
 MAX_NODES = 100_000
 MAX_PODS = 2_000_000

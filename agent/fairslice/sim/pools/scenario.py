@@ -12,8 +12,8 @@ from pydantic import Field, model_validator
 from fairslice.controller.config import Pools
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.placement.model import WHOLE_MILLI, Node, Request
-from fairslice.core.request import suggest
-from fairslice.documents import Section, Version
+from fairslice.core.requests.request import suggest
+from fairslice.files.config_files import Section, Version
 from fairslice.sim.placement.trace import MAX_GPUS_PER_NODE, MAX_NODES
 from fairslice.sim.pools.jobs import (
     LOW_PRIORITY,

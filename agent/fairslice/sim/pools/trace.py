@@ -8,10 +8,10 @@ from pathlib import Path
 from fairslice.core.errors import InputError
 from fairslice.core.pools.model import DEFAULT_POOL, FIRM_PRIORITY
 from fairslice.core.pools.policy import Policy
-from fairslice.core.request import suggest
+from fairslice.core.requests.request import suggest
+from fairslice.files.tables import Row, read_table
 from fairslice.sim.placement.trace import read_request
 from fairslice.sim.pools.jobs import LOW_PRIORITY, MAX_GANG_SIZE, MAX_PODS, Job
-from fairslice.sim.tables import Row, read_table
 
 _REQUIRED = ("creation_time", "deletion_time", "num_gpu", "gpu_milli")
 _OPTIONAL = ("scheduled_time", "cpu_milli", "memory_mib", "gpu_spec", "qos", "pool", "priority", "pods")

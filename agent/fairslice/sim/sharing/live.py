@@ -14,8 +14,8 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from fairslice.core.edits import prepend_paths
 from fairslice.core.errors import InputError, quoted
+from fairslice.core.tenants.edits import prepend_paths
 from fairslice.core.units import GIB, MS, SECOND
 from fairslice.sim.gpu.model import Outcome
 from fairslice.sim.gpu.scenario import Scenario, TenantPlan

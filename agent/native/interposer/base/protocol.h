@@ -20,7 +20,7 @@ enum message_kind {
 enum hello_flag { HELLO_MPS_CLIENT = 1 };
 enum report_flag { REPORT_WANTS = 1, REPORT_BUSY = 2, REPORT_PING = 4, REPORT_STUCK = 8 };
 
-/* fairslice/core/arbitration/gate.py says what each means. */
+/* fairslice/core/arbitration/protocol.py says what each means. */
 enum gate_state { GATE_CLOSED = 0, GATE_TURN = 1, GATE_FREE = 2, GATE_PERMIT = 3, GATE_STEP = 4 };
 #define ORDER_SHARED 0x100
 
@@ -42,14 +42,14 @@ struct message {
 struct sums {
     _Atomic uint64_t unarbitrated_ns; /* GPU time used outside turns: alone, or with no arbiter */
     _Atomic uint64_t kernel_ns, kernels[KERNEL_BUCKETS];
-    _Atomic uint64_t sized_ns, filled_ns, pauses, paused_ns; /* `Traits` in fairslice/core/usage.py */
+    _Atomic uint64_t sized_ns, filled_ns, pauses, paused_ns; /* `Traits` in fairslice/core/tenants/usage.py */
     _Atomic uint64_t refusals[MAX_GPUS];
 };
 
 /* One process's figures, which the arbiter reads when it likes, even after the process has died.
  * GPUs are in the order of the limits file. */
 struct status {
-    /* `Progress` and `Footprint` in fairslice/core/arbitration/gate.py say what these are. */
+    /* `Progress` and `Footprint` in fairslice/core/arbitration/protocol.py say what these are. */
     _Atomic int64_t work_ns, unused[3];
     _Atomic int64_t beside_ns, beside_alone_ns;
     _Atomic int64_t running_ns;

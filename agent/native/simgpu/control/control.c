@@ -1,4 +1,4 @@
-/* The machine's back door, for sim/ledger.py: creates a ledger, reads it and injects faults.
+/* The machine's back door, for sim/machine/ledger.py: creates a ledger, reads it and injects faults.
  * It is never installed beside the driver. Callers check card numbers, and make one call at a time. */
 #include <dlfcn.h>
 #include <errno.h>
@@ -14,7 +14,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-/* These two are mirrored in sim/ledger.py. */
+/* These two are mirrored in sim/machine/ledger.py. */
 struct process_report {
     uint64_t serial, pid, alive;
     uint64_t memory_bytes, peak_memory_bytes;

@@ -1,0 +1,1 @@
+"""Which GPU of one node a request gets, and whose the allocation is."""

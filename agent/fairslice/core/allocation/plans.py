@@ -1,0 +1,73 @@
+"""The controller's plan for a pod, and how a node finds it though the kubelet does not name the pod."""
+
+from collections.abc import Collection, Mapping
+from typing import Annotated, Literal
+
+from pydantic import Field, ValidationError
+
+from fairslice.core.messages import Message
+from fairslice.core.requests.pods import Pod
+from fairslice.core.requests.request import PREFIX
+from fairslice.core.tenants.tenant import Owner
+
+PLAN = PREFIX + "plan"
+
+
+class Place(Message):
+    """What is reserved on each of `gpus`. Containers share a place if one reuses another's slices."""
+
+    containers: tuple[str, ...]
+    gpus: tuple[str, ...] = Field(min_length=1)
+    slices: int = Field(ge=1)
+    time_ppm: int | None = Field(default=None, ge=0)  # None: its part of the card's memory
+
+
+class Plan(Message):
+    """All that counts about a running pod is here, since its owner can change its labels and annotations."""
+
+    version: Literal[1] = 1
+    places: tuple[Place, ...]
+    time_shares: dict[str, Annotated[float, Field(ge=0, le=1)]] = Field(default_factory=dict)  # by container
+    pool: str = "default"
+    pool_weight: float = Field(default=1, gt=0)
+    gang: str | None = None
+    gang_size: int | None = None
+
+    @classmethod
+    def of(cls, pod: Pod) -> "Plan | None":
+        try:
+            return cls.model_validate_json(pod.annotations[PLAN])
+        except (KeyError, ValidationError):
+            return None
+
+    def text(self) -> str:
+        return self.model_dump_json(exclude_none=True)
+
+    def gpus_of(self, container: str) -> frozenset[str]:
+        return frozenset(gpu for place in self.places if container in place.containers for gpu in place.gpus)
+
+
+def under_admission(
+    count: int, listed: Mapping[Owner, Collection[str]], pods: Collection[Pod], served: Collection[Owner]
+) -> list[tuple[Pod, Owner]]:
+    """The containers for which the kubelet may now be asking `count` slices: at most one of each pod.
+
+    The kubelet admits one pod at a time, and lists it meanwhile. So nearly always there is one container
+    that is listed, asks for this many and has none. Ordinary init containers are never listed; for them it
+    must do that the pod has not started, and that they are not among those already `served`.
+    """
+    listed_pods = {(owner.namespace, owner.pod) for owner in listed}
+    found = []
+    for pod in pods:
+        if pod.ended or (pod.namespace, pod.name) not in listed_pods:
+            continue
+        for name, container in pod.containers.items():
+            owner = Owner(pod.namespace, pod.name, name, pod.uid)
+            if container.kind == "init":
+                waits = pod.started_s is None and owner not in served
+            else:
+                waits = not listed.get(Owner(pod.namespace, pod.name, name))
+            if waits and container.slice_count == count:
+                found.append((pod, owner))
+                break
+    return found

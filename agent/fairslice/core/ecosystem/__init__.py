@@ -1,0 +1,1 @@
+"""Other systems' requests and files, translated into ours. Nothing else reads them."""

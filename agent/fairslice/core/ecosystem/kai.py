@@ -1,0 +1,104 @@
+"""KAI Scheduler's requests for part of a GPU, and the marks by which its pods show where it put them."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from fairslice.core.errors import InputError, quoted
+from fairslice.core.requests.mutable_pod import NVIDIA_GPU, Draft
+from fairslice.core.requests.pods import Pod
+from fairslice.core.requests.request import (
+    LOWEST_LIMIT,
+    MAX_GPUS,
+    MEMORY_RESOURCE,
+    POOL,
+    TICKET,
+    parse_count,
+    parse_ratio,
+    suggest,
+)
+from fairslice.core.units import MIB
+
+FRACTION, MEMORY = "gpu-fraction", "gpu-memory"
+DEVICES, CONTAINER = "gpu-fraction-num-devices", "gpu-fraction-container-name"
+RESERVED_GPU = "run.ai/reserve_for_gpu_index"  # on a reservation pod; despite its name it holds a UUID
+ANNOTATIONS = (FRACTION, MEMORY, DEVICES, CONTAINER, RESERVED_GPU)
+
+_QUEUE_LABELS = ("kai.scheduler/queue", "runai/queue")  # the second before KAI 0.6, and still in HKube
+_GROUP_LABEL = "runai-gpu-group"
+# HKube names no container, and its first one is not the one that uses the GPU.
+HKUBE_CONTAINER = "algorunner"
+_MOST_MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class KaiRequest:
+    """KAI takes a fraction or a size. HKube's documentation gives both: the size, and a part of the time."""
+
+    container: str
+    fraction: float | None
+    memory_bytes: int | None
+    devices: int
+
+
+def parse(annotations: Mapping[str, str], containers: Sequence[str], default: str) -> KaiRequest | None:
+    fraction = parse_ratio(annotations, "", FRACTION, LOWEST_LIMIT)
+    memory_mib = parse_count(annotations, "", MEMORY, _MOST_MIB)
+    if fraction is None and memory_mib is None:
+        return None
+    container = annotations.get(CONTAINER, default)
+    if container not in containers:
+        raise InputError(f"{CONTAINER} is {quoted(container)}; {suggest(container, containers)}")
+    devices = parse_count(annotations, "", DEVICES, MAX_GPUS) or 1
+    return KaiRequest(container, fraction, memory_mib and memory_mib * MIB, devices)
+
+
+def translate(draft: Draft, dialects: Collection[str]) -> None:
+    """For the dialects `kai` and `hkube`."""
+    from_hkube = "hkube" in dialects and HKUBE_CONTAINER in draft.limits
+    if not (from_hkube or "kai" in dialects):
+        return
+    default = HKUBE_CONTAINER if from_hkube else draft.first_container
+    if not (request := parse(draft.annotations, list(draft.limits), default)):
+        return
+    name, limits = request.container, draft.limits[request.container]
+    if from_hkube:
+        limits.pop(NVIDIA_GPU, None)  # its `gpu: 1` names the one GPU that is shared
+    elif request.fraction and request.memory_bytes:
+        raise InputError(f"{FRACTION} and {MEMORY} both give the memory: remove one")
+    if request.memory_bytes:
+        limits[MEMORY_RESOURCE] = str(request.memory_bytes)
+    if request.fraction:
+        draft.set_default(name, "time-share" if request.memory_bytes else "fraction", f"{request.fraction:g}")
+    if request.devices > 1:
+        draft.set_default(name, "gpus", str(request.devices))
+    if pool := queue(draft.labels):
+        draft.labels.setdefault(POOL, pool)
+    draft.adopt(*ANNOTATIONS)
+
+
+def add_ticket(draft: Draft) -> None:
+    """Beneath KAI: has the interposer brought into the container to which KAI will give the GPU."""
+    if not (request := parse(draft.annotations, list(draft.limits), draft.first_container)):
+        return
+    if draft.kinds[request.container] == "init":
+        # The kubelet does not say which init container holds a ticket.
+        draft.warnings.append(f"{request.container} is an init container, so its GPU limits are not enforced")
+    else:
+        draft.limits[request.container][TICKET] = "1"
+
+
+def queue(labels: Mapping[str, str]) -> str | None:
+    return next((labels[key] for key in _QUEUE_LABELS if key in labels), None)
+
+
+def reserved_gpus(pod: Pod, neighbours: Collection[Pod], reservation_namespace: str) -> set[str]:
+    """The GPUs that KAI holds for a pod. Its ConfigMap names them too, but its owner can edit that."""
+    groups = {value for key, value in pod.labels.items() if key.partition("/")[0] == _GROUP_LABEL}
+    return {
+        other.annotations[RESERVED_GPU]
+        for other in neighbours
+        if other.namespace == reservation_namespace
+        and other.labels.get(_GROUP_LABEL) in groups
+        and RESERVED_GPU in other.annotations
+        and not other.ended
+    }

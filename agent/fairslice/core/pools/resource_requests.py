@@ -1,0 +1,120 @@
+"""What a waiting pod needs, worked out once for all the pods that are alike."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from fairslice.core.placement.model import WHOLE_PPM, Bools, CardType, Placement, Request
+from fairslice.core.pools.capacity import Berth, Machine, Room, Space
+from fairslice.core.pools.model import Pod
+
+NEVER = WHOLE_PPM + 1
+
+
+class Part(NamedTuple):
+    """What one container needs of GPUs."""
+
+    gpus: int
+    slices: int
+    time_ppm: tuple[int, ...]  # on each type of card; NEVER if it will not do
+
+
+@dataclass(frozen=True, eq=False)
+class Cards:
+    """The side of an ask that concerns GPUs, which many asks share."""
+
+    parts: tuple[Part, ...]
+    order: tuple[int, ...]  # of the parts that need a GPU, the largest first
+    least_ppm: int  # what it costs its pool on the largest cards that will do
+    most_ppm: int  # and on the smallest
+    nodes: Bools  # those with enough such cards
+
+
+@dataclass(frozen=True, eq=False)
+class Ask:
+    requests: tuple[Request, ...]
+    cards: Cards
+    host_memory_mib: int
+    cpu_milli: int
+    nodes: Bools  # those that it may use, and that have the cards
+
+
+class Asks:
+    def __init__(self, room: Room) -> None:
+        self._room = room
+        self._card_sizes = sorted({card.slices_per_gpu for card in room.cards})
+        self._card_counts = np.zeros((len(room.machines), len(room.cards)))
+        for space in room.spaces:
+            if space.card >= 0:
+                self._card_counts[space.node, space.card] += 1
+        self._asks: dict[object, Ask] = {}
+        self._cards: dict[object, Cards] = {}
+        self._allowed: dict[frozenset[str], Bools] = {}
+
+    def of(self, pod: Pod, smallest_card_slices: int = 0) -> Ask:
+        key = pod.parts, pod.nodes, smallest_card_slices
+        if (ask := self._asks.get(key)) is None:
+            cards = self._cards_of(pod.parts, smallest_card_slices)
+            nodes = cards.nodes if pod.nodes is None else cards.nodes & self._mask(pod.nodes)
+            memory_mib = sum(part.host_memory_mib for part in pod.parts)
+            cpu_milli = sum(part.cpu_milli for part in pod.parts)
+            ask = self._asks[key] = Ask(pod.parts, cards, memory_mib, cpu_milli, nodes)
+        return ask
+
+    def within(self, pods: Sequence[Pod], asks: list[Ask], headroom_ppm: float) -> list[Ask]:
+        """The same slices cost more on a smaller card, so a pool near its limit affords only large ones."""
+        for size in self._card_sizes[1:]:
+            if sum(ask.cards.most_ppm for ask in asks) <= headroom_ppm:
+                break
+            asks = [self.of(pod, size) for pod in pods]
+        return asks
+
+    def berth(self, ask: Ask, machine: Machine, gpus: Sequence[Sequence[Space]]) -> Berth:
+        placements = [
+            Placement(request, machine.name, tuple([gpu.uuid for gpu in chosen]))
+            for request, chosen in zip(ask.requests, gpus, strict=True)
+        ]
+        return self._room.berth(tuple(placements))
+
+    def _mask(self, names: frozenset[str]) -> Bools:
+        if names not in self._allowed:
+            self._allowed[names] = np.array([each.name in names for each in self._room.machines], bool)
+        return self._allowed[names]
+
+    def _cards_of(self, requests: tuple[Request, ...], smallest_card_slices: int) -> Cards:
+        key = (
+            smallest_card_slices,
+            *((r.gpus, r.slices, r.time_ppm, r.models, r.card_slices) for r in requests),
+        )
+        if key in self._cards:
+            return self._cards[key]
+        parts, least_ppm, most_ppm = [], 0, 0
+        nodes = np.ones(len(self._room.machines), bool)
+        for request in requests:
+            usable = [
+                card for card in self._room.cards if request.accepts(card) and card.slices >= request.slices
+            ]
+            # With no such card in the cluster the cost is a guess, which only colours the reason for waiting.
+            guess = CardType("", max(request.card_slices or (self._room.largest_card_slices, request.slices)))
+            largest = max(card.slices_per_gpu for card in usable or [guess])
+            usable = [card for card in usable if card.slices_per_gpu >= min(smallest_card_slices, largest)]
+            costs_ppm = {card: _cost_ppm(request, card) for card in usable or [guess]}
+            least_ppm += max(cost for card, cost in costs_ppm.items() if card.slices_per_gpu == largest)
+            most_ppm += max(costs_ppm.values())
+            times = [
+                request.time_ppm_on(card.slices) if card in usable else NEVER for card in self._room.cards
+            ]
+            parts.append(Part(request.gpus, request.slices, tuple(times)))
+            nodes &= self._card_counts @ (np.array(times) < NEVER) >= request.gpus
+        order = sorted(
+            (index for index, part in enumerate(parts) if part.gpus), key=lambda index: -parts[index].slices
+        )
+        cards = self._cards[key] = Cards(tuple(parts), tuple(order), least_ppm, most_ppm, nodes)
+        return cards
+
+
+def _cost_ppm(request: Request, card: CardType) -> int:
+    time_ppm = (request.time_ppm or 0) * card.part_ppm // WHOLE_PPM
+    return request.gpus * max(request.slices * card.part_ppm // card.slices, time_ppm)

@@ -1,0 +1,66 @@
+"""Pods, nodes and disruption budgets, as the controller knows them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from fairslice.core.requests.pods import Pod
+from fairslice.core.requests.request import PREFIX
+from fairslice.core.scheduling.constraints import Json
+
+ADMITTED = PREFIX + "Admitted"  # the type of the condition that says why a pod waits
+INSTANCE = PREFIX + "openstack-instance"  # on a Node: the ID that its agent found on the config drive
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A pod, with what matters for where and when it runs."""
+
+    pod: Pod
+    node: str = ""
+    ours: bool = True  # it names our scheduler
+    cpu_milli: int = 0
+    host_memory_mib: int = 0
+    priority: int = 0
+    created_s: float = 0
+    bound_s: float | None = None
+    leaving_since_s: float | None = None
+    grace_s: int = 30
+    succeeded: bool = False
+    gates: tuple[str, ...] = ()
+    constraints: str = ""  # JSON for `constraints.allows`; as text it is a key for what that answers
+    told: tuple[str, str] | None = None  # the reason and message of its ADMITTED condition
+    owner: str = ""  # the UID of its controller, such as a ReplicaSet
+    family: str = ""  # the name under which its profiles are remembered, such as Deployment/web
+
+    @property
+    def uid(self) -> str:
+        return self.pod.uid
+
+    @property
+    def uses_gpu(self) -> bool:
+        return any(container.slice_count for container in self.pod.containers.values())
+
+    def __str__(self) -> str:
+        return f"{self.pod.namespace}/{self.pod.name}"
+
+
+@dataclass(frozen=True)
+class Host:
+    """A Node. Its GPUs are in its GPUNode."""
+
+    name: str
+    cpu_milli: int
+    host_memory_mib: int
+    slices: int  # that its kubelet has on offer
+    labels: Mapping[str, str] = field(default_factory=dict)
+    taints: tuple[Json, ...] = ()
+    provider_id: str = ""
+    announced_instance: str = ""
+
+
+@dataclass(frozen=True)
+class Budget:
+    namespace: str
+    name: str
+    selector: Json | None  # None selects nothing
+    disruptions_allowed: int

@@ -1,0 +1,1 @@
+"""What a container was given, and what it uses."""

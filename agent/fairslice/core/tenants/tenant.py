@@ -1,0 +1,92 @@
+"""A tenant: one container's allocation. All its processes share one quota and one turn."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from fairslice.core.allocation.slices import count_by_gpu, is_instance
+from fairslice.core.devices.gpus import Sharing
+from fairslice.core.shares import Share
+from fairslice.core.tenants.mps_limits import ceiling_percent
+from fairslice.core.units import SLICE_BYTES
+
+Enforcement = Literal["enforce", "observe", "off"]
+
+
+@dataclass(frozen=True)
+class Owner:
+    namespace: str
+    pod: str
+    container: str
+    pod_uid: str | None = None  # the kubelet gives only names; this comes from the API server
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.pod}/{self.container}" if self.pod else self.container
+
+
+@dataclass(frozen=True)
+class Runner:
+    """The process that `fairslice run` became. Its start time tells it from a later one with its PID."""
+
+    pid: int
+    start_ticks: int
+
+
+@dataclass(frozen=True)
+class Tenant:
+    """This is stored on disk: new fields need defaults, and old ones keep their meaning."""
+
+    name: str  # random, because the same slices are given out again and again
+    serial: int  # rises with each admission
+    admitted_s: float  # Unix time, by a clock that does not jump
+    slices: tuple[str, ...]
+    memory_part: float  # of its GPU's slices; 1 for whole GPUs
+    share: Share
+    configured: bool = False  # `share` is what its owner asked for, and not a stand-in
+    owner: Owner | None = None
+    runner: Runner | None = None
+    enforcement: Enforcement = "enforce"
+    pool: str = "default"  # to which its use is booked; beneath KAI, its queue
+    # Beneath KAI, `slices` is one ticket and this is the quota by GPU: empty until its pod is known.
+    granted_bytes: tuple[tuple[str, int], ...] | None = None
+    finished: bool = False  # an init container that has done its work
+    sharing: Sharing = "turns"
+    integrated: bool = False  # one of its GPUs takes its memory from the host
+
+    @cached_property
+    def slice_set(self) -> frozenset[str]:
+        """`&` and `|` go by the hashes that sets keep, without a look at a full node's 18,000 IDs."""
+        return frozenset(self.slices)
+
+    @cached_property
+    def quota_bytes(self) -> dict[str, int]:
+        """By GPU, in the order that the interposer and the arbiter number them."""
+        if self.granted_bytes is not None:
+            return dict(sorted(self.granted_bytes))
+        return {gpu: count * SLICE_BYTES for gpu, count in sorted(count_by_gpu(self.slices).items())}
+
+    @property
+    def pod_uid(self) -> str | None:
+        return self.owner.pod_uid if self.owner else None
+
+    @property
+    def exempt(self) -> bool:
+        """A tenant with whole GPUs and no limit has nothing to be held to, and NVML tells its use; but not
+        that of a MIG instance. All the slices of an integrated GPU are only a part of what it could take."""
+        whole = self.memory_part == 1 and not (self.integrated or any(map(is_instance, self.quota_bytes)))
+        return self.configured and whole and self.share.limit == 1
+
+    @property
+    def mps_gpu(self) -> str | None:
+        """The GPU whose daemon it is given. A process can have only one."""
+        served = self.sharing != "turns" and len(self.quota_bytes) == 1
+        return next(iter(self.quota_bytes)) if served else None
+
+    @property
+    def ceiling_percent(self) -> int:
+        """Its part of the multiprocessors."""
+        return ceiling_percent(self.share) if self.sharing == "mps" else 100
+
+    @property
+    def intercepted(self) -> bool:
+        return not self.exempt and self.enforcement != "off"

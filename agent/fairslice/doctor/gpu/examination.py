@@ -1,0 +1,51 @@
+"""The checks, in the order in which they run."""
+
+import platform
+from collections.abc import Callable, Collection, Iterator
+from datetime import UTC, datetime
+from importlib.metadata import version
+
+from fairslice.doctor.gpu import agent_log, capture, hardware, lookups, memory, processes, pytorch, sharing
+from fairslice.doctor.gpu.harness import Rig
+from fairslice.doctor.gpu.probe import ProbeError
+from fairslice.doctor.report import Finding, Report, Verdict
+
+CHECKS: dict[str, Callable[[Rig], Iterator[Finding]]] = {
+    "lookups": lookups.check,
+    "memory": memory.check,
+    "capture": capture.check,
+    "processes": processes.check,
+    "hand-over": hardware.check_hand_over,
+    "density": hardware.check_density,
+    "shares": sharing.check_shares,
+    "overhead": sharing.check_overhead,
+    "pytorch": pytorch.check,
+}
+
+
+def begin(rig: Rig) -> Report:
+    return Report(
+        simulated=rig.simulated,
+        model=rig.survey.card.model,
+        driver_version=rig.survey.driver_version,
+        system=platform.platform(),
+        fairslice_version=version("fairslice"),
+        started_at=datetime.now(UTC).isoformat(timespec="seconds"),
+        measurement_seconds=rig.measurement_s,
+        other_processes=len(rig.survey.processes()),
+    )
+
+
+def findings(rig: Rig, only: Collection[str] = ()) -> Iterator[Finding]:
+    """A probe that crashes or hangs fails its own check, and the others go on."""
+    for name, check in CHECKS.items():
+        if only and name not in only:
+            continue
+        try:
+            yield from check(rig)
+        except ProbeError as error:
+            yield Finding(name, Verdict.FAIL, f"The check could not finish: {error}")
+        finally:
+            rig.end_probes()
+        if trouble := agent_log.judge(rig.new_log_lines(), name):
+            yield trouble

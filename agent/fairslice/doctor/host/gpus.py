@@ -1,0 +1,154 @@
+"""The driver, MIG and rival plugins. They are judged from a node's report: its agent's, or one made here."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from fairslice.core.devices import plugin_conflicts
+from fairslice.core.devices.gpus import Card, is_chosen
+from fairslice.core.devices.host_memory import host_memory_caution
+from fairslice.core.errors import InputError
+from fairslice.core.reports.node_reports import GpuReport, Report, SkippedGpu
+from fairslice.core.requests.request import RESOURCE
+from fairslice.doctor.host.files import Host
+from fairslice.doctor.report import Finding, Verdict
+from fairslice.gpu.driver_files import NVML_LIBRARY, DriverFiles
+from fairslice.gpu.mig import NO_INSTANCES
+from fairslice.gpu.nvml import CardError, Nvml
+from fairslice.kubelet.channel import KubeletError
+from fairslice.kubelet.podresources import list_offered
+from fairslice.node.config import Config
+
+OLDEST_DRIVER = 510
+OLDEST_DRIVER_FOR_MPS = 545  # of CUDA 12.3, which first tells a process whether it is an MPS client
+NEWEST_SINGLE_USER_MPS = (
+    550  # the newest whose daemon is known to lack the option; the agent tries each driver's
+)
+
+_FIXES = {
+    "hardware": "Drain the card and reset it, or replace it.",
+    "cordon": "Remove it from that annotation when it is ready.",
+    "driver": "Bring the driver back.",
+    "disk": "Make room in the state folder, or make it writable.",
+}
+
+
+def check(host: Host) -> Iterator[Finding]:
+    report, cards, knows_rivals = _survey(host)
+    for finding in judge(report):
+        if finding.name == "rivals" and not knows_rivals:
+            yield Finding(
+                "rivals", Verdict.SKIP, "The kubelet does not say what it offers. It tells only root."
+            )
+        else:
+            yield finding
+    for summary, fix in filter(None, map(host_memory_caution, cards)):
+        yield Finding("host-memory", Verdict.WARN, summary, fix=fix)
+
+
+def judge(report: Report) -> Iterator[Finding]:
+    version = report.driver_version
+    if report.driver_problem:
+        fix = "Install the driver. If it is there, give the agent agent.runtimeClassName or a driverRoot."
+        yield Finding("driver", Verdict.FAIL, f"{report.driver_problem.partition('. ')[0]}.", fix=fix)
+        return
+    major = version.partition(".")[0]
+    uses_mps = any(gpu.sharing in ("mps", "hybrid") for gpu in report.gpus)
+    oldest = OLDEST_DRIVER_FOR_MPS if uses_mps else OLDEST_DRIVER
+    if major.isdecimal() and int(major) < oldest:
+        fix = f"Upgrade it to {oldest} or later{', which `mps` and `hybrid` need' * uses_mps}."
+        yield Finding("driver", Verdict.FAIL, f"Driver {version} is too old.", fix=fix)
+    elif uses_mps and major.isdecimal() and int(major) <= NEWEST_SINGLE_USER_MPS:
+        summary = (
+            f"The MPS daemon of driver {version} can serve only root. Other users' processes take turns."
+        )
+        yield Finding("driver", Verdict.WARN, summary, fix="Upgrade the driver, or run MPS clients as root.")
+    else:
+        yield Finding("driver", Verdict.PASS, f"NVML starts, with driver {version}.")
+    yield from _cards(report)
+    if taken := [gpu for gpu in report.gpus if gpu.outage == "rival"]:
+        summary = " ".join(f"GPU {gpu.index}: {gpu.problem}." for gpu in taken)
+        fix = "Stop that plugin on this node, or leave the card to it with agent.config.gpus.exclude."
+        yield Finding("rivals", Verdict.FAIL, summary, fix=fix)
+    else:
+        yield Finding("rivals", Verdict.PASS, "No other plugin competes for these GPUs.")
+
+
+def _cards(report: Report) -> Iterator[Finding]:
+    for each in report.skipped:
+        summary = f"GPU {each.index} is not used: {each.reason}."
+        if "MIG" in each.reason:
+            fix = (
+                "Make instances and set `mig: true`; or, to share the whole card, drain it and run "
+                f"`nvidia-smi -i {each.index} -mig 0`."
+            )
+            yield Finding("mig", Verdict.WARN, summary, fix=fix)
+        else:
+            yield Finding("gpus", Verdict.NOTE, summary)
+    for gpu in report.gpus:
+        if gpu.outage in _FIXES:
+            verdict = Verdict.WARN if gpu.outage == "cordon" else Verdict.FAIL
+            yield Finding("gpus", verdict, f"GPU {gpu.index}: {gpu.problem}.", fix=_FIXES[gpu.outage])
+    if not report.gpus:
+        fix = "Mend what keeps each GPU out, or keep the agent off this node with agent.nodeSelector."
+        yield Finding("gpus", Verdict.FAIL, "No GPU can be shared.", fix=fix)
+    elif usable := [gpu for gpu in report.gpus if gpu.healthy]:
+        kinds = Counter(gpu.model + f" ({gpu.sharing})" * (gpu.sharing != "turns") for gpu in usable)
+        told = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
+        summary = f"{sum(gpu.slices for gpu in usable)} slices can be offered, of {told}."
+        yield Finding("gpus", Verdict.PASS, summary)
+
+
+def _survey(host: Host) -> tuple[Report, list[Card], bool]:
+    """Also returns the GPUs, and whether it is known what other plugins offer."""
+    config, now = host.config, datetime.now(UTC)
+    try:
+        files = DriverFiles.find(host.path(config.driver_root)) if config.driver_root else None
+        nvml = Nvml(files.libraries / NVML_LIBRARY if files else None, config.integrated_memory_fraction)
+    except InputError as error:
+        return Report(reported_at=now, driver_problem=str(error)), [], False
+    cards: list[Card] = []
+    skipped = []
+    for index in range(nvml.count()):
+        try:
+            if is_chosen(index, uuid := nvml.uuid(index), config.gpus.include, config.gpus.exclude):
+                cards += _as_offered(nvml, index, uuid, config)
+        except CardError as error:
+            skipped.append(SkippedGpu(index=index, reason=str(error)))
+    taken: dict[str, str] | None = {} if config.mode == "kai" else None  # KAI needs NVIDIA's plugin
+    if taken is None:
+        with contextlib.suppress(KubeletError):
+            offered = asyncio.run(list_offered(host.path(host.kubelet_root)))
+            taken = plugin_conflicts.find(
+                cards, {name: ids for name, ids in offered.items() if name != RESOURCE}, {}
+            )
+    gpus = []
+    for card in cards:
+        defect, rival = nvml.examine(card.whole_uuid).defect, (taken or {}).get(card.uuid)
+        gpus.append(
+            GpuReport(
+                uuid=card.uuid,
+                index=card.index,
+                model=card.model,
+                sharing=card.sharing,
+                slices=card.slice_count,
+                healthy=not (defect or rival),
+                outage="hardware" if defect else "rival" if rival else None,
+                problem=defect or rival,
+            )
+        )
+    report = Report(reported_at=now, driver_version=nvml.driver_version, gpus=(*gpus,), skipped=(*skipped,))
+    return report, cards, taken is not None
+
+
+def _as_offered(nvml: Nvml, index: int, uuid: str, config: Config) -> list[Card]:
+    instances = nvml.adopt_instances(index, uuid) if config.mig else None
+    if instances:
+        return instances
+    if instances is not None:
+        raise CardError(NO_INSTANCES)
+    card = nvml.adopt(index, uuid)
+    sharing = config.sharing_of(card)
+    return [card if sharing == "turns" else card.beside_server(sharing, None)]

@@ -1,0 +1,111 @@
+"""Reads the API's objects into what the controller knows of them."""
+
+import json
+import logging
+import math
+import sys
+
+from pydantic import ValidationError
+
+from fairslice.core.reports.node_reports import Report
+from fairslice.core.requests.pods import peak
+from fairslice.core.requests.request import RESOURCE, SCHEDULER
+from fairslice.core.scheduling.objects import ADMITTED, INSTANCE, Budget, Host, Workload
+from fairslice.core.scheduling.profile_store import family_name
+from fairslice.core.units import MIB, parse_quantity
+from fairslice.kube.api import Object
+from fairslice.kube.pods import containers_of, read_pod, read_time_s
+
+log = logging.getLogger(__name__)
+
+# Larger figures are cut to this, so that no sum of them overflows the ledger's integers.
+_HUGE = 2**40
+_CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
+
+
+def read_workload(item: Object) -> Workload:
+    metadata, spec, status = item["metadata"], item["spec"], item.get("status", {})
+    conditions = {each["type"]: each for each in status.get("conditions", [])}
+    deadline_s, told = read_time_s(metadata.get("deletionTimestamp")), conditions.get(ADMITTED)
+    node = spec.get("nodeName", "")
+    return Workload(
+        read_pod(item),
+        node,
+        ours=spec.get("schedulerName") == SCHEDULER,
+        cpu_milli=min(_requested(spec, "cpu", scale=1000), _HUGE),
+        host_memory_mib=min(math.ceil(_requested(spec, "memory") / MIB), _HUGE),
+        priority=spec.get("priority", 0),
+        created_s=read_time_s(metadata.get("creationTimestamp")) or 0,
+        bound_s=read_time_s(conditions.get("PodScheduled", {}).get("lastTransitionTime")) if node else None,
+        leaving_since_s=deadline_s and deadline_s - metadata.get("deletionGracePeriodSeconds", 0),
+        grace_s=metadata.get("deletionGracePeriodSeconds", spec.get("terminationGracePeriodSeconds", 30)),
+        succeeded=status.get("phase") == "Succeeded",
+        gates=tuple(gate["name"] for gate in spec.get("schedulingGates", [])),
+        constraints="" if node else _constraints(spec),
+        told=(told.get("reason", ""), told.get("message", "")) if told else None,
+        owner=_owner(metadata).get("uid", ""),
+        family=read_family(metadata),
+    )
+
+
+def read_family(metadata: Object) -> str:
+    """A pod that nothing owns stands for itself. In a review it may have no name yet."""
+    itself = {"kind": "Pod", "name": metadata.get("generateName") or metadata.get("name", "")}
+    owner = _owner(metadata) or itself
+    return sys.intern(family_name(owner.get("kind", ""), owner.get("name", ""), metadata.get("labels", {})))
+
+
+def _owner(metadata: Object) -> Object:
+    return next((each for each in metadata.get("ownerReferences", ()) if each.get("controller")), {})
+
+
+def _requested(spec: Object, resource: str, scale: int = 1) -> int:
+    """As the scheduler counts it."""
+
+    def amount(amounts: Object) -> int:
+        return math.ceil(parse_quantity(amounts.get(resource, 0)) * scale)
+
+    def request(owner: Object) -> int:
+        return amount(owner.get("resources", {}).get("requests", {}))
+
+    own = request(spec) or peak((request(each), kind) for each, kind in containers_of(spec))
+    return own + amount(spec.get("overhead", {}))
+
+
+def _constraints(spec: Object) -> str:
+    affinity = spec.get("affinity", {}).get("nodeAffinity", {})
+    terms = affinity.get("requiredDuringSchedulingIgnoredDuringExecution", {}).get("nodeSelectorTerms", [])
+    selector, tolerations = spec.get("nodeSelector", {}), spec.get("tolerations", [])
+    return sys.intern(json.dumps({"nodeSelector": selector, "terms": terms, "tolerations": tolerations}))
+
+
+def read_host(item: Object) -> Host:
+    allocatable, spec = item.get("status", {}).get("allocatable", {}), item.get("spec", {})
+    cpu, memory_bytes, slices = (
+        parse_quantity(allocatable.get(key, 0)) for key in ("cpu", "memory", RESOURCE)
+    )
+    cordon = [_CORDON] if spec.get("unschedulable") else []
+    return Host(
+        item["metadata"]["name"],
+        min(int(cpu * 1000), _HUGE),
+        min(int(memory_bytes // MIB), _HUGE),
+        int(slices),
+        item["metadata"].get("labels", {}),
+        (*spec.get("taints", ()), *cordon),
+        spec.get("providerID", ""),
+        item["metadata"].get("annotations", {}).get(INSTANCE, ""),
+    )
+
+
+def read_gpu_node(item: Object) -> tuple[str, Report | None]:
+    name = item["metadata"]["name"]
+    try:
+        return name, Report.model_validate(item.get("status"))
+    except ValidationError as error:
+        log.warning("node %s takes no GPU pods, as its GPUNode cannot be read: %s", name, error)
+        return name, None
+
+
+def read_budget(item: Object) -> Budget:
+    metadata, allowed = item["metadata"], item.get("status", {}).get("disruptionsAllowed", 0)
+    return Budget(metadata["namespace"], metadata["name"], item.get("spec", {}).get("selector"), allowed)

@@ -1,0 +1,1 @@
+"""Each front end turns its callers' requests into grants. None imports another."""

@@ -1,0 +1,158 @@
+"""What the node offers the kubelet: slices or, beneath KAI, tickets."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+
+from fairslice.core.allocation import plans, slices
+from fairslice.core.allocation.plans import Plan
+from fairslice.core.ecosystem.kai_tickets import TICKETS
+from fairslice.core.errors import InputError
+from fairslice.core.requests.pods import Pod
+from fairslice.core.requests.request import RESOURCE, TICKET
+from fairslice.core.tenants.tenant import Owner, Tenant
+from fairslice.kubelet.channel import KubeletError
+from fairslice.kubelet.podresources import list_containers
+from fairslice.node.config import Config
+from fairslice.node.tenants.table import Registry
+
+log = logging.getLogger(__name__)
+
+# The kubelet admits no pod at all meanwhile, so the search for a plan ends within its promised second.
+FIND_PLAN_S = 0.8
+LOOK_AGAIN_S = 0.02
+
+
+class SliceOffer:
+    resource = RESOURCE
+
+    def __init__(self, registry: Registry, config: Config, pods: Callable[[], Mapping[str, Pod]]) -> None:
+        self._registry, self._config, self._pods = registry, config, pods
+        self._served: set[Owner] = set()
+        self._planned: frozenset[str] = frozenset()  # the latest answer, if it followed a plan
+        self._over: Collection[str] = ()
+        self._lingering: Collection[str] = ()
+
+    def note(self, over: Collection[str], lingering: Collection[str]) -> bool:
+        """Learns which tenants' pods have ended, and which of those still have processes. Returns whether
+        that changes the offer."""
+        before = self._over_on_bad_cards(), self._lingering
+        self._over, self._lingering = over, lingering
+        return before != (self._over_on_bad_cards(), lingering)
+
+    def health(self) -> dict[str, bool]:
+        """A living pod's slices stay healthy on any card. The kubelet goes on counting its request against
+        the healthy ones, so it would otherwise take as many away from the cards that are well."""
+        registry = self._registry
+        held = self._slices_of(registry.tenants.keys() - self._over)
+        barred = registry.withheld | self._slices_of(self._lingering)
+        return {
+            slice_id: slice_id in held or not (card.fault or slice_id in barred)
+            for card in registry.inventory.cards.values()
+            for slice_id in slices.slice_ids(card.uuid, card.slice_count)
+        }
+
+    async def prefer(self, available: Collection[str], required: Collection[str], count: int) -> list[str]:
+        """After a lost checkpoint or a deletion by force, the kubelet takes slices for free that are not.
+        But we may be the ones who are behind, so only a live process bars its tenant's slices."""
+        gpus = await self._planned_gpus(count) if self._config.mode == "controller" else frozenset()
+        capacity, tenants = self._registry.inventory.capacity(), self._holders(available)
+        running = self._slices_of(t.name for t in tenants if self._registry.is_running(t.name))
+        living = self._slices_of(t.name for t in tenants if t.name not in self._over)
+        usable = [each for each in available if each not in running]
+        surely_free = [each for each in usable if each not in living]
+        if gpus:
+            for choice in (surely_free, usable) if gpus <= capacity.keys() else ():
+                if ids := slices.follow(gpus, choice, required, count):
+                    self._planned = frozenset(ids)
+                    return ids
+            log.warning(
+                "the planned %s has no room for %d slices; taking the best fit", ", ".join(gpus), count
+            )
+        with contextlib.suppress(InputError):
+            return slices.choose(surely_free, required, count, capacity)
+        try:
+            return slices.choose(usable, required, count, capacity)
+        except InputError as error:
+            raise InputError(". ".join([str(error), *self._obstacles(running)])) from None
+
+    def admit(self, ids: Collection[str]) -> Tenant:
+        registry = self._registry
+        try:
+            slices.check(ids, registry.inventory.capacity(), planned=frozenset(ids) == self._planned)
+        except InputError as error:
+            raise InputError(". ".join([str(error), *self._obstacles(())])) from None
+        # An init container hands its slices on only at admission, when it has not yet run.
+        if running := self._slices_of(t.name for t in self._holders(ids) if registry.is_running(t.name)):
+            raise InputError(". ".join(self._obstacles(running)))
+        return registry.admit(ids)
+
+    def _obstacles(self, running: Collection[str]) -> Iterator[str]:
+        if running:
+            yield f"{len(running)} slices are still in use by an earlier container's processes"
+        for card in self._registry.inventory.cards.values():
+            if card.fault:
+                yield f"GPU {card.index} is out: {card.fault}"
+
+    def _holders(self, ids: Collection[str]) -> list[Tenant]:
+        wanted = set(ids)
+        return [
+            tenant for tenant in self._registry.tenants.values() if not wanted.isdisjoint(tenant.slice_set)
+        ]
+
+    def _slices_of(self, names: Iterable[str]) -> set[str]:
+        tenants = self._registry.tenants
+        return set[str]().union(*(tenants[name].slice_set for name in names if name in tenants))
+
+    def _over_on_bad_cards(self) -> set[str]:
+        tenants, good = self._registry.tenants, self._registry.inventory.capacity().keys()
+        return {
+            name for name in self._over if name in tenants and not tenants[name].quota_bytes.keys() <= good
+        }
+
+    async def _planned_gpus(self, count: int) -> frozenset[str]:
+        """Of the container under admission. Empty if it has no plan, or there is no clear answer."""
+        with contextlib.suppress(TimeoutError, KubeletError):
+            async with asyncio.timeout(FIND_PLAN_S):
+                listed = await list_containers(self._config.kubelet_root, RESOURCE)
+                # The kubelet's watch may be ahead of ours.
+                while not (
+                    found := plans.under_admission(count, listed, self._pods().values(), self._served)
+                ):
+                    await asyncio.sleep(LOOK_AGAIN_S)
+            # After a lost checkpoint, the kubelet lists every running container as having no slices.
+            known = {tenant.owner for tenant in self._registry.tenants.values()}
+            found = [each for each in found if each[1] not in known] or found
+            self._served = {owner for owner in self._served if owner.pod_uid in self._pods()}
+            if len(found) == 1:
+                self._served.add(found[0][1])
+            answers = {
+                plan.gpus_of(owner.container) if (plan := Plan.of(pod)) else frozenset()
+                for pod, owner in found
+            }
+            if len(answers) == 1:
+                return answers.pop()
+        log.warning("cannot tell which container asks for %d slices, so no plan is followed", count)
+        return frozenset()
+
+
+class TicketOffer:
+    resource = TICKET
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+
+    def note(self, over: Collection[str], lingering: Collection[str]) -> bool:
+        return False
+
+    def health(self) -> dict[str, bool]:
+        held = {each for tenant in self._registry.tenants.values() for each in tenant.slices}
+        return {ticket: ticket in held or not self._registry.store.disk.problem for ticket in TICKETS}
+
+    async def prefer(self, available: Collection[str], required: Collection[str], count: int) -> list[str]:
+        return list(dict.fromkeys([*required, *available]))[:count]
+
+    def admit(self, ids: Collection[str]) -> Tenant:
+        return self._registry.admit(ids, lambda tenant: replace(tenant, granted_bytes=()))

@@ -1,0 +1,1 @@
+"""Notices trouble and sends Events."""

@@ -1,0 +1,83 @@
+"""The agent's side of MPS: says which GPUs need a daemon, and tells when one is not at work."""
+
+import contextlib
+import time
+from dataclasses import replace
+
+from fairslice.core.devices.gpus import Card
+from fairslice.core.tenants.violations import Complaint
+from fairslice.gpu.mps import serves_only_root
+from fairslice.node.config import Config
+from fairslice.node.mps.supervisor import pipes_of, problem_file
+from fairslice.node.state.records import MpsRecord
+from fairslice.node.tenants.frontend import Front
+from fairslice.node.tenants.table import Registry
+
+# A server gets this long to start, before the agent goes on without it and says so.
+START_S = 10.0
+
+
+class Mps:
+    def __init__(self, registry: Registry, front: Front, config: Config) -> None:
+        self._registry, self._front = registry, front
+        self._driver_root = config.driver_root
+        self._record = registry.store.read(MpsRecord)
+        # A daemon may be left from an earlier configuration.
+        self.in_use = bool(config.mps or config.hybrid or self._record)
+        self.settled = not self.in_use
+        self._since_s: dict[str, float] = {}  # by GPU, since when it has had a problem
+        self._told: dict[str, str] = {}
+        self._only_root: set[str] = set()  # the GPUs of which that has been told
+
+    def conditions(self) -> dict[str, bool]:
+        return {"mps": not self._since_s} if self.in_use else {}
+
+    def review(self) -> None:
+        if not self.in_use:
+            return
+        registry, now_s = self._registry, time.monotonic()
+        for tenant in list(registry.tenants.values()):
+            if tenant.quota_bytes.keys() <= registry.inventory.cards.keys():
+                registry.update(replace(tenant, sharing=registry.sharing_of(tenant)))
+        # A server holds its GPU, which would bar a reset or the unloading of the driver.
+        cards = registry.inventory.cards.values()
+        wanted = [card for card in cards if card.sharing != "turns" and card.outage in (None, "disk")]
+        self._list(wanted)
+
+        problems = {card.uuid: problem for card in wanted if (problem := self._problem(card))}
+        self._since_s = {gpu: self._since_s.get(gpu, now_s) for gpu in problems}
+        self._told = {gpu: problem for gpu, problem in self._told.items() if problems.get(gpu) == problem}
+        for gpu, problem in problems.items():
+            card = registry.inventory.cards[gpu]
+            if gpu not in self._told and (card.has_mps_server or now_s - self._since_s[gpu] >= START_S):
+                self._told[gpu] = problem
+                self._front.complain(None, Complaint("MPSUnavailable", f"MPS fails on {card}: {problem}"))
+        self.settled |= self._told.keys() == problems.keys()
+        self._tell_of_single_users([card for card in wanted if card.has_mps_server])
+
+    def _tell_of_single_users(self, served: list[Card]) -> None:
+        state_dir = self._registry.store.state_dir
+        closed = {card.uuid: card for card in served if serves_only_root(pipes_of(state_dir, card.uuid))}
+        for gpu in closed.keys() - self._only_root:
+            message = (
+                f"MPS on {closed[gpu]} serves only root, as this driver's daemon cannot serve several users "
+                "at once. Other users' processes take turns: upgrade the driver, or run them as root"
+            )
+            self._front.complain(None, Complaint("MPSSingleUser", message))
+        self._only_root = set(closed)
+
+    def _list(self, wanted: list[Card]) -> None:
+        gpus = dict.fromkeys(self._record.gpus if self._record else (), False)
+        gpus |= {card.uuid: True for card in wanted}
+        record = MpsRecord(version=1, driver_root=self._driver_root, gpus=gpus)
+        if record != self._record:
+            self._record = record
+            self._registry.store.write_soon(record)
+
+    def _problem(self, card: Card) -> str:
+        with contextlib.suppress(OSError):
+            if problem := problem_file(self._registry.store.state_dir, card.uuid).read_text(errors="replace"):
+                return problem
+        if card.processes is not None and not card.has_mps_server:
+            return "it has no server, so processes that start now take turns. See the log of fairslice-mps"
+        return ""

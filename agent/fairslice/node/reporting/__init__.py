@@ -1,0 +1,1 @@
+"""Metrics, GPUNode and GPUPod."""

@@ -1,0 +1,110 @@
+"""Reads the node at scrape time, so that what has gone leaves no series behind."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import reduce
+from importlib.metadata import version
+
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
+from fairslice.core.accounting.meter import Account
+from fairslice.core.allocation.slices import count_by_gpu
+from fairslice.core.tenants.tenant import Owner, Tenant
+from fairslice.core.tenants.usage import Usage
+from fairslice.core.tenants.violations import Stray
+from fairslice.core.units import SECOND
+from fairslice.node.reporting import metric_tables as tables
+from fairslice.node.reporting.metric_tables import AgentState, GpuState, LiveContainer
+from fairslice.node.tenants.table import Registry
+
+_HOST = Owner("", "", "")
+
+
+class NodeCollector(Collector):
+    def __init__(self, registry: Registry, conditions: Callable[[], Mapping[str, bool]]) -> None:
+        self._registry = registry
+        self._conditions = conditions
+        self._version = version("fairslice")
+
+    def collect(self) -> Iterator[Metric]:
+        registry, inventory = self._registry, self._registry.inventory
+        readings = registry.meter.read(registry.tenants.values())
+        ratios = registry.accounting.fairness.ratios()
+        live = {
+            account: self._container(account.gpu, reading.tenants, ratios.get(account))
+            for account, reading in readings.items()
+            if reading.tenants
+        }
+        yield from tables.CONTAINER_TOTALS.collect(
+            {account: each.usage for account, each in readings.items()}
+        )
+        yield from tables.LIVE_CONTAINER_TOTALS.collect(
+            {account: readings[account].usage for account in live}
+        )
+        yield from tables.CONTAINERS.collect(live)
+        yield from tables.GPUS.collect(self._gpus(live))
+        yield from tables.GPU_NAMES.collect(
+            {(c.uuid, str(c.index), c.model, c.sharing): None for c in inventory.cards.values()}
+        )
+        yield from tables.SKIPPED.collect(
+            {(str(each.index), each.reason): None for each in inventory.skipped}
+        )
+        yield from tables.STRAYS.collect(self._strays())
+        yield from tables.BILLS.collect(registry.accounting.bills.show(time.monotonic()))
+        yield from tables.AGENT_VERSIONS.collect({(self._version, inventory.driver_version): None})
+        yield from tables.AGENT.collect({(): self._agent()})
+
+    def _container(self, gpu: str, tenants: Sequence[Tenant], received_ratio: float | None) -> LiveContainer:
+        """An earlier pod of the same name is kept for some seconds. Only its memory still matters."""
+        newest = max(tenants, key=lambda tenant: tenant.serial)
+        usage = reduce(Usage.beside, (self._registry.meter.latest(tenant, gpu) for tenant in tenants))
+        uid = (newest.owner or _HOST).pod_uid
+        # Commands of a standalone agent may share a name, and then run side by side.
+        present = [tenant for tenant in tenants if (tenant.owner or _HOST).pod_uid == uid]
+        return LiveContainer(
+            usage,
+            {uid: 1} if uid else {},
+            sum(tenant.quota_bytes[gpu] for tenant in present),
+            sum(tenant.share.guarantee for tenant in present),
+            min(1.0, sum(tenant.share.limit for tenant in present)),
+            received_ratio,
+        )
+
+    def _gpus(self, live: Mapping[Account, LiveContainer]) -> dict[tuple[str], GpuState]:
+        registry, meter = self._registry, self._registry.meter
+        charged_bytes = Counter[str]()
+        for account, container in live.items():
+            charged_bytes[account.gpu] += container.usage.used_bytes
+        withheld = count_by_gpu(registry.withheld)
+        indexes = registry.accounting.fairness.indexes()
+        return {
+            (gpu,): GpuState(
+                card,
+                withheld[gpu],
+                charged_bytes[gpu],
+                registry.accounting.attributions[gpu],
+                indexes.get(gpu, 1.0),
+                meter.kernels[gpu],
+                meter.hand_overs[gpu],
+            )
+            for gpu, card in registry.inventory.cards.items()
+        }
+
+    def _strays(self) -> dict[tuple[str, ...], list[Stray]]:
+        strays: dict[tuple[str, ...], list[Stray]] = defaultdict(list)
+        for stray in self._registry.strays:
+            owner = stray.owner or _HOST
+            strays[owner.namespace, owner.pod, owner.container, stray.gpu].append(stray)
+        return strays
+
+    def _agent(self) -> AgentState:
+        registry = self._registry
+        return AgentState(
+            self._conditions(),
+            len(registry.tenants),
+            sum(tenant.owner is None for tenant in registry.tenants.values()),
+            (time.monotonic_ns() - registry.inventory.sampled_ns) / SECOND,
+            registry.arbiter.restarts,
+        )

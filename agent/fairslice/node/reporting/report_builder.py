@@ -1,0 +1,248 @@
+"""Describes the node and its pods."""
+
+import asyncio
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fairslice.core.accounting.trends import Trend
+from fairslice.core.allocation.slices import count_by_gpu, gpu_of
+from fairslice.core.devices.gpus import Card
+from fairslice.core.reports.node_reports import GpuReport, Report, SkippedGpu, TenantReport
+from fairslice.core.reports.pod_reports import ContainerReport, Holding, Mode, PodReport, Refusal
+from fairslice.core.tenants.tenant import Owner, Tenant
+from fairslice.core.tenants.usage import Usage
+from fairslice.core.units import SECOND, SLICE_BYTES, slices_for
+from fairslice.node.reporting.history import History, wall_time
+from fairslice.node.tenants.table import Registry
+
+INTERVAL_S = 2.0
+# After this long with no change, every change has been reported and every mean has settled.
+CALM_AFTER_S = 25.0
+# The last figures of this many containers are kept after their end.
+MAX_ENDED = 256
+
+
+class _Entry(NamedTuple):
+    owner: Owner
+    pool: str
+    report: ContainerReport
+
+
+class Observer:
+    def __init__(self, registry: Registry, node_name: str, mode: Mode) -> None:
+        self.node_name = node_name
+        self._registry, self._mode = registry, mode
+        self._history = History(registry)
+        # These are by tenant's name or, for a container that uses a GPU without being a tenant, by owner.
+        self._intruders: dict[Owner, _Entry] = {}
+        self._ended: dict[str | Owner, _Entry] = {}
+        self._scene: object = None
+        self._changed_s = 0.0
+        registry.on_release.append(self._keep_last_figures)
+
+    async def run(self) -> None:
+        await self._registry.inventory.settled.wait()
+        while True:
+            await self._history.advance()
+            self._follow_intruders()
+            await asyncio.sleep(INTERVAL_S)
+
+    def is_calm(self) -> bool:
+        """Whether reports would say what they have been saying. Asking costs far less than making them."""
+        registry, inventory = self._registry, self._registry.inventory
+        scene = (
+            list(registry.tenants.values()),
+            registry.meter.changes,
+            [
+                (c.uuid, c.fault, c.used_bytes, c.busy_ns, c.sensors.slowdowns)
+                for c in inventory.cards.values()
+            ],
+            (inventory.skipped, inventory.driver_version, str(inventory.driver.problem)),
+            (registry.strays, registry.withheld, registry.arbiter.ready),
+        )
+        if scene != self._scene:
+            self._scene, self._changed_s = scene, time.monotonic()
+        return time.monotonic() - self._changed_s >= CALM_AFTER_S
+
+    def _follow_intruders(self) -> None:
+        owners = {stray.owner for stray in self._registry.strays if stray.owner}
+        if owners:
+            owners -= {tenant.owner for tenant in self._registry.tenants.values()}
+        for owner in self._intruders.keys() - owners:
+            self._bury(owner, self._intruders[owner])
+        self._intruders = {
+            owner: _Entry(
+                owner, "", ContainerReport(name=owner.container, gpus=self._holdings(owner, None, {}))
+            )
+            for owner in owners
+        }
+
+    def _keep_last_figures(self, tenant: Tenant) -> None:
+        if tenant.owner and tenant.quota_bytes:
+            self._history.finish(tenant)
+            self._bury(tenant.name, self._entry(tenant, tenant.owner, {}))
+        self._history.profilers.pop(tenant.name, None)
+
+    def _bury(self, key: str | Owner, entry: _Entry) -> None:
+        self._ended[key] = entry._replace(report=entry.report.model_copy(update={"ended": True}))
+        if len(self._ended) > MAX_ENDED:
+            del self._ended[next(iter(self._ended))]
+
+    # The node
+
+    def node(self) -> Report:
+        inventory = self._registry.inventory
+        tenants_by_gpu: dict[str, list[Tenant]] = defaultdict(list)
+        for tenant in self._registry.tenants.values():
+            for gpu in tenant.quota_bytes:
+                tenants_by_gpu[gpu].append(tenant)
+        return Report(
+            reported_at=wall_time(),
+            driver_version=inventory.driver_version,
+            driver_problem=str(inventory.driver.problem or ""),
+            gpus=tuple(self._gpu(card, tenants_by_gpu[uuid]) for uuid, card in inventory.cards.items()),
+            skipped=tuple(SkippedGpu(index=each.index, reason=each.reason) for each in inventory.skipped),
+        )
+
+    def _gpu(self, card: Card, tenants: list[Tenant]) -> GpuReport:
+        gpu, trend = card.uuid, self._history.cards.get(card.uuid)
+        lines = [
+            TenantReport(
+                pod_uid=tenant.pod_uid,
+                container=tenant.owner.container if tenant.owner else None,
+                slices=slices_for(tenant.quota_bytes[gpu]),
+                time_share=0 if tenant.finished else round(tenant.share.guarantee, 6),
+                busy=self._history.pace(tenant, gpu).busy,
+                profile=self._history.profilers[tenant.name].outline,
+            )
+            for tenant in tenants
+        ]
+        # An init container's slices pass to later containers, so IDs are counted and not quotas.
+        held = set[str]().union(*(_slices_on(gpu, tenant) for tenant in tenants))
+        busy = trend.pace.busy if trend and trend.pace else 0  # NVML does not tell of a MIG instance
+        return GpuReport(
+            uuid=gpu,
+            index=card.index,
+            model=card.model,
+            part=card.instance.part if card.instance else 1,
+            sharing=card.sharing,
+            healthy=not card.fault,
+            outage=card.outage,
+            problem=card.fault,
+            slowdowns=tuple(sorted(card.sensors.slowdowns or ())),
+            slices=card.slice_count,
+            withheld_slices=count_by_gpu(self._registry.withheld)[gpu],
+            reserved_slices=len(held) or sum(line.slices for line in lines),
+            reserved_time=round(min(1, sum(line.time_share for line in lines)), 6),
+            used_bytes=card.used_bytes or 0,
+            busy=min(1, sum(line.busy for line in lines)) if card.instance else busy,
+            waiting=round(sum(self._history.pace(tenant, gpu).waiting for tenant in tenants), 2),
+            tenants=tuple(lines),
+        )
+
+    # Pods
+
+    def pods(self) -> Iterator[PodReport]:
+        """Those that have ended come first, and the newest last."""
+        busy = self._history.count_busy()
+        live = {
+            tenant.name: self._entry(tenant, tenant.owner, busy)
+            for tenant in sorted(self._registry.tenants.values(), key=lambda tenant: tenant.serial)
+            if tenant.owner and tenant.quota_bytes
+        }
+        by_pod: dict[object, dict[str, _Entry]] = defaultdict(dict)
+        for key, entry in (self._ended | self._intruders | live).items():
+            by_pod[entry.owner.pod_uid or key][entry.owner.container] = entry
+        now = wall_time()
+        for entries in by_pod.values():
+            owner, pool, _ = list(entries.values())[-1]
+            yield PodReport(
+                namespace=owner.namespace,
+                name=owner.pod or owner.container,
+                pod_uid=owner.pod_uid or "",
+                node=self.node_name,
+                mode=self._mode,
+                pool=pool,
+                reported_at=now,
+                containers=tuple(entries[name].report for name in sorted(entries)),
+            )
+
+    def _entry(self, tenant: Tenant, owner: Owner, busy: dict[str, int]) -> _Entry:
+        """`busy` counts the tenants that have work, by GPU."""
+        gpu = max(tenant.quota_bytes, key=lambda gpu: self._history.pace(tenant, gpu).demand)
+        trend = self._history.trends.get((tenant.name, gpu))
+        busy_s = self._registry.meter.latest(tenant, gpu).gpu_ns / SECOND
+        report = ContainerReport(
+            name=owner.container,
+            ended=tenant.finished,
+            enforcement=tenant.enforcement,
+            arbiter_down=not (self._registry.arbiter.ready or tenant.exempt),
+            time_share=round(tenant.share.guarantee, 6),
+            time_limit=round(tenant.share.limit, 6),
+            ceiling=tenant.ceiling_percent / 100,
+            recent=trend.pace if trend else None,
+            idle_since=trend.idle_since if trend else None,
+            mean_busy=round(min(1, busy_s / max(self._registry.clock.now_s() - tenant.admitted_s, 1)), 3),
+            highest_demand=trend.highest_demand if trend else 0,
+            observed_seconds=math.floor(trend.observed_s) if trend else 0,
+            profile=self._history.profilers[tenant.name].profile,
+            gpus=self._holdings(owner, tenant, busy),
+        )
+        return _Entry(owner, tenant.pool, report)
+
+    def _holdings(self, owner: Owner, tenant: Tenant | None, busy: dict[str, int]) -> tuple[Holding, ...]:
+        registry, quota_bytes = self._registry, tenant.quota_bytes if tenant else {}
+        unenforced_bytes = Counter[str]()
+        for stray in registry.strays:
+            if stray.owner == owner:
+                unenforced_bytes[stray.gpu] += max(stray.used_bytes, 1)  # NVML may not say how much
+        holdings = []
+        for gpu in sorted({*quota_bytes, *unenforced_bytes}):
+            card = registry.inventory.cards.get(gpu) or Card(gpu, 0, 0, "", 0, "it is gone", "hardware")
+            usage, trend = Usage(used_bytes=unenforced_bytes[gpu]), None
+            if tenant and gpu in quota_bytes:
+                usage, trend = (
+                    registry.meter.latest(tenant, gpu),
+                    self._history.trends.get((tenant.name, gpu)),
+                )
+            holdings.append(
+                Holding(
+                    uuid=gpu,
+                    index=card.index,
+                    model=card.model,
+                    card_bytes=card.slice_count * SLICE_BYTES,
+                    sharing=card.sharing,
+                    problem=card.fault if card.outage == "hardware" else None,
+                    slowdowns=tuple(sorted(card.sensors.slowdowns or ())),
+                    busy_neighbours=max(
+                        0, busy.get(gpu, 0) - bool(trend and trend.pace and trend.pace.demand)
+                    ),
+                    quota_bytes=quota_bytes.get(gpu, 0),
+                    used_bytes=usage.used_bytes,
+                    peak_bytes=max(usage.peak_bytes, usage.used_bytes),
+                    context_bytes=max(usage.peak_context_bytes, usage.context_bytes),
+                    unenforced_bytes=unenforced_bytes[gpu],
+                    refusal=_refusal(usage, trend),
+                )
+            )
+        return tuple(holdings)
+
+
+def _slices_on(gpu: str, tenant: Tenant) -> frozenset[str]:
+    if tenant.granted_bytes is None and len(tenant.quota_bytes) == 1:
+        return tenant.slice_set
+    return frozenset(each for each in tenant.slices if gpu_of(each) == gpu)
+
+
+def _refusal(usage: Usage, trend: Trend | None) -> Refusal | None:
+    if not usage.refusals:
+        return None
+    return Refusal(
+        count=usage.refusals,
+        size_bytes=usage.refused_bytes,
+        used_bytes=usage.used_at_refusal_bytes,
+        at=trend.refused_at if trend else None,
+    )

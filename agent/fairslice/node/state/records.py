@@ -1,0 +1,60 @@
+"""What the agent stores. A later release may add fields that have defaults, since an earlier one ignores
+them; any other change takes a new version."""
+
+from pathlib import Path
+from typing import ClassVar, Literal
+
+from pydantic import BaseModel
+
+from fairslice.core.accounting.meter import Total
+from fairslice.core.accounting.summary import Arrears
+from fairslice.core.devices.gpus import Instance, Sharing
+from fairslice.core.devices.health import Fault
+from fairslice.core.devices.maintenance import Maintenance
+from fairslice.core.tenants.tenant import Tenant
+from fairslice.node.state.clock import Clock
+
+
+class Record(BaseModel):
+    FILE: ClassVar[str]
+    version: Literal[1]
+
+
+class TenantRecord(Record):
+    FILE = "record.json"
+    tenant: Tenant
+
+
+class KnownCard(BaseModel):
+    uuid: str
+    index: int
+    minor: int
+    model: str
+    usable_bytes: int
+    instance: Instance | None = None
+    sharing: Sharing = "turns"
+    integrated: bool = False
+
+
+class GpuRecord(Record):
+    FILE = "gpus.json"
+    # These two hold for one boot. They stand in for the driver while it does not answer.
+    boot_id: str
+    cards: list[KnownCard] = []
+    indexes: dict[str, int] = {}  # by UUID, of skipped cards too
+
+    faults: dict[str, Fault] = {}
+    maintenance: Maintenance = Maintenance()
+
+
+class MpsRecord(Record):
+    FILE = "mps.json"
+    driver_root: Path | None
+    gpus: dict[str, bool]  # each that has ever had a daemon, and whether it should now
+
+
+class UsageRecord(Record):
+    FILE = "usage.json"
+    totals: list[Total]
+    arrears: Arrears = Arrears()
+    clock: Clock | None = None

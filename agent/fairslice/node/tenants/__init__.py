@@ -1,0 +1,1 @@
+"""Admits, changes and releases tenants, and collects their usage."""

@@ -1,0 +1,134 @@
+"""Time one pass over the pools, on Alibaba's 2023 GPU trace: python -m hack.bench.pools FOLDER
+
+FOLDER holds openb_node_list_gpu_node.csv and openb_pod_list_gpuspec33.csv. The table of
+docs/explanation/benchmarks.md goes to standard output. The exit status is 1 if a pass takes a second or more.
+"""
+
+import dataclasses
+import random
+import statistics
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import click
+
+from fairslice.core.errors import InputError
+from fairslice.core.placement.model import WHOLE_MILLI, Node, Request
+from fairslice.core.pools.decide import decide
+from fairslice.core.pools.model import FIRM_PRIORITY, Gang, Pod, Snapshot, Terms
+from fairslice.core.units import SECOND
+from fairslice.sim.placement.trace import read_nodes, read_pods
+
+WAITING_PODS, POOLS, PARENTS, GANG_SIZE = 10_000, 100, 10, 1_000
+TARGET_SECONDS = 1.0
+NOW_NS = 100_000 * SECOND
+LOW = 50
+WORKER = Request(cpu_milli=4_000, host_memory_mib=16_384, slices=WHOLE_MILLI)
+
+
+class Cases:
+    def __init__(self, nodes: Sequence[Node], requests: Sequence[Request]) -> None:
+        self._nodes, self._random, self._count = nodes, random.Random(42), 0
+        self._requests = [request for request in requests if request.gpus]
+        # Nine teams in each of ten departments, with four fifths of the GPUs guaranteed.
+        each_gpus = 0.8 * sum(len(node.gpus) for node in nodes) / (POOLS - PARENTS)
+        self._teams = [f"team-{index}" for index in range(POOLS - PARENTS)]
+        self._pools = {
+            f"department-{index}": Terms(None, each_gpus * len(self._teams) / PARENTS)
+            for index in range(PARENTS)
+        } | {
+            team: Terms(f"department-{index % PARENTS}", each_gpus, 1 + index % 3, 4 * each_gpus)
+            for index, team in enumerate(self._teams)
+        }
+        self._pools_for_gang = {"training": Terms(None, GANG_SIZE)} | {
+            name: dataclasses.replace(terms, guarantee_gpus=terms.guarantee_gpus / 2)
+            for name, terms in self._pools.items()
+        }
+
+    def __iter__(self) -> Iterator[tuple[str, Snapshot]]:
+        half = len(self._teams) // 2
+        everyone, borrowers = self._running(self._teams), self._running(self._teams[:half])
+        yield "Full cluster, nothing waits (baseline)", self._snapshot(everyone)
+        yield "Empty cluster", self._snapshot(self._waiting(self._teams, firm_part=0.3))
+        yield "Full cluster", self._snapshot(everyone + self._waiting(self._teams, firm_part=0))
+        preempting = self._snapshot(borrowers + self._waiting(self._teams[half:], firm_part=1))
+        yield "Half the pools take their guarantees back", preempting
+        yield "The pass after that", _with_promises(preempting)
+        yield "Gang, empty cluster", self._with_gang([], LOW)
+        yield "Gang, full cluster, room kept", self._with_gang(everyone, LOW)
+        yield "Gang, full cluster, preempting", (preempting := self._with_gang(borrowers, FIRM_PRIORITY))
+        yield "The pass after that", _with_promises(preempting)
+
+    def _snapshot(self, pods: Sequence[Pod]) -> Snapshot:
+        return Snapshot(NOW_NS, self._pools, self._nodes, pods)
+
+    def _with_gang(self, running: list[Pod], priority: int) -> Snapshot:
+        gang = Gang("training/model", GANG_SIZE)
+        members = [
+            Pod(f"worker-{rank}", "training", priority, 0, (WORKER,), gang=gang) for rank in range(GANG_SIZE)
+        ]
+        return Snapshot(NOW_NS, self._pools_for_gang, self._nodes, running + members)
+
+    def _waiting(self, teams: Sequence[str], firm_part: float) -> list[Pod]:
+        draw, first = self._random, self._count
+        self._count += WAITING_PODS
+        return [
+            Pod(
+                f"pod-{index}",
+                draw.choice(teams),
+                FIRM_PRIORITY if draw.random() < firm_part else LOW,
+                NOW_NS - draw.randrange(7200) * SECOND,
+                (draw.choice(self._requests),),
+            )
+            for index in range(first, self._count)
+        ]
+
+    def _running(self, teams: Sequence[str]) -> list[Pod]:
+        """As much preemptible work of these teams as fits."""
+        offered = self._waiting(teams, firm_part=0) + self._waiting(teams, firm_part=0)
+        promises = decide(self._snapshot([pod._replace(created_ns=NOW_NS) for pod in offered])).promises
+        return [
+            pod._replace(
+                placements=promise.placements, started_ns=NOW_NS - self._random.randrange(7200) * SECOND
+            )
+            for pod in offered
+            if (promise := promises.get(pod.key))
+        ]
+
+
+def _with_promises(snapshot: Snapshot) -> Snapshot:
+    promises = decide(snapshot).promises
+    pods = [pod._replace(promise=promises.get(pod.key)) for pod in snapshot.pods]
+    return dataclasses.replace(snapshot, now_ns=snapshot.now_ns + SECOND, pods=pods)
+
+
+@click.command(help=__doc__)
+@click.argument("folder", type=click.Path(path_type=Path))
+@click.option("--runs", type=click.IntRange(1), default=5, show_default=True)
+def main(folder: Path, runs: int) -> None:
+    try:
+        nodes = read_nodes(folder / "openb_node_list_gpu_node.csv")
+        requests = read_pods(folder / "openb_pod_list_gpuspec33.csv")
+    except InputError as error:
+        raise click.UsageError(str(error)) from None
+    print("| Case | Bound | Waiting | Ready | Evicted | CPU, median | CPU, worst |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
+    worst = 0.0
+    for name, snapshot in Cases(nodes, requests):
+        seconds = []
+        for _ in range(runs):
+            began = time.process_time()
+            decisions = decide(snapshot)
+            seconds.append(time.process_time() - began)
+        bound = sum(bool(pod.placements) for pod in snapshot.pods)
+        counts = bound, len(snapshot.pods) - bound, len(decisions.ready), len(decisions.evictions)
+        times = f"{statistics.median(seconds):.2f} s", f"{max(seconds):.2f} s"
+        print("|", " | ".join([name, *(f"{count:,}" for count in counts), *times]), "|", flush=True)
+        worst = max(worst, *seconds)
+    sys.exit(worst >= TARGET_SECONDS)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Each starts probes, and judges what they report."""

@@ -1,0 +1,130 @@
+"""What the driver says, beside each of the simulated GPU's constants."""
+
+import itertools
+import math
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import pynvml
+
+from fairslice.core.units import MS, SECOND, US, format_bytes
+from fairslice.doctor.gpu import loads, memory
+from fairslice.doctor.gpu.probe import ProbeError, Steps
+from fairslice.doctor.report import Finding, Verdict
+from fairslice.sim.machine import Card
+from hack.gpu_kit.probes import measurements
+from hack.gpu_kit.rig import KitRig
+
+HEADER = Path(__file__).with_name("constants.h")  # the archive has a copy here
+_UNITS = {"US": US, "MS": MS, "SECOND": SECOND}
+
+Figures = Mapping[str, float | None]
+
+
+def definitions(header: str) -> dict[str, float]:
+    """The macros and enumerators whose values are products of numbers and units of time."""
+    found = {}
+    pattern = r"^(?:#define +|\s+)([A-Z_]+) +(?:= )?\(?((?:[\d.]+|US|MS|SECOND)(?: \* \w+)*)\)?,? *(?:/\*|$)"
+    for name, product in re.findall(pattern, header, re.MULTILINE):
+        with suppress(ValueError):
+            found[name] = math.prod(_UNITS.get(factor) or float(factor) for factor in product.split(" * "))
+    return found
+
+
+def check(rig: KitRig) -> Iterator[Finding]:
+    where = "The simulated GPU" if rig.simulated else "The card"
+    unmeasured = definitions(HEADER.read_text())
+    subjects: dict[str, Callable[[], Figures]] = {
+        "host-costs": lambda: rig.bare(measurements.host_costs).step(),
+        "card-costs": lambda: rig.bare(measurements.card_costs).step(),
+        "queues": lambda: rig.bare(measurements.queues).step(),
+        "slices": lambda: _beside_a_busy_process(rig),
+    }
+    for subject, measure in subjects.items():
+        try:
+            for name, value in measure().items():
+                if value is not None and name in unmeasured:
+                    assumed = unmeasured.pop(name)
+                    summary = f"{where} gives {_show(name, value)}; {HEADER.name} has {_show(name, assumed)}."
+                    yield Finding(name, Verdict.NOTE, summary, {"measured": value, "constant": assumed})
+        except ProbeError as error:
+            yield Finding(f"constants/{subject}", Verdict.FAIL, f"The probe could not finish: {error}")
+        rig.end_probes()
+    for name, assumed in unmeasured.items():
+        summary = f"No probe gave a figure for it; {HEADER.name} has {_show(name, assumed)}."
+        yield Finding(name, Verdict.SKIP, summary)
+
+    for name, size_bytes in _sizes(rig).items():
+        assumed_bytes = getattr(Card, name)
+        summary = f"{where} gives {format_bytes(size_bytes)}; cards.py has {format_bytes(assumed_bytes)}."
+        yield Finding(name, Verdict.NOTE, summary, {"measured": size_bytes, "constant": assumed_bytes})
+
+
+def check_locks(rig: KitRig) -> Iterator[Finding]:
+    for blocker, times_ms in rig.bare(measurements.blocked_calls).step().items():
+        yield describe_blocking(blocker, times_ms)
+
+
+def describe_blocking(blocker: str, times_ms: dict[str, float]) -> Finding:
+    slow = [call for call, ms in times_ms.items() if ms > measurements.BLOCKED_NS / MS / 2]
+    held = ", ".join(call for call in slow if call != "itself") or "no call"
+    waits = f"waits for a running kernel, and holds up {held} in another thread"
+    summary = f"{blocker} {waits if 'itself' in slow else 'does not wait for a running kernel'}."
+    return Finding(
+        f"lock/{blocker}", Verdict.NOTE, summary, {f"{call}_ms": ms for call, ms in times_ms.items()}
+    )
+
+
+def _beside_a_busy_process(rig: KitRig) -> Figures:
+    busy, sampling = rig.bare(keep_busy), rig.bare(measurements.slices, rig.measurement_s)
+    sampling.step()
+    busy.step()
+    busy.begin_step()
+    figures: Figures = sampling.step()
+    return {**figures, "SAMPLE_PERIOD_NS": _sample_period_ns(rig)}
+
+
+def keep_busy() -> Steps:
+    """Its queue is never empty, so it uses each of its slices in full."""
+    gpu = loads.warm_gpu()
+    yield None
+    while True:
+        gpu.launch(MS)
+
+
+def _sample_period_ns(rig: KitRig) -> float | None:
+    """How often NVML has a new sample of a busy process."""
+    handle, stamps_us = pynvml.nvmlDeviceGetHandleByUUID(rig.survey.card.uuid), [0]
+    until_s = time.monotonic() + 3.5  # three of the longest period that nvml.h allows
+    while len(stamps_us) < 6 and time.monotonic() < until_s:
+        with suppress(pynvml.NVMLError):  # as when there is no new sample
+            samples = pynvml.nvmlDeviceGetProcessUtilization(handle, stamps_us[-1])
+            if (newest_us := max((sample.timeStamp for sample in samples), default=0)) > stamps_us[-1]:
+                stamps_us.append(newest_us)
+        time.sleep(0.02)
+    periods_us = [later - earlier for earlier, later in itertools.pairwise(stamps_us[1:])]
+    return statistics.median(periods_us) * US if periods_us else None
+
+
+def _sizes(rig: KitRig) -> dict[str, int]:
+    free_bytes, probe = rig.survey.free_bytes(), rig.bare(loads.saturate, MS, 0)
+    probe.step()
+    sizes = {"context_bytes": memory.held_by(rig, probe, free_bytes)}
+    rig.end_probes()
+    with suppress(pynvml.NVMLError):
+        handle = pynvml.nvmlDeviceGetHandleByUUID(rig.survey.card.uuid)
+        sizes["reserved_bytes"] = pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2).reserved
+    return sizes
+
+
+def _show(name: str, value: float) -> str:
+    if name.endswith("_PER_NS"):
+        return f"{value:.4g} GB/s"
+    if not name.endswith("_NS"):
+        return f"{value:.4g}"
+    unit, scale = next((each for each in (("ms", MS), ("us", US)) if abs(value) >= each[1]), ("ns", 1))
+    return f"{value / scale:.3g} {unit}"

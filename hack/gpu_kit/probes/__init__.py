@@ -1,0 +1,1 @@
+"""What runs in the child processes that use the GPU."""
