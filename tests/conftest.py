@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 from fairslice.core.units import GIB
 from fairslice.sim.machine import Card
+from hack.harness.api_server import ApiServer
 from hack.harness.standalone import Node
 
 # pytest shows the values of a failed assertion only in test modules, and in these.
@@ -35,6 +36,13 @@ def pytest_addoption(parser):
 @pytest.fixture
 def in_full(request):
     return request.config.getoption("--in-full")
+
+
+@pytest.fixture
+def api(tmp_path):
+    """A stand-in for the API server."""
+    with ApiServer(tmp_path) as api:
+        yield api
 
 
 @pytest.fixture(scope="session")

@@ -21,7 +21,11 @@ def lane(item):
     """Tests that share a costly fixture stay together. A cluster lasts from one file to the next."""
     if "cluster" in item.fixturenames:
         return item.path.stem
-    return CONTROL_PLANE if item.get_closest_marker("cluster") else item.path.parent.name
+    return (
+        CONTROL_PLANE
+        if item.get_closest_marker("cluster")
+        else item.nodeid.partition("::")[0].rpartition("/")[0]
+    )
 
 
 def stage(item: pytest.Item) -> str:

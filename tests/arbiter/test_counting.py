@@ -8,7 +8,7 @@ import pytest
 from fairslice.core.units import GIB, MIB, MS, US
 from hack.cluster.waiting import wait_until
 from tests.arbiter.rig import ask
-from tests.simgpu.client import CONTEXT_BYTES
+from tests.native.simgpu.client import CONTEXT_BYTES
 
 
 @pytest.mark.parametrize("limit", [1, 0.9], ids=["alone", "in turns"])

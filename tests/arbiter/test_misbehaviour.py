@@ -22,7 +22,7 @@ from hack.harness.nonsense import HELLO, MESSAGE, ORDER, VERSION
 from hack.harness.rogue import BUSY, SOUND_HELLO, WANTS, crowd, greet, report, scribble_on_ledger
 from hack.harness.standalone import WORKLOAD
 from tests.arbiter.rig import QUOTA_BYTES, ask
-from tests.simgpu.client import CONTEXT_BYTES
+from tests.native.simgpu.client import CONTEXT_BYTES
 
 
 @pytest.fixture

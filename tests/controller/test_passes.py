@@ -29,8 +29,8 @@ from fairslice.kube.api import Api
 from fairslice.kube.objects import read_workload
 from hack.harness.api_server import ApiServer
 from tests.cluster.deciding import pod
-from tests.controller.test_books import add_node, bound, report
-from tests.policy.objects import pool
+from tests.core.pools.objects import pool
+from tests.core.scheduling.test_cache import add_node, bound, report
 
 
 class Rig:

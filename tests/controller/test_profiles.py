@@ -19,7 +19,7 @@ from fairslice.core.scheduling.profile_store import DAY_S, FORGET_AFTER_S, MAX_E
 from fairslice.kube.api import Api
 from fairslice.kube.objects import read_family
 from hack.harness.api_server import ApiServer
-from tests.controller.test_books import NOW_S, add_node, bound, free, report, waiting
+from tests.core.scheduling.test_cache import NOW_S, add_node, bound, free, report, waiting
 
 HEAVY = Profile(category="saturating", demand=1, width=1)
 LIGHT = Profile(category="light", demand=0.05, width=1)

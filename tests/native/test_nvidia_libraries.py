@@ -121,9 +121,7 @@ def test_the_runtime_is_handed_each_hook_in_place_of_the_drivers_function(driver
     # With no card, the runtime would unload the old driver before its table could be read.
     holding = "import ctypes, runpy, sys; ctypes.CDLL('libcuda.so.1')"
     holding += f"; ctypes.CDLL(sys.argv[1], {mode}); runpy.run_path(sys.argv[2])"
-    bare, tenant = driver.run(
-        "-c", holding, runtime, PROGRAMS.parents[1] / "outside/programs/with_runtime.py"
-    )
+    bare, tenant = driver.run("-c", holding, runtime, PROGRAMS.parent / "outside/programs/with_runtime.py")
 
     looked_up = set(bare["libcuda.so.1"])
     assert looked_up >= {"cuMemAlloc_v2", "cuLaunchKernel", "cuLaunchKernel_ptsz"}

@@ -26,7 +26,7 @@ from tests.native.tools import (
 LIMITS = "--memory 2Gi --time-limit 0.25 --gpu 0"
 OUT_OF_MEMORY = 2
 CUDA_10_2 = 10020
-PLUGIN = Path(__file__).parents[1] / "interposer/programs/plugin.c"
+PLUGIN = Path(__file__).parent / "interposer/programs/plugin.c"
 
 
 def ask(tenant, command):

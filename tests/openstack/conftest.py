@@ -14,7 +14,6 @@ from fairslice.controller.openstack.sync import Sync
 from fairslice.core.placement.placer import Placer
 from fairslice.core.scheduling.cache import Books
 from fairslice.kube.api import Api
-from hack.harness.api_server import ApiServer
 from hack.harness.background import Background
 from hack.openstack.cloud import Cloud, obstacle
 from tests.native.tools import unavailable
@@ -49,12 +48,6 @@ def service(run):
     name = secrets.token_hex(4)
     assert run("register", f"--service={name}").exit_code == 0
     return name
-
-
-@pytest.fixture
-def api(tmp_path):
-    with ApiServer(tmp_path) as api:
-        yield api
 
 
 class Syncing:

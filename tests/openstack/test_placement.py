@@ -10,7 +10,7 @@ import pytest
 from fairslice.core.openstack.consumption import GPU_MILLI, MEMORY_MIB, providers
 from fairslice.openstack.placement import Tree
 from fairslice.openstack.service import PLACEMENT, CloudError, Service
-from tests.openstack.rig import add_node, add_pod, new_books
+from tests.core.openstack.rig import add_node, add_pod, new_books
 
 pytestmark = pytest.mark.slow
 

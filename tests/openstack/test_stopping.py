@@ -8,7 +8,7 @@ from fairslice.controller.cluster_cache import View
 from fairslice.controller.config import OpenStack
 from fairslice.controller.openstack import sync
 from fairslice.openstack import service
-from tests.openstack.rig import new_books
+from tests.core.openstack.rig import new_books
 
 
 async def ends_when_cancelled(work, turns):

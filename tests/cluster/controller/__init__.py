@@ -1,0 +1,1 @@
+"""The controller, with a real scheduler."""
