@@ -23,7 +23,7 @@ from pathlib import Path
 import click
 import numpy as np
 
-from fairslice.core.allocation.plans import PLAN, Place, Plan
+from fairslice.core.allocation.plans import PLAN, Place, PodPlan
 from fairslice.core.requests.request import RESOURCE, SCHEDULER
 from fairslice.core.units import MIB
 from hack.bench.placement import table
@@ -69,7 +69,7 @@ def populate(api: ApiServer, names: list[str], rng: random.Random) -> list[Objec
         api.put("gpunodes", {"metadata": {"name": name}, "status": report})
         for gpu in (f"{name}-{n}" for n in range(count) if rng.random() < 0.9):
             slices = round(size * rng.choice((0.5, 0.7, 1, 1, 1)))
-            plan = Plan(places=(Place(containers=("main",), gpus=(gpu,), slices=slices),))
+            plan = PodPlan(places=(Place(containers=("main",), gpus=(gpu,), slices=slices),))
             api.put("pods", pod(gpu, slices, {PLAN: plan.text()}, nodeName=name))
     shapes = [(rng.choice(SIZES), rng.choice((1,) * 8 + (2, 4))) for _ in range(WAITING)]
     return [

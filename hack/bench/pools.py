@@ -17,7 +17,7 @@ import click
 from fairslice.core.errors import InputError
 from fairslice.core.placement.model import WHOLE_MILLI, Node, Request
 from fairslice.core.pools.decide import decide
-from fairslice.core.pools.model import FIRM_PRIORITY, Gang, Pod, Snapshot, Terms
+from fairslice.core.pools.model import NON_PREEMPTIBLE_PRIORITY, Gang, PoolLimits, PoolPod, Snapshot
 from fairslice.core.units import SECOND
 from fairslice.sim.placement.trace import read_nodes, read_pods
 
@@ -36,13 +36,13 @@ class Cases:
         each_gpus = 0.8 * sum(len(node.gpus) for node in nodes) / (POOLS - PARENTS)
         self._teams = [f"team-{index}" for index in range(POOLS - PARENTS)]
         self._pools = {
-            f"department-{index}": Terms(None, each_gpus * len(self._teams) / PARENTS)
+            f"department-{index}": PoolLimits(None, each_gpus * len(self._teams) / PARENTS)
             for index in range(PARENTS)
         } | {
-            team: Terms(f"department-{index % PARENTS}", each_gpus, 1 + index % 3, 4 * each_gpus)
+            team: PoolLimits(f"department-{index % PARENTS}", each_gpus, 1 + index % 3, 4 * each_gpus)
             for index, team in enumerate(self._teams)
         }
-        self._pools_for_gang = {"training": Terms(None, GANG_SIZE)} | {
+        self._pools_for_gang = {"training": PoolLimits(None, GANG_SIZE)} | {
             name: dataclasses.replace(terms, guarantee_gpus=terms.guarantee_gpus / 2)
             for name, terms in self._pools.items()
         }
@@ -58,34 +58,38 @@ class Cases:
         yield "The pass after that", _with_promises(preempting)
         yield "Gang, empty cluster", self._with_gang([], LOW)
         yield "Gang, full cluster, room kept", self._with_gang(everyone, LOW)
-        yield "Gang, full cluster, preempting", (preempting := self._with_gang(borrowers, FIRM_PRIORITY))
+        yield (
+            "Gang, full cluster, preempting",
+            (preempting := self._with_gang(borrowers, NON_PREEMPTIBLE_PRIORITY)),
+        )
         yield "The pass after that", _with_promises(preempting)
 
-    def _snapshot(self, pods: Sequence[Pod]) -> Snapshot:
+    def _snapshot(self, pods: Sequence[PoolPod]) -> Snapshot:
         return Snapshot(NOW_NS, self._pools, self._nodes, pods)
 
-    def _with_gang(self, running: list[Pod], priority: int) -> Snapshot:
+    def _with_gang(self, running: list[PoolPod], priority: int) -> Snapshot:
         gang = Gang("training/model", GANG_SIZE)
         members = [
-            Pod(f"worker-{rank}", "training", priority, 0, (WORKER,), gang=gang) for rank in range(GANG_SIZE)
+            PoolPod(f"worker-{rank}", "training", priority, 0, (WORKER,), gang=gang)
+            for rank in range(GANG_SIZE)
         ]
         return Snapshot(NOW_NS, self._pools_for_gang, self._nodes, running + members)
 
-    def _waiting(self, teams: Sequence[str], firm_part: float) -> list[Pod]:
+    def _waiting(self, teams: Sequence[str], firm_part: float) -> list[PoolPod]:
         draw, first = self._random, self._count
         self._count += WAITING_PODS
         return [
-            Pod(
+            PoolPod(
                 f"pod-{index}",
                 draw.choice(teams),
-                FIRM_PRIORITY if draw.random() < firm_part else LOW,
+                NON_PREEMPTIBLE_PRIORITY if draw.random() < firm_part else LOW,
                 NOW_NS - draw.randrange(7200) * SECOND,
                 (draw.choice(self._requests),),
             )
             for index in range(first, self._count)
         ]
 
-    def _running(self, teams: Sequence[str]) -> list[Pod]:
+    def _running(self, teams: Sequence[str]) -> list[PoolPod]:
         """As much preemptible work of these teams as fits."""
         offered = self._waiting(teams, firm_part=0) + self._waiting(teams, firm_part=0)
         promises = decide(self._snapshot([pod._replace(created_ns=NOW_NS) for pod in offered])).promises

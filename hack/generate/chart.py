@@ -9,9 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fairslice.controller.config import Config as ControllerConfig
+from fairslice.controller.config import ControllerConfig
 from fairslice.files.config_files import Section
-from fairslice.node.config import Config as AgentConfig
+from fairslice.node.config import AgentConfig
 from hack.cluster import helm
 
 Schema = dict[str, Any]

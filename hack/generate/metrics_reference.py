@@ -14,7 +14,7 @@ MARK = "<!-- All below is written by `python -m hack.generate.metrics_reference`
 
 SECTIONS: dict[str, list[Table[Any]]] = {
     "Containers": [agent.CONTAINERS, agent.CONTAINER_TOTALS, agent.LIVE_CONTAINER_TOTALS],
-    "GPUs": [agent.GPU_NAMES, agent.GPUS, agent.SKIPPED, agent.STRAYS],
+    "GPUs": [agent.GPU_NAMES, agent.GPUS, agent.SKIPPED, agent.UNENFORCED],
     "Chargeback": [agent.BILLS, controller.BILLS],
     "Pools": [controller.POOLS, controller.EVICTIONS],
     "The agent": [agent.AGENT_VERSIONS, agent.AGENT],

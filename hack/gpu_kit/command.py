@@ -9,8 +9,8 @@ import click
 from fairslice.cli import NumberRange, output_option
 from fairslice.core.errors import InputError
 from hack.gpu_kit import supervisor
+from hack.gpu_kit.harness import Settings
 from hack.gpu_kit.report import KitReport
-from hack.gpu_kit.rig import Settings
 from hack.gpu_kit.steps import FIRST, STEPS
 
 

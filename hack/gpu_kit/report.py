@@ -14,7 +14,7 @@ import click
 from fairslice.core.errors import InputError
 from fairslice.doctor import report
 from fairslice.doctor.report import Finding, Verdict
-from hack.gpu_kit.rig import Settings
+from hack.gpu_kit.harness import Settings
 from hack.gpu_kit.steps import FIRST
 
 LOG_LINES = 80
@@ -25,7 +25,7 @@ class KitReport:
         self._path, self._as_json = path, as_json
         self._step_seconds: dict[str, float] = {}
         self._logs: dict[str, str] = {}
-        self._report = report.Report(
+        self._report = report.DoctorReport(
             simulated=settings.simulated,
             model="an unknown card",
             driver_version="unknown",

@@ -17,8 +17,8 @@ from hack.gpu_kit.checks import (
     suspension,
     trainers,
 )
+from hack.gpu_kit.harness import TENANT, KitHarness
 from hack.gpu_kit.probes import array_programs, driver_programs, pace, torch_programs
-from hack.gpu_kit.rig import TENANT, KitRig
 
 FIRST = "machine"
 RUNTIME = "NVIDIA's CUDA runtime does not start on the simulated GPU"
@@ -29,7 +29,7 @@ LEAST_START_SPEED = 1 / 1.2
 
 @dataclass(frozen=True)
 class Step:
-    check: Callable[[KitRig], Iterator[Finding]]
+    check: Callable[[KitHarness], Iterator[Finding]]
     kept_s: int  # the time that earlier steps must leave for it
     needs_card: str | None = None  # why, if it does
     needs_modules: tuple[str, ...] = ()

@@ -16,8 +16,8 @@ from pathlib import Path
 from fairslice.core.errors import InputError
 from fairslice.doctor.report import Finding, Verdict
 from hack.gpu_kit import worker
+from hack.gpu_kit.harness import Settings
 from hack.gpu_kit.report import KitReport
-from hack.gpu_kit.rig import Settings
 from hack.gpu_kit.steps import FIRST, Step
 
 TOTAL_S = 570

@@ -10,7 +10,7 @@ from fairslice.doctor.gpu import agent_log
 from fairslice.doctor.gpu.probe import ProbeError
 from fairslice.doctor.report import Finding, Verdict
 from fairslice.gpu.driver_files import DriverError
-from hack.gpu_kit.rig import KitRig, Settings, UnavailableError
+from hack.gpu_kit.harness import KitHarness, Settings, UnavailableError
 from hack.gpu_kit.steps import STEPS
 
 RESULTS = "results.jsonl"
@@ -23,10 +23,10 @@ def main(name: str, folder: Path, deadline_s: float, settings: Settings) -> None
             results.write(json.dumps(dataclasses.asdict(finding)) + "\n")
 
     try:
-        with KitRig(folder, settings, deadline_s) as rig:
-            for finding in STEPS[name].check(rig):
+        with KitHarness(folder, settings, deadline_s) as harness:
+            for finding in STEPS[name].check(harness):
                 write(finding)
-            if trouble := agent_log.judge(rig.new_log_lines(), name):
+            if trouble := agent_log.judge(harness.new_log_lines(), name):
                 write(trouble)
     except UnavailableError as reason:
         write(Finding(name, Verdict.SKIP, str(reason)))

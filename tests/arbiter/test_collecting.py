@@ -7,12 +7,12 @@ from tests.pythons import at_start
 
 SLOW = """
 import time
-from fairslice.arbiter.session import Tenant
-quick = Tenant.take_usage
+from fairslice.arbiter.session import TenantSession
+quick = TenantSession.take_usage
 def slow(self, now_ns):
     time.sleep(0.02)
     return quick(self, now_ns)
-Tenant.take_usage = slow
+TenantSession.take_usage = slow
 """
 
 

@@ -9,7 +9,7 @@ import yaml
 from click.testing import CliRunner
 
 from fairslice.cli import main
-from fairslice.core.pools.model import Terms
+from fairslice.core.pools.model import PoolLimits
 from fairslice.core.requests.request import container_values
 from fairslice.files import pool_files
 from tests.core.pools.objects import NOW
@@ -85,10 +85,10 @@ def test_kai_queues_become_pools_that_pass_the_check_and_only_leaves_take_work(c
     made = checked(result)
     assert result.stderr == ""
     assert "name: '1e3'" in result.stdout  # or kubectl would read 1000
-    assert {name: made.terms(16, NOW)[name] for name in made.pools} == {
-        "dept": Terms(None, 4.5, 1, math.inf),
-        "a": Terms("dept", 0.5, 2, 8),
-        "1e3": Terms("dept", 4, 1, math.inf),
+    assert {name: made.limits(16, NOW)[name] for name in made.pools} == {
+        "dept": PoolLimits(None, 4.5, 1, math.inf),
+        "a": PoolLimits("dept", 0.5, 2, 8),
+        "1e3": PoolLimits("dept", 4, 1, math.inf),
     }
     assert [name for name, pool in made.pools.items() if "ml" in pool.namespaces] == ["1e3", "a"]
 
@@ -96,22 +96,22 @@ def test_kai_queues_become_pools_that_pass_the_check_and_only_leaves_take_work(c
 @pytest.mark.parametrize(
     ("written", "field", "terms"),
     [
-        (queue("q", (-1, 1, -1)), "spec.resources.gpu.quota", Terms(None, 16)),
-        (queue("q", (-1, 1, 3)), "spec.resources.gpu.quota", Terms(None, 3, 1, 3)),
-        (queue("q", (5, 1, 3)), "spec.resources.gpu.quota", Terms(None, 3, 1, 3)),
-        (queue("q", (5, 1)), "spec.resources.gpu.limit", Terms(None, 5, 1, 5)),
-        (queue("q", (0, 0, -1)), "spec.resources.gpu.overQuotaWeight", Terms(weight=0.001)),
-        (queue("q", (0, 1, -1), priority=0), "spec.priority", Terms()),
-        (queue("q", (0, 1, -1), reclaimMinRuntime="5m"), "spec.reclaimMinRuntime", Terms()),
-        (queue("q", (0, 1, -1), resources={"cpu": {"limit": 500}}), "spec.resources.cpu", Terms()),
-        (queue("q", (0, 1, -1), parentQueue="elsewhere"), "spec.parentQueue", Terms()),
-        (queue("q", (0, 1, -1), newFeature=True), "spec.newFeature", Terms()),
+        (queue("q", (-1, 1, -1)), "spec.resources.gpu.quota", PoolLimits(None, 16)),
+        (queue("q", (-1, 1, 3)), "spec.resources.gpu.quota", PoolLimits(None, 3, 1, 3)),
+        (queue("q", (5, 1, 3)), "spec.resources.gpu.quota", PoolLimits(None, 3, 1, 3)),
+        (queue("q", (5, 1)), "spec.resources.gpu.limit", PoolLimits(None, 5, 1, 5)),
+        (queue("q", (0, 0, -1)), "spec.resources.gpu.overQuotaWeight", PoolLimits(weight=0.001)),
+        (queue("q", (0, 1, -1), priority=0), "spec.priority", PoolLimits()),
+        (queue("q", (0, 1, -1), reclaimMinRuntime="5m"), "spec.reclaimMinRuntime", PoolLimits()),
+        (queue("q", (0, 1, -1), resources={"cpu": {"limit": 500}}), "spec.resources.cpu", PoolLimits()),
+        (queue("q", (0, 1, -1), parentQueue="elsewhere"), "spec.parentQueue", PoolLimits()),
+        (queue("q", (0, 1, -1), newFeature=True), "spec.newFeature", PoolLimits()),
     ],
 )
 def test_what_a_pool_cannot_say_is_said_on_stderr(convert, written, field, terms):
     result = convert([written], "-n", "ml")
     assert fields_warned_of(result) == [field]
-    assert checked(result).terms(16, NOW)["q"] == terms
+    assert checked(result).limits(16, NOW)["q"] == terms
 
 
 OSMO = {
@@ -132,8 +132,8 @@ OSMO = {
 )
 def test_osmos_pools_are_found_in_each_of_its_layouts(convert, written):
     result = convert(written, "-o", "json")
-    terms = checked(result).terms(100, NOW)
-    assert (terms["train-a"], terms["sim"]) == (Terms(None, 30, 1, 70), Terms(None, 50, 3))
+    terms = checked(result).limits(100, NOW)
+    assert (terms["train-a"], terms["sim"]) == (PoolLimits(None, 30, 1, 70), PoolLimits(None, 50, 3))
     for said in ("is renamed train-a", "platforms: is not carried over", "give --namespace"):
         assert said in result.stderr
 

@@ -112,7 +112,7 @@ def test_every_file_module_and_make_target_that_a_command_names_is_there():
 def test_a_program_accepts_the_file(block, tmp_path):
     path, complaints = tmp_path / "block.yaml", []
     path.write_text(block.text if "version" in block.documents()[0] else f"version: 1\n{block.text}")
-    for kind in (agent.Config, controller.Config, gpu.Scenario, pools.Scenario):
+    for kind in (agent.AgentConfig, controller.ControllerConfig, gpu.Scenario, pools.Scenario):
         try:
             config_files.load(path, kind)
             return

@@ -57,7 +57,7 @@ SAVED = {
 def test_a_file_means_the_same_however_it_was_saved(check, way):
     result = check(SAVED[way])
     assert (result.exit_code, result.stdout) == (0, "4 pools, no mistakes\n")
-    assert pool_files.load(Path("f.yaml")).terms(100, NOW) == pool_files.load(EXAMPLE).terms(100, NOW)
+    assert pool_files.load(Path("f.yaml")).limits(100, NOW) == pool_files.load(EXAMPLE).limits(100, NOW)
 
 
 def test_every_mistake_is_given_with_file_line_field_and_cause(check):

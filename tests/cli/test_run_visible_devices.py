@@ -11,7 +11,7 @@ import pytest
 from fairslice._proto import agent_pb2 as pb
 from fairslice._proto import agent_pb2_grpc as rpc
 from fairslice.core.devices import visible_devices
-from fairslice.core.devices.gpus import Card, Instance, Skipped
+from fairslice.core.devices.gpus import Gpu, Instance, Skipped
 from fairslice.core.errors import InputError
 from fairslice.core.units import GIB
 from fairslice.service.sockets import AGENT_SOCKET, short_path
@@ -96,11 +96,11 @@ def test_an_agent_of_an_earlier_release_does_not_drop_the_choice_in_silence(tmp_
 
 
 CARDS = [
-    Card("GPU-aa11", 0, 0, "A100", GIB),
-    Card("GPU-aa22", 1, 1, "A100", GIB),
-    Card("MIG-cc11", 2, 2, "A100 MIG 1g.5gb", GIB, instance=Instance("GPU-bb11", 7, 0, 1 / 7)),
-    Card("MIG-cc22", 2, 2, "A100 MIG 3g.20gb", GIB, instance=Instance("GPU-bb11", 1, 0, 3 / 7)),
-    Card("GPU-dd11", 3, 3, "A100", GIB, fault="it fell off the bus"),
+    Gpu("GPU-aa11", 0, 0, "A100", GIB),
+    Gpu("GPU-aa22", 1, 1, "A100", GIB),
+    Gpu("MIG-cc11", 2, 2, "A100 MIG 1g.5gb", GIB, instance=Instance("GPU-bb11", 7, 0, 1 / 7)),
+    Gpu("MIG-cc22", 2, 2, "A100 MIG 3g.20gb", GIB, instance=Instance("GPU-bb11", 1, 0, 3 / 7)),
+    Gpu("GPU-dd11", 3, 3, "A100", GIB, fault="it fell off the bus"),
 ]
 SKIPPED = [Skipped(4, "the configuration leaves it out", "GPU-dd22", model="A100")]
 

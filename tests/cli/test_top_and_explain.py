@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 from fairslice.cli import top_view
-from fairslice.core.reports.node_reports import GpuReport, Report
+from fairslice.core.reports.node_reports import GpuReport, NodeReport
 from fairslice.core.reports.overview import overview
 from fairslice.core.reports.pod_reports import Pace
 from fairslice.core.reports.profiles import Profile
@@ -45,7 +45,7 @@ node GPU 0              █████░░░░░·········· 4.0/8
 def node_report(reported_at, **fields):
     usual = {"reserved_slices": 32, "used_bytes": 4 * GIB, "reserved_time": 0.5, "busy": 0.75}
     gpu = GpuReport(**{"uuid": "GPU-0", "model": "Card", "slices": 64, **usual, **fields})
-    return Report(reported_at=reported_at, gpus=(gpu,))
+    return NodeReport(reported_at=reported_at, gpus=(gpu,))
 
 
 @pytest.fixture

@@ -10,23 +10,23 @@ import pytest
 
 from fairslice.controller import cluster_cache as view_module
 from fairslice.controller import pools as pools_module
-from fairslice.controller.cluster_cache import View
-from fairslice.controller.decision_applier import SHOWN_UNSCHEDULABLE, Scribe
+from fairslice.controller.cluster_cache import ClusterCache
+from fairslice.controller.decision_applier import SHOWN_UNSCHEDULABLE, DecisionApplier
 from fairslice.controller.extender import Extender
 from fairslice.controller.pool_status import status_writes
-from fairslice.controller.pools import Pools
+from fairslice.controller.pools import PoolController
 from fairslice.core.accounting.bills import Loans, Payer
 from fairslice.core.placement.placer import Placer
-from fairslice.core.pools.model import Reason, Settings
+from fairslice.core.pools.model import Settings, WaitReason
 from fairslice.core.pools.policy import read_policy
 from fairslice.core.pools.stored import read_stored
 from fairslice.core.requests.request import GANG, POOL
-from fairslice.core.scheduling.cache import Books
-from fairslice.core.scheduling.cycle import Choice
-from fairslice.core.scheduling.objects import Host
+from fairslice.core.scheduling.cache import SchedulerCache
+from fairslice.core.scheduling.cycle import SchedulingCycle
+from fairslice.core.scheduling.objects import NodeInfo
 from fairslice.core.units import SECOND
 from fairslice.kube.api import Api
-from fairslice.kube.objects import read_workload
+from fairslice.kube.objects import read_pod_info
 from hack.harness.api_server import ApiServer
 from tests.cluster.deciding import pod
 from tests.core.pools.objects import pool
@@ -35,12 +35,12 @@ from tests.core.scheduling.test_cache import add_node, bound, report
 
 class Rig:
     def __init__(self, *pools):
-        self.books = Books(Placer())
-        self.view = View(self.books)
+        self.cache = SchedulerCache(Placer())
+        self.view = ClusterCache(self.cache)
         self.view.policy, _ = read_policy(pools)
-        self.pools = Pools(self.view, Settings(minimum_run_ns=0, patience_ns=2**62), Loans(60))
-        self.extender = Extender(self, self.books, self.pools, lambda: True)
-        self.scribe = Scribe(self, self.view, self.pools, self.extender)
+        self.pools = PoolController(self.view, Settings(minimum_run_ns=0, patience_ns=2**62), Loans(60))
+        self.extender = Extender(self, self.cache, self.pools, lambda: True)
+        self.applier = DecisionApplier(self, self.view, self.pools, self.extender)
         self.created, self.patches = [], []  # it is also their API server
 
     async def create(self, path, body):
@@ -52,18 +52,20 @@ class Rig:
     def add(self, name, slices=64, **fields):
         item = pod(name, {"slices": slices}, **{"namespace": name[0], "schedulerName": "fairslice", **fields})
         item["metadata"]["uid"] = name
-        self.books.set_pod(name, read_workload(item))
+        self.cache.set_pod(name, read_pod_info(item))
 
     def run_on(self, node, name, **changes):
         self.add(name)
-        self.books.set_pod(name, replace(bound(self.books, Choice(self.books, name, 0), node), **changes))
+        self.cache.set_pod(
+            name, replace(bound(self.cache, SchedulingCycle(self.cache, name, 0), node), **changes)
+        )
 
     def decide(self, after_s=0):
         asyncio.run(self.pools.make_pass(time.time_ns() + after_s * SECOND))
         return self.pools.decisions
 
     def choice(self, name):
-        return Choice(self.books, name, 0, self.pools.promised(self.books.pods[name]))
+        return SchedulingCycle(self.cache, name, 0, self.pools.promised(self.cache.pods[name]))
 
 
 A, B = pool("a", namespaces=["a"]), pool("b", namespaces=["b"], guarantee=1)
@@ -71,7 +73,7 @@ A, B = pool("a", namespaces=["a"]), pool("b", namespaces=["b"], guarantee=1)
 
 def test_withheld_slices_are_promised_to_nobody():
     rig = Rig(A)
-    add_node(rig.books, "n", {"withheld_slices": 32})
+    add_node(rig.cache, "n", {"withheld_slices": 32})
     rig.add("a-large", 48)
     rig.add("a-small", 32)
     assert rig.decide().ready == {"a-small"}
@@ -79,17 +81,17 @@ def test_withheld_slices_are_promised_to_nobody():
 
 def test_a_promised_card_that_has_just_failed_is_not_bound_to():
     rig = Rig(A)
-    add_node(rig.books, "n", {})
+    add_node(rig.cache, "n", {})
     rig.add("a-pod")
     rig.decide()
     assert rig.choice("a-pod").place("n")
-    rig.books.set_report("n", report("n", {"healthy": False}))
+    rig.cache.set_report("n", report("n", {"healthy": False}))
     assert (rig.choice("a-pod").nodes(["n"]), rig.choice("a-pod").place("n")) == ([], ())
 
 
 def test_a_promise_of_a_mig_instance_is_not_spent_on_a_dearer_card():
     rig = Rig(pool("a", namespaces=["a"], maximum=0.2))
-    add_node(add_node(rig.books, "mig", {"slices": 40, "part": 0.14, "model": "1g"}), "whole", {})
+    add_node(add_node(rig.cache, "mig", {"slices": 40, "part": 0.14, "model": "1g"}), "whole", {})
     rig.add("a-pod", 40)
     rig.decide()
     assert rig.choice("a-pod").nodes(["mig", "whole"]) == ["mig"]
@@ -97,7 +99,7 @@ def test_a_promise_of_a_mig_instance_is_not_spent_on_a_dearer_card():
 
 def test_a_pod_cannot_keep_a_borrowed_gpu_by_leaving_slowly():
     rig = Rig(A, B)
-    add_node(rig.books, "n", {})
+    add_node(rig.cache, "n", {})
     rig.run_on("n", "a-slow", leaving_since_s=time.time() - 3600, grace_s=10**6)
     rig.add("b-firm", priority=100)
     assert [each.victim for each in rig.decide().evictions] == ["a-slow"]
@@ -106,7 +108,7 @@ def test_a_pod_cannot_keep_a_borrowed_gpu_by_leaving_slowly():
 def test_no_more_is_evicted_on_a_node_that_the_scheduler_has_refused(monkeypatch):
     monkeypatch.setattr(pools_module, "BELIEVE_REFUSAL_S", -1)
     rig = Rig(A, B)
-    add_node(rig.books, "n", {})
+    add_node(rig.cache, "n", {})
     rig.add("b-firm", priority=100)
     assert rig.decide().ready == {"b-firm"}
     rig.pools.note_offer("b-firm", frozenset({"elsewhere"}))
@@ -120,22 +122,22 @@ def test_no_more_is_evicted_on_a_node_that_the_scheduler_has_refused(monkeypatch
 
 def test_a_running_pod_joins_its_namespaces_new_pool_but_cannot_relabel_itself():
     rig = Rig(A, pool("default", namespaces=["c"]), pool("x", namespaces=["c"], maximum=0))
-    add_node(rig.books, "n", {}, {})
+    add_node(rig.cache, "n", {}, {})
     rig.run_on("n", "a-old")
     rig.run_on("n", "c-sly")
-    sly = rig.books.pods["c-sly"]
-    rig.books.set_pod("c-sly", replace(sly, pod=replace(sly.pod, labels={POOL: "x"})))
+    sly = rig.cache.pods["c-sly"]
+    rig.cache.set_pod("c-sly", replace(sly, pod=replace(sly.pod, labels={POOL: "x"})))
     rig.decide()
     assert {name: each.pool for name, each in rig.pools.pods.items()} == {"a-old": "a", "c-sly": "default"}
 
 
 def test_a_node_that_is_tainted_and_then_freed_is_followed():
     rig = Rig(A)
-    host = add_node(rig.books, "n", {}).hosts["n"]
-    rig.books.set_host("n", replace(host, taints=({"key": "k", "effect": "NoSchedule"},)))
+    host = add_node(rig.cache, "n", {}).hosts["n"]
+    rig.cache.set_host("n", replace(host, taints=({"key": "k", "effect": "NoSchedule"},)))
     rig.add("a-pod")
-    assert rig.decide().waits["a-pod"].reason is Reason.ROOM
-    rig.books.set_host("n", Host("n", host.cpu_milli, host.host_memory_mib, host.slices))
+    assert rig.decide().waits["a-pod"].reason is WaitReason.ROOM
+    rig.cache.set_host("n", NodeInfo("n", host.cpu_milli, host.host_memory_mib, host.slices))
     assert rig.decide().ready == {"a-pod"}
 
 
@@ -145,7 +147,7 @@ def test_an_autoscaler_is_shown_the_first_pods_that_wait_for_room_whatever_is_ah
         for name, priority in ("firm", 100), ("low", 0):
             rig.add(f"a-{name}-{number}", priority=priority, schedulingGates=[{"name": POOL}])
     rig.decide()
-    ungated = [uid for uid, (_, ungate), _ in rig.scribe._promises_and_gates() if ungate]
+    ungated = [uid for uid, (_, ungate), _ in rig.applier._promises_and_gates() if ungate]
     assert len(ungated) == SHOWN_UNSCHEDULABLE and all("low" in uid for uid in ungated)
 
 
@@ -154,19 +156,19 @@ def test_a_broken_gang_that_is_deleted_leaves_nothing_to_write_and_an_empty_labe
     rig.add("a-broken", labels={GANG: "g"})
     rig.decide()
     assert "needs both" in rig.pools.snapshots.invalid["a-broken"]
-    rig.books.set_pod("a-broken", None)
+    rig.cache.set_pod("a-broken", None)
     rig.add("a-plain", labels={GANG: ""})
     rig.decide()
-    assert list(rig.scribe._reasons()) == []
-    assert rig.pools.promised(rig.books.pods["a-plain"]) == ()
+    assert list(rig.applier._reasons()) == []
+    assert rig.pools.promised(rig.cache.pods["a-plain"]) == ()
 
 
 def test_a_pod_with_no_gpu_that_has_left_its_gang_is_let_through_the_gate():
     rig = Rig()
-    add_node(rig.books, "n", {})
+    add_node(rig.cache, "n", {})
     rig.add("a-launcher", containers=[{"name": "main"}], schedulingGates=[{"name": POOL}])
     rig.decide()
-    assert [(uid, ungate) for uid, (_, ungate), _ in rig.scribe._promises_and_gates()] == [
+    assert [(uid, ungate) for uid, (_, ungate), _ in rig.applier._promises_and_gates()] == [
         ("a-launcher", True)
     ]
 
@@ -195,7 +197,7 @@ def during_a_pass(monkeypatch):
 
 def test_the_loop_is_free_during_a_pass_but_a_bind_waits_for_its_end(during_a_pass):
     rig = Rig(A)
-    add_node(rig.books, "n", {})
+    add_node(rig.cache, "n", {})
     rig.add("a-pod")
     rig.decide()
     asked = {"PodUID": "a-pod", "PodName": "a-pod", "PodNamespace": "a", "Node": "n"}
@@ -206,21 +208,21 @@ def test_the_loop_is_free_during_a_pass_but_a_bind_waits_for_its_end(during_a_pa
 @pytest.mark.parametrize("gone", ["a-low", "b-firm"])
 def test_nobody_is_evicted_if_victim_or_taker_goes_during_a_pass(during_a_pass, gone):
     rig = Rig(A, B)
-    add_node(rig.books, "n", {})
+    add_node(rig.cache, "n", {})
     rig.run_on("n", "a-low")
     rig.add("b-firm", priority=100)
     rig.decide()
     rig.add("b-firm", priority=100, settings={"promise": rig.pools.promise_text("b-firm")})
-    assert len(list(rig.scribe._evictions())) == 1
+    assert len(list(rig.applier._evictions())) == 1
 
-    during_a_pass(rig, lambda: rig.books.set_pod(gone, None))
-    assert rig.pools.decisions.evictions and not list(rig.scribe._evictions())
-    rig.scribe.catch_up(may_act=True)
+    during_a_pass(rig, lambda: rig.cache.set_pod(gone, None))
+    assert rig.pools.decisions.evictions and not list(rig.applier._evictions())
+    rig.applier.catch_up(may_act=True)
 
 
 def test_a_pass_that_began_before_a_change_of_leader_is_dropped(during_a_pass):
     rig = Rig(A)
-    add_node(rig.books, "n", {})
+    add_node(rig.cache, "n", {})
     rig.add("a-pod")
     during_a_pass(rig, rig.pools.start_afresh)
     assert (rig.pools.has_decided, rig.pools.promise_text("a-pod")) == (False, None)
@@ -232,7 +234,7 @@ def test_a_scrape_during_a_pass_does_not_bill_its_time_twice(monkeypatch):
         SimpleNamespace(monotonic=lambda: 0, time_ns=time.time_ns),
         pools_module.decide,
     )
-    add_node(rig.books, "n", {})
+    add_node(rig.cache, "n", {})
     rig.run_on("n", "a-low")
     rig.pools.loans.change([(payer := Payer("a", "a"), 1)], 0)
 
@@ -278,7 +280,7 @@ def test_an_invalid_pool_keeps_its_accepted_spec_on_every_replica_and_holds_up_n
     )
     assert write("c", maximun=5).startswith("it is left out")
     write("b", maximum=3)
-    assert follow(rig.view) == follow(View(Books(Placer()))) == {"a": 1, "b": 3}
+    assert follow(rig.view) == follow(ClusterCache(SchedulerCache(Placer()))) == {"a": 1, "b": 3}
     assert (write("a", maximum=5), follow(rig.view)) == ("", {"a": 5, "b": 3})
 
     # Another leader may have accepted a spec that this replica never saw.
@@ -305,7 +307,7 @@ def test_a_new_leader_keeps_the_condition_synced_until_it_has_asked_keystone():
 
 
 def test_the_policy_is_read_once_for_a_listing_of_pools_and_not_for_a_status(tmp_path, monkeypatch):
-    view, readings = View(Books(Placer())), []
+    view, readings = ClusterCache(SchedulerCache(Placer())), []
     monkeypatch.setattr(view_module, "read_stored", lambda pools: readings.append(1) or read_stored(pools))
 
     async def follow(server):
@@ -329,9 +331,9 @@ def test_the_policy_is_read_once_for_a_listing_of_pools_and_not_for_a_status(tmp
 @pytest.mark.parametrize("amount", ["1e402", "1e2000000000", "9223372036854775807", "1n"])
 def test_no_quantity_that_the_api_server_takes_breaks_a_pass(amount):
     rig = Rig(A)
-    add_node(rig.books, "n", {})
+    add_node(rig.cache, "n", {})
     resources = {"requests": {"cpu": amount, "memory": amount}, "limits": {"fairslice.io/slices": amount}}
     for name, spec in ("a-bound", {"nodeName": "n"}), ("a-waiting", {}):
         rig.add(name, containers=[{"name": "main", "resources": resources}], **spec)
     assert rig.decide().evictions == []
-    assert "a-bound" in rig.books.placements
+    assert "a-bound" in rig.cache.placements

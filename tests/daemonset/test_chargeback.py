@@ -7,10 +7,10 @@ import pytest
 
 from fairslice.core.accounting.bills import KEEP_S, Bills, Entry, Loans, Payer
 from fairslice.core.accounting.meter import Meter
-from fairslice.core.accounting.summary import Accounting, Arrears
+from fairslice.core.accounting.summary import Accounting, UnbilledUsage
 from fairslice.core.allocation.slices import slice_ids
-from fairslice.core.devices.gpus import Card, Instance
-from fairslice.core.pools.model import Terms
+from fairslice.core.devices.gpus import Gpu, Instance
+from fairslice.core.pools.model import PoolLimits
 from fairslice.core.shares import Share
 from fairslice.core.tenants.tenant import Owner, Tenant
 from fairslice.core.tenants.usage import Usage
@@ -26,7 +26,7 @@ class Rig:
         self.now_s, self.serial, self.tenants, self.meter = 0, 0, [], Meter()
         self.cards = []
         self.series = defaultdict(dict)  # values by the number of the scrape
-        self.accounting = Accounting(self.meter, [], Arrears(), scrape_interval_s=60)
+        self.accounting = Accounting(self.meter, [], UnbilledUsage(), scrape_interval_s=60)
 
     def admit(self, namespace, slices, time_share=None, **fields):
         self.serial += 1
@@ -128,7 +128,7 @@ def test_restarts_of_the_agent_and_gaps_in_scraping_neither_lose_nor_double_anyt
 
 def test_a_mig_instance_is_billed_as_its_part_of_a_gpu():
     rig = Rig()
-    rig.cards = [Card("GPU-0", 0, 0, "", 0, instance=Instance("GPU-parent", 1, 0, 3 / 7))]
+    rig.cards = [Gpu("GPU-0", 0, 0, "", 0, instance=Instance("GPU-parent", 1, 0, 3 / 7))]
     rig.admit("vision", SLICES[:32])
     rig.run(70, busy=0.1, scraped=False)
     assert rig.owed() == pytest.approx({("vision", "p", "reserved"): 15, ("vision", "p", "used"): 3})
@@ -181,9 +181,9 @@ def test_a_bill_that_has_long_stood_still_goes_and_comes_back_at_zero():
 
 def test_what_a_pool_borrows_is_split_among_its_pods_by_size_and_a_parent_counts_only_its_own():
     pools = {
-        "org": Terms(guarantee_gpus=3),
-        "a": Terms("org", guarantee_gpus=1),
-        "b": Terms("org", guarantee_gpus=2),
+        "org": PoolLimits(guarantee_gpus=3),
+        "a": PoolLimits("org", guarantee_gpus=1),
+        "b": PoolLimits("org", guarantee_gpus=2),
     }
     cluster = Cluster(pools, nodes(1, 8))
     [large], halves = cluster.run("a", "n0/0"), cluster.run("a", "n0/1", "n0/2", slices=50)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from fairslice.core.allocation.plans import Place, Plan
+from fairslice.core.allocation.plans import Place, PodPlan
 from fairslice.core.requests.request import RESOURCE
 from fairslice.core.units import GIB, SECOND
 from fairslice.kube.api import GROUP_VERSION
@@ -79,7 +79,7 @@ def prometheus(_prometheus_is_installed, node, controller, tmp_path_factory):
 
 def run(node, name, gpu, slices, *command, pool="research"):
     """As if the controller had placed it."""
-    plan = Plan(places=[Place(containers=[CONTAINER], gpus=[node.gpus[gpu]], slices=slices)], pool=pool)
+    plan = PodPlan(places=[Place(containers=[CONTAINER], gpus=[node.gpus[gpu]], slices=slices)], pool=pool)
     folder = node.admit_pod(name, slices, {"plan": plan.text()})
     wait_until(f"{name} is known", lambda: f"/{name}/{CONTAINER}" in node.log_path.read_text())
     return node.container(folder, node.gpus[gpu], *command)

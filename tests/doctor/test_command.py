@@ -91,8 +91,8 @@ def test_a_check_that_cannot_finish_fails_and_the_rest_go_on(doctor, tmp_path, m
 BREAK_ARBITER = """
 import sys
 if "fairslice.arbiter" in sys.orig_argv:
-    from fairslice.arbiter.session import Tenant
-    Tenant.{} = lambda *_: 1 / 0
+    from fairslice.arbiter.session import TenantSession
+    TenantSession.{} = lambda *_: 1 / 0
 """
 
 

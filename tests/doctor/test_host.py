@@ -15,7 +15,7 @@ import yaml
 from fairslice.core.units import GIB
 from fairslice.doctor.host import folders, runtime
 from fairslice.doctor.host.files import Host
-from fairslice.node.config import Config
+from fairslice.node.config import AgentConfig
 from fairslice.sim.kubelet import Kubelet
 from fairslice.sim.machine import Card, Machine
 from hack.harness.background import Background
@@ -44,7 +44,7 @@ def examine(root, files, **settings):
     for name, text in files.items():
         (path := root / name[1:]).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
-    config = Config.model_validate({"version": 1} | settings)
+    config = AgentConfig.model_validate({"version": 1} | settings)
     host = Host(root, config, Path("/var/lib/fairslice"), config.kubelet_root)
     return {finding.name: finding for finding in (*folders.check(host), *runtime.check(host))}
 

@@ -13,7 +13,7 @@ import pytest
 
 from fairslice._proto import deviceplugin_pb2 as pb
 from fairslice.core.allocation.slices import slice_ids
-from fairslice.core.devices.gpus import Card
+from fairslice.core.devices.gpus import Gpu
 from fairslice.core.devices.health import Examination
 from fairslice.core.ecosystem.kai_tickets import TICKETS
 from fairslice.core.errors import InputError
@@ -26,13 +26,13 @@ from fairslice.gpu.driver_files import DriverError, DriverMismatchError
 from fairslice.gpu.nvml import Nvml
 from fairslice.kubelet.channel import KubeletError
 from fairslice.node.agent import Agent
-from fairslice.node.config import Config
+from fairslice.node.config import AgentConfig
 from fairslice.node.devices import cgroups
 from fairslice.node.devices.samples import Sample
 from fairslice.node.frontends.device_plugin import frontend, reconciler
 from fairslice.node.state.store import CONTAINER_FOLDER, LOCKS, Store
 
-CARD = Card("GPU-a", 0, 0, "model", 16 * GIB, processes={})
+CARD = Gpu("GPU-a", 0, 0, "model", 16 * GIB, processes={})
 SLICES = tuple(slice_ids(CARD.uuid, CARD.slice_count))
 FEW = SLICES[:4]
 POD = Pod("ns", "pod", "uid", {"init": Container(4, kind="init"), "app": Container(4)})
@@ -49,9 +49,9 @@ class Node:
         (folder / "device-plugins").mkdir()
 
     def start(self, **settings):
-        config = Config.model_validate({"version": "1", "kubeletRoot": self.folder, **settings})
+        config = AgentConfig.model_validate({"version": "1", "kubeletRoot": self.folder, **settings})
         self.agent = Agent(config, self.store, self.api)
-        self.front, self.registry = self.agent._front, self.agent._registry
+        self.front, self.registry = self.agent._frontend, self.agent._registry
         self.reconciler = self.front._reconciler
         self.inventory = self.registry.inventory
 
@@ -201,7 +201,7 @@ def test_a_rebuilt_ticket_has_its_queue_and_its_share_even_with_a_late_driver(no
 
 def test_withheld_slices_stay_withheld_while_their_card_cannot_be_read(node, run):
     async def withheld_after(*samples):
-        backstop, counts = node.agent._backstop, []
+        backstop, counts = node.agent._enforcement, []
         task = asyncio.create_task(backstop.run())
         for processes in samples:
             node.sample(processes)

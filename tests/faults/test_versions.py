@@ -14,19 +14,19 @@ import pytest
 import fairslice
 from fairslice.arbiter import wire
 from fairslice.core.accounting.meter import Meter
-from fairslice.core.allocation.plans import Plan
-from fairslice.core.devices.gpus import Card
+from fairslice.core.allocation.plans import PodPlan
+from fairslice.core.devices.gpus import Gpu
 from fairslice.core.devices.health import Fault
 from fairslice.core.devices.maintenance import Maintenance
 from fairslice.core.placement.model import Request
 from fairslice.core.requests.pods import Pod
-from fairslice.core.scheduling.profile_store import Memory, Recollection
+from fairslice.core.scheduling.profile_store import ProfileStore, StoredProfiles
 from fairslice.core.scheduling.promises import PROMISE, promise_text, stored_promise
 from fairslice.core.shares import Share
 from fairslice.core.tenants.tenant import Owner
 from fairslice.core.units import GIB, MIB, SECOND
 from fairslice.files import config_files
-from fairslice.node.config import DEFAULTS, Config
+from fairslice.node.config import DEFAULTS, AgentConfig
 from fairslice.node.state.records import GpuRecord, MpsRecord, TenantRecord, UsageRecord
 from fairslice.node.state.store import Store
 from fairslice.node.tenants.injection import container_edits
@@ -90,16 +90,16 @@ def test_a_container_of_version_1_finds_its_files_as_they_were_and_where_its_rep
         # Its interposer skips the lines of its limits that it does not know.
         now = re.sub(rb"time-share-ppm \d+\n", b"", (store.folder("t") / old.name).read_bytes())
         assert old.name == TenantRecord.FILE or now == old.read_bytes()
-    mounts = container_edits(Path("/state/tenants/t"), [Card(GPU, 0, 0, "", 0)], DEFAULTS, None).mounts
+    mounts = container_edits(Path("/state/tenants/t"), [Gpu(GPU, 0, 0, "", 0)], DEFAULTS, None).mounts
     paths = {str(mount.container_path): str(mount.host_path) for mount in mounts}
     assert includes(paths, json.loads((FIRST / "mounts.json").read_text()))
 
 
 def test_a_configuration_and_a_plan_of_version_1_are_read():
-    config = config_files.load(FIRST / "config.yaml", Config)
+    config = config_files.load(FIRST / "config.yaml", AgentConfig)
     assert (config.gpus.exclude, config.evict_after.gpu_fault_seconds, config.guests) == ((1,), 60, False)
     text = (FIRST / "plan.json").read_text()
-    plan = Plan.model_validate_json(text)
+    plan = PodPlan.model_validate_json(text)
     assert (plan.gpus_of("main"), plan.time_shares, plan.pool) == ({GPU}, {"main": 0.3}, "research")
     assert includes(json.loads(plan.text()), json.loads(text))
 
@@ -113,12 +113,12 @@ def test_a_promise_of_version_1_is_read():
 
 def test_remembered_profiles_of_version_1_are_read():
     memory, stored, noted = (
-        Memory(),
+        ProfileStore(),
         (FIRST / "profiles.json").read_text(),
         (FIRST / "profile.json").read_text(),
     )
     memory.merge(stored)
-    recollection = Recollection.of({"fairslice.io/profile": noted})
+    recollection = StoredProfiles.of({"fairslice.io/profile": noted})
     assert memory.recall("team", "Deployment/web", "main") == recollection.containers["main"]
     assert includes(json.loads(memory.text()), json.loads(stored))
     assert includes(json.loads(recollection.text()), json.loads(noted))

@@ -1,9 +1,9 @@
 import pytest
 
-from fairslice.core.devices.gpus import Card
+from fairslice.core.devices.gpus import Gpu
 from fairslice.core.errors import InputError
 from fairslice.files.config_files import load
-from fairslice.node.config import Config
+from fairslice.node.config import AgentConfig
 
 TEXT = "version: 1\ninjection: cdi\ngpus:\n  exclude: [1]\n"
 
@@ -13,7 +13,7 @@ def read(tmp_path):
     def read(content):
         path = tmp_path / "config.yaml"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return load(path, Config)
+        return load(path, AgentConfig)
 
     return read
 
@@ -46,7 +46,7 @@ def test_a_file_is_read_however_it_was_saved(read, content):
 )
 def test_gpus_are_shared_as_they_are_named_while_limits_are_enforced(read, text, wanted):
     config = read(f"version: 1\n{text}")
-    assert [config.sharing_of(Card(f"GPU-{n}", n, n, "T4", 0)) for n in range(2)] == wanted
+    assert [config.sharing_of(Gpu(f"GPU-{n}", n, n, "T4", 0)) for n in range(2)] == wanted
 
 
 def test_a_bare_off_is_the_mode_and_not_a_boolean(read):

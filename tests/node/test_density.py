@@ -12,15 +12,15 @@ import pytest
 
 import fairslice
 from fairslice.core.allocation.slices import slice_ids
-from fairslice.core.devices.gpus import Card, Sensors
+from fairslice.core.devices.gpus import Gpu, Sensors
 from fairslice.core.devices.health import Examination
 from fairslice.core.requests.pods import Container, Pod
 from fairslice.core.tenants.tenant import Owner
 from fairslice.core.tenants.usage import Usage
-from fairslice.core.tenants.violations import Stray
+from fairslice.core.tenants.violations import UnenforcedProcess
 from fairslice.core.units import GIB, SLICE_BYTES
 from fairslice.node.agent import Agent
-from fairslice.node.config import Config
+from fairslice.node.config import AgentConfig
 from fairslice.node.devices.samples import Sample
 from fairslice.node.frontends.device_plugin import reconciler
 from fairslice.node.reporting import report_builder
@@ -37,10 +37,10 @@ class Node:
     def __init__(self, folder, slice_count):
         self.kubelet, self.free = Kubelet(folder), slice_ids(GPU, slice_count)
         self.api = SimpleNamespace(synced=True, pods={})
-        agent = Agent(Config(version="1", kubeletRoot=folder), Store(folder / "state"), self.api)
-        self.front, self.registry, self.observer = agent._front, agent._registry, agent._observer
+        agent = Agent(AgentConfig(version="1", kubeletRoot=folder), Store(folder / "state"), self.api)
+        self.front, self.registry, self.observer = agent._frontend, agent._registry, agent._report_builder
         self.reconciler = self.front._reconciler
-        card = Card(GPU, 0, 0, "model", slice_count * SLICE_BYTES, processes={}, sensors=Sensors(0))
+        card = Gpu(GPU, 0, 0, "model", slice_count * SLICE_BYTES, processes={}, sensors=Sensors(0))
         self.registry.inventory._hear(Sample("1", [card], {GPU: Examination()}, []))
         self.registry.inventory.settled.set()
         self.kubelet._call = lambda method, request: getattr(self.front._plugin, method)(request, None)
@@ -106,7 +106,7 @@ def test_the_arbiter_is_asked_only_after_a_tenant_has_stirred_or_a_long_quiet(mo
     async def play():
         async def collect(also):
             asked.append(also)
-            arbiter.stirred = False
+            arbiter.has_heard_tenant = False
 
         async def rounds():
             for _ in range(10):
@@ -155,8 +155,15 @@ def test_a_tenant_at_rest_is_charged_for_its_stray_as_it_comes_grows_and_goes():
 
         async with node_with(2) as node:
             registry, tenant = node.registry, await node.admit("job", JOB_SLICES)
-            registry.arbiter.collect, stray = collect, Stray(GPU, 1, GIB, tenant.owner, tenant.name)
-            for registry.strays, used_gib in ([stray], 2), ([replace(stray, used_bytes=2 * GIB)], 3), ([], 1):
+            registry.arbiter.collect, stray = (
+                collect,
+                UnenforcedProcess(GPU, 1, GIB, tenant.owner, tenant.name),
+            )
+            for registry.unenforced, used_gib in (
+                ([stray], 2),
+                ([replace(stray, used_bytes=2 * GIB)], 3),
+                ([], 1),
+            ):
                 await registry.collect()
                 assert registry.meter.latest(tenant, GPU).used_bytes == used_gib * GIB
 

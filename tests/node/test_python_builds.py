@@ -14,7 +14,7 @@ from tests.pythons import OPTIONAL_NAMES, WITHOUT_OPTIONAL_NAMES, at_start
 
 MEMORY_FILE = """
 import fcntl, os
-from fairslice import linux
+from fairslice.service import linux
 fd = linux.memfd_create("key")
 os.write(fd, b"secret")
 print(open(f"/proc/self/fd/{fd}").read(), os.get_inheritable(fd), fcntl.fcntl(fd, linux.F_GET_SEALS))

@@ -8,11 +8,11 @@ import pytest
 from click.testing import CliRunner
 
 from fairslice.cli import main
-from fairslice.controller.cluster_cache import View
-from fairslice.controller.config import OpenStack
-from fairslice.controller.openstack.sync import Sync
+from fairslice.controller.cluster_cache import ClusterCache
+from fairslice.controller.config import OpenStackConfig
+from fairslice.controller.openstack.sync import OpenStackSync
 from fairslice.core.placement.placer import Placer
-from fairslice.core.scheduling.cache import Books
+from fairslice.core.scheduling.cache import SchedulerCache
 from fairslice.kube.api import Api
 from hack.harness.background import Background
 from hack.openstack.cloud import Cloud, obstacle
@@ -54,14 +54,14 @@ class Syncing:
     """The controller's view and its sync, without the rest."""
 
     def __init__(self, api):
-        self.leads, self.view = True, View(Books(Placer()))
+        self.leads, self.view = True, ClusterCache(SchedulerCache(Placer()))
         self._api, self._background, self._task = api, Background(), None
 
     def start(self, **config):
         async def run():
             async with Api(self._api.kubeconfig) as api:
-                settings = OpenStack.model_validate({"intervalSeconds": 1, **config})
-                self._sync = Sync(settings, api, self.view, lambda: self.leads and self.view.synced)
+                settings = OpenStackConfig.model_validate({"intervalSeconds": 1, **config})
+                self._sync = OpenStackSync(settings, api, self.view, lambda: self.leads and self.view.synced)
                 started.set()
                 await asyncio.gather(self.view.run(api), self._sync.run())
 

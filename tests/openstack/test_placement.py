@@ -19,7 +19,7 @@ class Publisher:
     """Each namespace is in a project of its own."""
 
     def __init__(self, cloud):
-        self.cluster, self.books = secrets.token_hex(4), new_books()
+        self.cluster, self.cache = secrets.token_hex(4), new_books()
         self.projects = {namespace: secrets.token_hex(16) for namespace in ("vision", "speech")}
         self._cloud, self._tree = cloud, Tree(self.cluster)
 
@@ -35,7 +35,7 @@ class Publisher:
 
         async def publish():
             async with Watched(PLACEMENT, self._cloud.clouds_file, user) as placement:
-                await self._tree.publish(placement, providers(self.books, self.projects))
+                await self._tree.publish(placement, providers(self.cache, self.projects))
 
         asyncio.run(publish())
         return methods
@@ -58,15 +58,15 @@ class Publisher:
 @pytest.fixture
 def publisher(cloud):
     publisher = Publisher(cloud)
-    add_node(publisher.books, "a", gpus=2)
-    add_pod(publisher.books, "vision", "a", slices=16)
+    add_node(publisher.cache, "a", gpus=2)
+    add_pod(publisher.cache, "vision", "a", slices=16)
     return publisher
 
 
 def test_usage_follows_the_pods_and_a_repeat_writes_nothing(cloud, publisher):
-    add_node(publisher.books, "b")
-    add_pod(publisher.books, "vision", "b", slices=32)
-    ending = add_pod(publisher.books, "speech", "b", slices=32)
+    add_node(publisher.cache, "b")
+    add_pod(publisher.cache, "vision", "b", slices=32)
+    ending = add_pod(publisher.cache, "speech", "b", slices=32)
     publisher.publish()
     assert cloud.usage(publisher.projects["vision"]) == {GPU_MILLI: 750, MEMORY_MIB: 48 * 256}
     path = publisher.paths()["a"]
@@ -75,20 +75,20 @@ def test_usage_follows_the_pods_and_a_repeat_writes_nothing(cloud, publisher):
     assert set(publisher.publish()) == {"GET"}
     assert publisher.publish() == ["GET"]
 
-    publisher.books.set_pod(ending, None)
-    add_pod(publisher.books, "vision", "b", slices=32)  # on a card that was full
+    publisher.cache.set_pod(ending, None)
+    add_pod(publisher.cache, "vision", "b", slices=32)  # on a card that was full
     publisher.publish()
     assert publisher.milli() == {"vision": 1250}
 
-    publisher.books.set_report("b", None)
+    publisher.cache.set_report("b", None)
     publisher.publish()
     assert (publisher.milli(), set(publisher.paths())) == ({"vision": 250}, {"a"})
 
 
 def test_placement_takes_charges_above_a_card_and_pods_on_a_faulty_one(publisher):
-    add_node(publisher.books, "b", healthy=False)
-    add_pod(publisher.books, "speech", "b", slices=56, time_ppm=100_000)
-    add_pod(publisher.books, "speech", "b", slices=8, time_ppm=900_000)
+    add_node(publisher.cache, "b", healthy=False)
+    add_pod(publisher.cache, "speech", "b", slices=56, time_ppm=100_000)
+    add_pod(publisher.cache, "speech", "b", slices=8, time_ppm=900_000)
     publisher.publish()
     assert publisher.milli()["speech"] == 875 + 900
 
@@ -105,8 +105,8 @@ def test_a_write_that_meets_a_newer_generation_is_made_again(cloud, publisher):
             next(iter(held["allocations"].values()))["resources"][GPU_MILLI] += 1
             cloud.placement("PUT", f"/allocations/{consumer}", held)
 
-    add_node(publisher.books, "a", gpus=3)
-    add_pod(publisher.books, "vision", "a", slices=16)
+    add_node(publisher.cache, "a", gpus=3)
+    add_pod(publisher.cache, "vision", "a", slices=16)
     assert publisher.publish(before=interfere).count("POST") == 2
     assert (publisher.milli(), pending) == ({"vision": 500}, set())
     assert cloud.placement("GET", f"{path}/inventories")["inventories"][GPU_MILLI]["total"] == 3000
@@ -115,7 +115,7 @@ def test_a_write_that_meets_a_newer_generation_is_made_again(cloud, publisher):
 def test_withdrawing_leaves_novas_providers_and_other_clusters_alone(cloud, run, publisher):
     novas = cloud.placement("POST", "/resource_providers", {"name": "a", "uuid": str(uuid.uuid4())})
     other = Publisher(cloud)
-    add_node(other.books, "a")
+    add_node(other.cache, "a")
     other.publish()
     publisher.publish()
     for removed in [f"fairslice:{publisher.cluster}", f"fairslice:{publisher.cluster}:a"], []:
@@ -128,8 +128,8 @@ def test_withdrawing_leaves_novas_providers_and_other_clusters_alone(cloud, run,
 
 def test_a_provider_that_is_refused_does_not_keep_back_the_others(cloud, publisher):
     cloud.placement("POST", "/resource_providers", {"name": f"fairslice:{publisher.cluster}:a"})
-    add_node(publisher.books, "b" * 253)
-    add_pod(publisher.books, "speech", "b" * 253, slices=64)
+    add_node(publisher.cache, "b" * 253)
+    add_pod(publisher.cache, "speech", "b" * 253, slices=64)
     with pytest.raises(CloudError, match="Conflicting resource provider name"):
         publisher.publish()
     assert publisher.milli() == {"speech": 1000}

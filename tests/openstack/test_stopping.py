@@ -4,8 +4,8 @@ import asyncio
 from pathlib import Path
 from types import SimpleNamespace
 
-from fairslice.controller.cluster_cache import View
-from fairslice.controller.config import OpenStack
+from fairslice.controller.cluster_cache import ClusterCache
+from fairslice.controller.config import OpenStackConfig
 from fairslice.controller.openstack import sync
 from fairslice.openstack import service
 from tests.core.openstack.rig import new_books
@@ -34,10 +34,10 @@ def test_a_cancellation_that_comes_with_an_answer_is_not_lost(monkeypatch):
 
 def test_a_cancellation_that_comes_with_a_new_namespace_is_not_lost(monkeypatch):
     monkeypatch.setattr(sync, "LOOK_AGAIN_S", 0)
-    config = OpenStack.model_validate({"clouds": {"keystone": "any"}})
+    config = OpenStackConfig.model_validate({"clouds": {"keystone": "any"}})
 
     async def repeat():
-        syncing = sync.Sync(config, None, View(new_books()), lambda: True)
+        syncing = sync.OpenStackSync(config, None, ClusterCache(new_books()), lambda: True)
 
         async def part():
             syncing._ties_changed.set()

@@ -6,7 +6,7 @@ import socket
 import sys
 
 from fairslice.arbiter.server import Arbiter
-from fairslice.core.arbitration.turns import Policy
+from fairslice.core.arbitration.turns import ArbiterSettings
 from fairslice.service.logs import log_as
 
 log_as("arbiter")
@@ -17,4 +17,4 @@ resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
 control = socket.socket(fileno=sys.stdin.fileno())
 control.setblocking(True)
-Arbiter(control, Policy(**json.loads(sys.argv[1]))).run()
+Arbiter(control, ArbiterSettings(**json.loads(sys.argv[1]))).run()

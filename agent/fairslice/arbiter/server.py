@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, cast
 
 from fairslice.arbiter import wire
-from fairslice.arbiter.session import Connection, Tenant
+from fairslice.arbiter.session import Connection, TenantSession
 from fairslice.core.arbitration.cpu_budget import PART_OF_A_CORE
-from fairslice.core.arbitration.turns import Policy, Turns
+from fairslice.core.arbitration.turns import ArbiterSettings, Turns
 from fairslice.core.shares import Share
 from fairslice.core.tenants.usage import Usage
 from fairslice.core.units import SECOND, US
@@ -28,19 +28,19 @@ LONGEST_COLLECTING_NS = 300 * US
 class Arbiter:
     """Serves tenants until the agent, at the other end of `control`, goes away."""
 
-    def __init__(self, control: socket.socket, policy: Policy) -> None:
+    def __init__(self, control: socket.socket, policy: ArbiterSettings) -> None:
         self._control = control
         self._policy = policy
         self._news, self._told = set[str](), set[str]()  # since the last collection began
         self._at_rest: dict[str, list[Usage]] = {}  # the levels that the agent has of tenants with no sums
         self._unread = b""
         self._running = True
-        self._tenants: dict[str, Tenant] = {}
-        self._ignored_until_ns: dict[Tenant, int] = {}
+        self._tenants: dict[str, TenantSession] = {}
+        self._ignored_until_ns: dict[TenantSession, int] = {}
         self._queues: list[Turns] = []
         self._poller = select.epoll()
         self._poller.register(control, select.EPOLLIN)
-        self._by_descriptor: dict[int, Tenant] = {}
+        self._by_descriptor: dict[int, TenantSession] = {}
 
     def run(self) -> None:
         while self._running:
@@ -69,12 +69,12 @@ class Arbiter:
                 self._poller.modify(tenant, select.EPOLLIN)
         return self._control.fileno() in ready
 
-    def _serve_tenant(self, tenant: Tenant) -> None:
+    def _serve_tenant(self, tenant: TenantSession) -> None:
         began_ns = time.thread_time_ns()
         tenant.serve()
         self._news.add("stirred")
         now_ns = time.monotonic_ns()
-        if (until_ns := tenant.allowance.spend(time.thread_time_ns() - began_ns, now_ns)) > now_ns:
+        if (until_ns := tenant.cpu_budget.spend(time.thread_time_ns() - began_ns, now_ns)) > now_ns:
             tenant.warn("its messages take over %.0f%% of a core, and must wait", 100 * PART_OF_A_CORE)
             self._ignored_until_ns[tenant] = until_ns
             self._poller.modify(tenant, 0)
@@ -122,7 +122,7 @@ class Arbiter:
         if name not in self._tenants:
             try:
                 turns, on_refusal = self._queue_for(gpus, now_ns), partial(self._news.add, "refused")
-                tenant = self._tenants[name] = Tenant(name, Path(folder), gpus, turns, on_refusal)
+                tenant = self._tenants[name] = TenantSession(name, Path(folder), gpus, turns, on_refusal)
             except OSError as error:
                 log.error("tenant %s gets no turns and will pace itself: %s", name, error)
                 return

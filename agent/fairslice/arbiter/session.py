@@ -18,8 +18,8 @@ from functools import cached_property
 from pathlib import Path
 
 from fairslice.arbiter import wire
-from fairslice.core.arbitration.cpu_budget import Allowance
-from fairslice.core.arbitration.protocol import Footprint, Progress
+from fairslice.core.arbitration.cpu_budget import CpuBudget
+from fairslice.core.arbitration.protocol import KernelTotals, Progress
 from fairslice.core.arbitration.split import GpuSplit
 from fairslice.core.arbitration.turns import Turns
 from fairslice.core.shares import Share
@@ -44,7 +44,7 @@ _CREDENTIALS = struct.Struct("iII")
 @dataclass(eq=False)
 class Connection:
     sock: socket.socket
-    tenant: "Tenant"
+    tenant: "TenantSession"
     status: wire.StatusPage | None = None  # None until it has said hello
     mps_client: bool = False
     joined: bool = False  # its queue knows of it
@@ -65,8 +65,8 @@ class Connection:
     def progress(self) -> Progress:
         return self.status.progress() if self.status else Progress()
 
-    def footprint(self) -> Footprint:
-        return self.status.footprint() if self.status else Footprint()
+    def kernel_totals(self) -> KernelTotals:
+        return self.status.kernel_totals() if self.status else KernelTotals()
 
     def send(self, message: bytes) -> None:
         try:
@@ -80,7 +80,7 @@ class Connection:
             self.status.close()
 
 
-class Tenant:
+class TenantSession:
     def __init__(
         self, name: str, folder: Path, gpus: list[str], turns: Turns, on_refusal: Callable[[], None]
     ) -> None:
@@ -90,7 +90,7 @@ class Tenant:
         self.sharing = "turns"
         self.own_turns: Turns | None = None  # of its clients under `mps`: they meet nobody there
         self._ceiling = 1.0
-        self.allowance = Allowance()
+        self.cpu_budget = CpuBudget()
         self._connections: dict[int, Connection] = {}  # by descriptor
         self._on_refusal = on_refusal
         self._socket_path = folder / wire.SOCKET_NAME

@@ -7,7 +7,7 @@ import os
 import struct
 from dataclasses import dataclass
 
-from fairslice.core.arbitration.protocol import Footprint, Order, Progress, Report
+from fairslice.core.arbitration.protocol import KernelTotals, Order, ProcessReport, Progress
 from fairslice.core.tenants.usage import KERNEL_BOUNDS_NS, NO_DURATIONS, NO_TRAITS, Histogram, Traits, Usage
 from fairslice.core.units import SECOND
 from fairslice.service import linux
@@ -44,8 +44,8 @@ class ProtocolError(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Message:
-    report: Report | None = None  # None: the process only says that it was refused memory
+class ProcessMessage:
+    report: ProcessReport | None = None  # None: the process only says that it was refused memory
     ping: bool = False
 
 
@@ -63,13 +63,15 @@ def parse_hello(data: bytes) -> bool:
     return bool(_fields(data, _HELLO)[1] & _MPS_CLIENT)
 
 
-def parse(data: bytes) -> Message:
+def parse(data: bytes) -> ProcessMessage:
     kind, flags, serial, work_ns, idle_ns = _fields(data, _REPORT, _REFUSED)
     if kind == _REFUSED:
-        return Message()
+        return ProcessMessage()
     remaining_ns = min(max(work_ns, 0), 3600 * SECOND)
     wants, busy, stuck = bool(flags & _WANTS), bool(flags & _BUSY), bool(flags & _STUCK)
-    return Message(Report(serial, wants, busy, remaining_ns, stuck, max(idle_ns, 0)), bool(flags & _PING))
+    return ProcessMessage(
+        ProcessReport(serial, wants, busy, remaining_ns, stuck, max(idle_ns, 0)), bool(flags & _PING)
+    )
 
 
 def pack_order(order: Order) -> bytes:
@@ -96,11 +98,11 @@ class StatusPage:
     def progress(self) -> Progress:
         return Progress(*_PROGRESS.unpack(self._read(_PROGRESS.size)))
 
-    def footprint(self) -> Footprint:
+    def kernel_totals(self) -> KernelTotals:
         page = self._read(_COLLECTED_AT)
         _, _, *counts, sized_ns, filled_ns = _SUMS.unpack_from(page, _TOTAL_AT)[: _TRAITS_FROM + 2]
         beside_ns, beside_alone_ns = _BESIDE.unpack_from(page)
-        return Footprint(sized_ns, filled_ns, beside_ns, beside_alone_ns, sum(counts))
+        return KernelTotals(sized_ns, filled_ns, beside_ns, beside_alone_ns, sum(counts))
 
     def backlog_ns(self) -> int:
         """GPU time used outside turns that no arbiter has collected."""

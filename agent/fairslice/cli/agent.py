@@ -40,7 +40,9 @@ def command(
 ) -> None:
     """Run the node agent. /readyz answers 200 once it can enforce."""
     log_as("agent")
-    config = config_files.load(config_path, configuration.Config) if config_path else configuration.DEFAULTS
+    config = (
+        config_files.load(config_path, configuration.AgentConfig) if config_path else configuration.DEFAULTS
+    )
     cards = None if simulate is None else parse_cards(simulate)
     node_name = os.environ.get("NODE_NAME", "")
     if not (standalone or node_name):

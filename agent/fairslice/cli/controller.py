@@ -29,7 +29,11 @@ def command(
 ) -> None:
     """Run the webhook, the scheduler's extender and the pools."""
     log_as("controller")
-    config = config_files.load(config_path, configuration.Config) if config_path else configuration.DEFAULTS
+    config = (
+        config_files.load(config_path, configuration.ControllerConfig)
+        if config_path
+        else configuration.DEFAULTS
+    )
 
     async def run() -> None:
         async with Api(kubeconfig) as api:

@@ -9,7 +9,7 @@ import click
 import yaml
 
 from fairslice.core.ecosystem import hkube, kai_queues, osmo
-from fairslice.core.ecosystem.pool_drafts import Draft, finish
+from fairslice.core.ecosystem.pool_drafts import PoolDraft, finish
 from fairslice.core.errors import InputError
 from fairslice.core.pools.policy import read_policy
 from fairslice.core.pools.spec import namespace_name
@@ -30,10 +30,10 @@ def command(paths: tuple[Path, ...], namespaces: tuple[str, ...], output: str) -
     """
     sources = [(each, Field(each.value)) for path in paths for each in manifests.read(path)]
     made = _convert([root for _, root in sources], [namespace_name(each) for each in namespaces])
-    errors = [each.remark(*mistake) for each, root in sources for mistake in root.mistakes]
-    warnings = [each.remark(*warning) for each, root in sources for warning in root.warnings]
-    for remark in manifests.in_order(errors or warnings):
-        click.echo(f"{'Error' if errors else 'Warning'}: {remark}", err=True)
+    errors = [each.diagnostic(*mistake) for each, root in sources for mistake in root.mistakes]
+    warnings = [each.diagnostic(*warning) for each, root in sources for warning in root.warnings]
+    for diagnostic in manifests.in_order(errors or warnings):
+        click.echo(f"{'Error' if errors else 'Warning'}: {diagnostic}", err=True)
     if errors:
         raise SystemExit(2)
     if not made:
@@ -45,7 +45,7 @@ def command(paths: tuple[Path, ...], namespaces: tuple[str, ...], output: str) -
 
 
 def _convert(roots: list[Field], namespaces: list[str]) -> list[dict[str, Any]]:
-    requests, drafts = [], list[Draft]()
+    requests, drafts = [], list[PoolDraft]()
     for root in roots:
         if hkube.is_algorithm(root):
             requests.append(hkube.convert(root))

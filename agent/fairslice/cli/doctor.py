@@ -17,10 +17,10 @@ from fairslice.cli.terminal import as_json, printable
 from fairslice.core.errors import InputError
 from fairslice.doctor import report
 from fairslice.doctor.gpu import examination
-from fairslice.doctor.gpu.harness import Rig
+from fairslice.doctor.gpu.harness import Harness
 from fairslice.doctor.report import Finding, Verdict
 from fairslice.files import config_files
-from fairslice.node.config import DEFAULTS, Config
+from fairslice.node.config import DEFAULTS, AgentConfig
 
 # With more nodes than this, the checks that a node passes are only counted.
 NODES_IN_FULL = 3
@@ -112,7 +112,7 @@ def command(
     sheet = _Sheet(output)
     if examine_host:
         _examine_host(
-            sheet, root, config_files.load(config_path, Config) if config_path else DEFAULTS, state_dir
+            sheet, root, config_files.load(config_path, AgentConfig) if config_path else DEFAULTS, state_dir
         )
     else:
         asyncio.run(_examine_cluster(sheet, cluster, nodes))
@@ -180,7 +180,7 @@ async def _examine_cluster(sheet: _Sheet, cluster: ClusterFlags, nodes: tuple[st
                 sheet.add(node, findings, len(agents) <= NODES_IN_FULL)
 
 
-def _examine_host(sheet: _Sheet, root: Path, config: Config, state_dir: Path) -> None:
+def _examine_host(sheet: _Sheet, root: Path, config: AgentConfig, state_dir: Path) -> None:
     from fairslice.doctor.host import folders, gpus, runtime
     from fairslice.doctor.host.files import Host
 
@@ -195,13 +195,13 @@ def _examine_gpu(
     """Returns whether a check failed."""
     with (
         tempfile.TemporaryDirectory(prefix="fairslice-doctor-") as folder,
-        Rig(Path(folder), index, simulate, seconds) as rig,
+        Harness(Path(folder), index, simulate, seconds) as harness,
     ):
-        found = examination.begin(rig)
+        found = examination.begin(harness)
         _write(report_path, found)
         if output == "text":
             click.echo(report.heading(found) + "\n")
-        for finding in examination.findings(rig, only):
+        for finding in examination.findings(harness, only):
             found.findings.append(finding)
             _write(report_path, found)  # as it goes: a driver that hangs must not cost the earlier findings
             if output == "text":
@@ -213,7 +213,7 @@ def _examine_gpu(
     return found.failed
 
 
-def _write(path: Path, found: report.Report) -> None:
+def _write(path: Path, found: report.DoctorReport) -> None:
     try:
         path.write_text(report.as_markdown(found), encoding="utf-8")
     except OSError as error:

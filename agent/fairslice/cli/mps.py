@@ -8,7 +8,7 @@ import click
 
 from fairslice.cli import state_dir_option
 from fairslice.cli.daemons import run_until_signalled
-from fairslice.node.mps.supervisor import Keeper
+from fairslice.node.mps.supervisor import MpsSupervisor
 from fairslice.service.logs import log_as
 
 
@@ -20,5 +20,5 @@ def command(state_dir: Path) -> None:
     with contextlib.suppress(OSError):  # the kubelet makes it for root alone, and tenants share it
         if not (shared := Path("/dev/shm")).stat().st_mode & stat.S_IWOTH:
             shared.chmod(0o1777)
-    with contextlib.closing(Keeper(state_dir)) as keeper:
-        run_until_signalled(keeper.run())
+    with contextlib.closing(MpsSupervisor(state_dir)) as supervisor:
+        run_until_signalled(supervisor.run())

@@ -31,14 +31,14 @@ def check(paths: tuple[Path, ...], gpus: float | None, output: str) -> None:
         report = {
             "valid": not verdict.errors,
             "pools": list(verdict.policy.pools),
-            "errors": [asdict(remark) for remark in verdict.errors],
-            "warnings": [asdict(remark) for remark in verdict.warnings],
+            "errors": [asdict(diagnostic) for diagnostic in verdict.errors],
+            "warnings": [asdict(diagnostic) for diagnostic in verdict.warnings],
         }
         click.echo(as_json(report))
     else:
-        for label, remarks in (("Warning", verdict.warnings), ("Error", verdict.errors)):
-            for remark in remarks:
-                click.echo(f"{label}: {remark}", err=True)
+        for label, diagnostics in (("Warning", verdict.warnings), ("Error", verdict.errors)):
+            for diagnostic in diagnostics:
+                click.echo(f"{label}: {diagnostic}", err=True)
         if not verdict.errors:
             count = len(verdict.policy.pools)
             click.echo(f"{count} pool{'s' * (count != 1)}, no mistakes")

@@ -14,7 +14,7 @@ from fairslice.cli.terminal import as_json
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.placement.model import Node
 from fairslice.core.pools.model import DEFAULT_POOL
-from fairslice.core.pools.policy import Policy
+from fairslice.core.pools.policy import PoolPolicy
 from fairslice.files import config_files, pool_files
 from fairslice.sim import figures
 from fairslice.sim.placement.trace import MAX_GPUS_PER_NODE, MAX_NODES, read_nodes, unknown_models
@@ -82,7 +82,7 @@ def _nodes(text: str) -> Sequence[Node]:
 
 
 def _play(
-    policy: Policy,
+    policy: PoolPolicy,
     scenario_path: Path | None,
     trace_path: Path | None,
     nodes: Sequence[Node] | None,
@@ -106,7 +106,7 @@ def _play(
     return dataclasses.replace(play, jobs=[*play.jobs, *traced])
 
 
-def _traced(path: Path, policy: Policy, nodes: Sequence[Node]) -> list[Job]:
+def _traced(path: Path, policy: PoolPolicy, nodes: Sequence[Node]) -> list[Job]:
     jobs, dealt_to = read_jobs(path, policy)
     if dealt_to:
         _warn(f"{path} has no column pool, so its jobs go in turn to {', '.join(dealt_to[:10])}")

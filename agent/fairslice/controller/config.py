@@ -23,7 +23,7 @@ class Toleration(Section):
     toleration_seconds: int | None = None
 
 
-class Pools(Section):
+class PoolsConfig(Section):
     minimum_run_seconds: float = Field(default=_USUAL.minimum_run_ns / SECOND, ge=0, le=_YEAR_S)
     promise_timeout_seconds: float = Field(default=_USUAL.promise_timeout_ns / SECOND, ge=1, le=_YEAR_S)
     gang_timeout_seconds: float = Field(default=_USUAL.gang_timeout_ns / SECOND, ge=1, le=_YEAR_S)
@@ -39,7 +39,7 @@ class Pools(Section):
         return Settings(**given)
 
 
-class Clouds(Section):
+class CloudsConfig(Section):
     """For each service, the entry of clouds.yaml to use it with. One that has none is not used."""
 
     keystone: str | None = Field(default=None, min_length=1)
@@ -48,8 +48,8 @@ class Clouds(Section):
     ironic: str | None = Field(default=None, min_length=1)
 
 
-class OpenStack(Section):
-    clouds: Clouds
+class OpenStackConfig(Section):
+    clouds: CloudsConfig
     clouds_file: Path = Path("/etc/openstack/clouds.yaml")
     cluster: str | None = Field(default=None, pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$")
     service: str = Field(default=DEFAULT_SERVICE, min_length=1)
@@ -67,7 +67,7 @@ class OpenStack(Section):
         return self
 
 
-class Config(Section):
+class ControllerConfig(Section):
     version: Version
     mode: Literal["controller", "kai"] = "controller"
     policy: Literal["pack", "spread"] = "pack"
@@ -76,11 +76,11 @@ class Config(Section):
     tolerations: tuple[Toleration, ...] = (
         Toleration(key="nvidia.com/gpu", operator="Exists", effect="NoSchedule"),
     )
-    pools: Pools = Pools()
+    pools: PoolsConfig = PoolsConfig()
     scrape_interval_seconds: float = Field(
         default=USUAL_SCRAPE_INTERVAL_S, gt=0, le=LONGEST_SCRAPE_INTERVAL_S
     )
-    openstack: OpenStack | None = None
+    openstack: OpenStackConfig | None = None
 
     @model_validator(mode="after")
     def _openstack_needs_pools(self) -> Self:
@@ -89,4 +89,4 @@ class Config(Section):
         return self
 
 
-DEFAULTS = Config(version="1")
+DEFAULTS = ControllerConfig(version="1")

@@ -8,18 +8,18 @@ from typing import NamedTuple
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from fairslice.controller.certificates import Certificates
-from fairslice.controller.cluster_cache import View
-from fairslice.controller.config import Config
-from fairslice.controller.decision_applier import Scribe
+from fairslice.controller.cluster_cache import ClusterCache
+from fairslice.controller.config import ControllerConfig
+from fairslice.controller.decision_applier import DecisionApplier
 from fairslice.controller.extender import Extender
-from fairslice.controller.leader_election import Leadership
+from fairslice.controller.leader_election import LeaderElection
 from fairslice.controller.metrics import ControllerCollector
-from fairslice.controller.pools import Pools
-from fairslice.controller.profiles import Profiles
+from fairslice.controller.pools import PoolController
+from fairslice.controller.profiles import ProfileController
 from fairslice.controller.webhook import Webhook
 from fairslice.core.accounting.bills import Loans
 from fairslice.core.placement.placer import POLICIES, Placer
-from fairslice.core.scheduling.cache import Books
+from fairslice.core.scheduling.cache import SchedulerCache
 from fairslice.kube.api import Api
 from fairslice.service.exposition import render
 from fairslice.service.serving import Address, serving, status_routes
@@ -34,27 +34,29 @@ class Addresses(NamedTuple):
 class Controller:
     """Every replica follows the cluster and serves the webhooks. Beneath KAI only pods are reviewed."""
 
-    def __init__(self, config: Config, api: Api, namespace: str) -> None:
+    def __init__(self, config: ControllerConfig, api: Api, namespace: str) -> None:
         self._api, self._schedules = api, config.mode == "controller"
-        books = Books(Placer(POLICIES[config.policy]()))
-        self._profiles = Profiles(books, namespace)
-        self._view = View(books, lambda node: self._profiles.learn_from(node, int(time.time())))
-        self._leadership = Leadership(namespace, self._take_over)
-        self._pools = Pools(self._view, config.pools.settings, Loans(config.scrape_interval_seconds))
-        self._extender = Extender(api, self._view.books, self._pools, self._may_act)
-        self._scribe = Scribe(api, self._view, self._pools, self._extender)
-        self._webhook = Webhook(config, self._view)
+        cache = SchedulerCache(Placer(POLICIES[config.policy]()))
+        self._profiles = ProfileController(cache, namespace)
+        self._cluster = ClusterCache(cache, lambda node: self._profiles.learn_from(node, int(time.time())))
+        self._election = LeaderElection(namespace, self._take_over)
+        self._pools = PoolController(
+            self._cluster, config.pools.settings, Loans(config.scrape_interval_seconds)
+        )
+        self._extender = Extender(api, self._cluster.cache, self._pools, self._may_act)
+        self._applier = DecisionApplier(api, self._cluster, self._pools, self._extender)
+        self._webhook = Webhook(config, self._cluster)
         kinds = ["mutatingwebhookconfigurations"] + ["validatingwebhookconfigurations"] * self._schedules
         self._certificates = Certificates(api, namespace, kinds)
         self._metrics = CollectorRegistry(auto_describe=False)
-        parts = self._webhook, self._extender, self._pools, self._scribe
+        parts = self._webhook, self._extender, self._pools, self._applier
         self._metrics.register(ControllerCollector(*parts, self._conditions, self._may_act))
         ProcessCollector(registry=self._metrics)
         self._openstack = None
         if config.openstack:
-            from fairslice.controller.openstack.sync import Sync  # it needs the extra
+            from fairslice.controller.openstack.sync import OpenStackSync  # it needs the extra
 
-            self._openstack = Sync(config.openstack, api, self._view, self._may_act)
+            self._openstack = OpenStackSync(config.openstack, api, self._cluster, self._may_act)
             self._metrics.register(self._openstack)
 
     async def run(self, addresses: Addresses) -> None:
@@ -65,39 +67,39 @@ class Controller:
             if self._schedules:
                 routes = self._extender.routes()
                 await servers.enter_async_context(serving(routes, addresses.extender, "--extender-address"))
-                tasks.create_task(self._view.run(self._api))
-                tasks.create_task(self._leadership.run(self._api))
+                tasks.create_task(self._cluster.run(self._api))
+                tasks.create_task(self._election.run(self._api))
                 tasks.create_task(
-                    self._pools.run(self._may_act, lambda: self._scribe.catch_up(self._may_act()))
+                    self._pools.run(self._may_act, lambda: self._applier.catch_up(self._may_act()))
                 )
-                tasks.create_task(self._scribe.run())
+                tasks.create_task(self._applier.run())
                 tasks.create_task(self._profiles.run(self._api, self._may_act))
             if self._openstack:
                 tasks.create_task(self._openstack.run())
             # A review that knew of no Pool would let a pod through ungated.
-            while self._schedules and not self._view.knows_pools_and_cards:
+            while self._schedules and not self._cluster.knows_pools_and_cards:
                 await asyncio.sleep(0.05)
             routes, tls = self._webhook.routes(), self._certificates.context
             await servers.enter_async_context(serving(routes, addresses.webhook, "--webhook-address", tls))
 
     def _may_act(self) -> bool:
-        return self._leadership.leads and self._view.synced
+        return self._election.leads and self._cluster.synced
 
     def _take_over(self) -> None:
         # Our watch may not yet have brought the last leader's binds and promises.
-        self._view.pods.refresh()
+        self._cluster.pods.refresh()
         self._pools.start_afresh()
 
     def _conditions(self) -> dict[str, bool]:
         return {"certificate": self._certificates.ready} | (
-            {"api_server": self._view.synced} if self._schedules else {}
+            {"api_server": self._cluster.synced} if self._schedules else {}
         )
 
     def _missing_parts(self) -> list[str]:
         """What keeps it from reviewing pods. A view that is a little old does not."""
         parts = {
             "certificate": self._certificates.ready,
-            "api_server": not self._schedules or self._view.knows_pools_and_cards,
+            "api_server": not self._schedules or self._cluster.knows_pools_and_cards,
         }
         return [part for part, works in parts.items() if not works]
 

@@ -9,19 +9,19 @@ from collections import Counter
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
-from fairslice.controller.cluster_cache import View
+from fairslice.controller.cluster_cache import ClusterCache
 from fairslice.controller.extender import Extender
 from fairslice.controller.pool_status import status_writes
-from fairslice.controller.pools import Pools
-from fairslice.core.allocation.plans import PLAN, Plan
-from fairslice.core.pools.model import Eviction, Pod
+from fairslice.controller.pools import PoolController
+from fairslice.core.allocation.plans import PLAN, PodPlan
+from fairslice.core.pools.model import Eviction, PoolPod
 from fairslice.core.requests.request import POOL, PREFIX
-from fairslice.core.scheduling.objects import ADMITTED, Workload
+from fairslice.core.scheduling.objects import ADMITTED, PodInfo
 from fairslice.core.scheduling.promises import PROMISE
 from fairslice.core.units import SECOND
 from fairslice.kube import events
 from fairslice.kube.api import STRATEGIC_MERGE, Api, Object, pod_path
-from fairslice.kube.writer import Lane, Wanted
+from fairslice.kube.writer import RateLimitedWriter, Wanted
 
 # The scheduler tries each unschedulable pod again and again. So of those that wait only for room, just the
 # first in each pool's queue are let through the gate for an autoscaler to see.
@@ -31,31 +31,35 @@ RETRIED_AT = PREFIX + "retried-at"
 _LET_IN = ("Admitted", "its pool has let it start")
 
 
-class Scribe:
-    def __init__(self, api: Api, view: View, pools: Pools, extender: Extender) -> None:
+class DecisionApplier:
+    def __init__(self, api: Api, cluster: ClusterCache, pools: PoolController, extender: Extender) -> None:
         self.evictions = Counter[str]()  # by the victim's pool
-        self._api, self._view, self._pools, self._extender = api, view, pools, extender
+        self._api, self._cluster, self._pools, self._extender = api, cluster, pools, extender
         # What only informs has lanes of its own, of at most 20 and 5 writes a second.
-        self._deeds, self._notes, self._standings = Lane(16), Lane(2, 0.1), Lane(1, 0.2)
+        self._deeds, self._notes, self._statuses = (
+            RateLimitedWriter(16),
+            RateLimitedWriter(2, 0.1),
+            RateLimitedWriter(1, 0.2),
+        )
 
     async def run(self) -> None:
-        await asyncio.gather(self._deeds.run(), self._notes.run(), self._standings.run())
+        await asyncio.gather(self._deeds.run(), self._notes.run(), self._statuses.run())
 
     def catch_up(self, may_act: bool) -> None:
         self._deeds.want(
             [*self._evictions(), *self._promises_and_gates(), *self._retries()] if may_act else ()
         )
         self._notes.want([*self._plans(), *self._reasons()] if may_act else ())
-        self._standings.want(
-            status_writes(self._api, self._view, self._pools.decisions.standings) if may_act else ()
+        self._statuses.want(
+            status_writes(self._api, self._cluster, self._pools.decisions.statuses) if may_act else ()
         )
 
-    def _workloads(self) -> Iterator[tuple[str, Workload]]:
+    def _workloads(self) -> Iterator[tuple[str, PodInfo]]:
         """Those of the pass that are still there."""
-        pools, workloads = self._pools, self._view.books.pods
+        pools, workloads = self._pools, self._cluster.cache.pods
         return ((uid, workloads[uid]) for uid in (*pools.pods, *pools.snapshots.invalid) if uid in workloads)
 
-    async def _patch(self, workload: Workload, change: Object, subresource: str = "") -> None:
+    async def _patch(self, workload: PodInfo, change: Object, subresource: str = "") -> None:
         # The UID keeps it from a successor of the same name.
         body = {**change, "metadata": {**change.get("metadata", {}), "uid": workload.uid}}
         path = pod_path(workload.pod.namespace, workload.pod.name) + subresource
@@ -64,7 +68,7 @@ class Scribe:
     def _promises_and_gates(self) -> Wanted:
         """Either change also has the scheduler try the pod again."""
 
-        async def store(workload: Workload, text: str | None, ungate: bool) -> None:
+        async def store(workload: PodInfo, text: str | None, ungate: bool) -> None:
             gates = {"spec": {"schedulingGates": [{"name": POOL, "$patch": "delete"}]}} if ungate else {}
             await self._patch(workload, {"metadata": {"annotations": {PROMISE: text}}, **gates})
 
@@ -81,17 +85,17 @@ class Scribe:
                 yield uid, content, functools.partial(store, workload, *content)
 
     def _retries(self) -> Wanted:
-        async def prompt(workload: Workload) -> None:
+        async def prompt(workload: PodInfo) -> None:
             self._extender.forget(workload.uid)  # before the scheduler can ask, and be turned away anew
             annotations = {RETRIED_AT: datetime.now(UTC).isoformat()}
             await self._patch(workload, {"metadata": {"annotations": annotations}})
 
         for uid in self._extender.second_thoughts():
-            yield (RETRIED_AT, uid), None, functools.partial(prompt, self._view.books.pods[uid])
+            yield (RETRIED_AT, uid), None, functools.partial(prompt, self._cluster.cache.pods[uid])
 
     def _evictions(self) -> Wanted:
         """Nobody is evicted until the next leader could find out for whom."""
-        pools, workloads = self._pools, self._view.books.pods
+        pools, workloads = self._pools, self._cluster.cache.pods
         is_on_record = functools.cache(lambda taker: all(map(pools.is_stored, pools.gang_mates(taker))))
         for eviction in pools.decisions.evictions:
             if eviction.victim in workloads and (eviction.taker is None or is_on_record(eviction.taker)):
@@ -104,7 +108,7 @@ class Scribe:
                 )
 
     async def _evict(
-        self, eviction: Eviction, victim: Workload, pool: str, taker: tuple[Workload, Pod] | None
+        self, eviction: Eviction, victim: PodInfo, pool: str, taker: tuple[PodInfo, PoolPod] | None
     ) -> None:
         pod, grace_s = victim.pod, min(victim.grace_s, self._pools.settings.longest_grace_ns // SECOND)
         await events.evict(self._api, pod.namespace, pod.name, pod.uid, grace_s)
@@ -116,29 +120,29 @@ class Scribe:
     def _plans(self) -> Wanted:
         """A running pod's plan is how its pool's weight reaches the node."""
 
-        async def amend(workload: Workload, plan: Plan, pool: str, weight: float) -> None:
+        async def amend(workload: PodInfo, plan: PodPlan, pool: str, weight: float) -> None:
             text = plan.model_copy(update={"pool": pool, "pool_weight": weight}).text()
             await self._patch(workload, {"metadata": {"annotations": {PLAN: text}}})
 
-        books, standings = self._view.books, self._pools.decisions.standings
+        cache, statuses = self._cluster.cache, self._pools.decisions.statuses
         for uid, pod in self._pools.pods.items():
-            plan, standing = books.plans.get(uid), standings.get(pod.pool)
-            if not (plan and standing and books.pods[uid].node):
+            plan, pool_status = cache.plans.get(uid), statuses.get(pod.pool)
+            if not (plan and pool_status and cache.pods[uid].node):
                 continue
-            if (plan.pool, plan.pool_weight) != (content := (pod.pool, standing.node_weight)):
-                yield ("plan", uid), content, functools.partial(amend, books.pods[uid], plan, *content)
+            if (plan.pool, plan.pool_weight) != (content := (pod.pool, pool_status.node_weight)):
+                yield ("plan", uid), content, functools.partial(amend, cache.pods[uid], plan, *content)
 
     def _reasons(self) -> Wanted:
         """A new reason goes before a new place, and the head of a queue before its tail."""
 
-        async def tell(workload: Workload, reason: str, message: str) -> None:
+        async def tell(workload: PodInfo, reason: str, message: str) -> None:
             status, now = str((reason, message) == _LET_IN), events.timestamp()
             condition = {"status": status, "reason": reason, "message": message, "lastTransitionTime": now}
             await self._patch(
                 workload, {"status": {"conditions": [{"type": ADMITTED, **condition}]}}, "/status"
             )
 
-        pools, workloads, outdated = self._pools, self._view.books.pods, []
+        pools, workloads, outdated = self._pools, self._cluster.cache.pods, []
         for uid, workload in self._workloads():
             told, wait = workload.told, pools.decisions.waits.get(uid)
             if uid in pools.snapshots.invalid:

@@ -9,12 +9,12 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
-from fairslice.controller.pools import Pools
-from fairslice.core.allocation.plans import PLAN, Plan
+from fairslice.controller.pools import PoolController
+from fairslice.core.allocation.plans import PLAN, PodPlan
 from fairslice.core.errors import InputError
 from fairslice.core.pools.model import DEFAULT_POOL
-from fairslice.core.scheduling.cache import Books
-from fairslice.core.scheduling.cycle import Choice
+from fairslice.core.scheduling.cache import SchedulerCache
+from fairslice.core.scheduling.cycle import SchedulingCycle
 from fairslice.core.scheduling.demand import parse_gang
 from fairslice.kube.api import Api, ApiError, Object, pod_path
 
@@ -39,9 +39,11 @@ def _shared(names: frozenset[str]) -> frozenset[str]:
 class Extender:
     """Each verb reads and books without yielding in between, which is why a burst cannot overbook a card."""
 
-    def __init__(self, api: Api, books: Books, pools: Pools, may_act: Callable[[], bool]) -> None:
+    def __init__(
+        self, api: Api, cache: SchedulerCache, pools: PoolController, may_act: Callable[[], bool]
+    ) -> None:
         self.binds = Counter[bool]()  # by whether they succeeded
-        self._api, self._books, self._pools, self._may_act = api, books, pools, may_act
+        self._api, self._cache, self._pools, self._may_act = api, cache, pools, may_act
         self._turned_away: dict[str, frozenset[str]] = {}  # with the nodes that the scheduler had offered
         self._at_barrier: dict[str, asyncio.Event] = {}
 
@@ -108,7 +110,7 @@ class Extender:
         wait = self._pools.decisions.waits.get(uid)
         if wait and wait.only_for_room:
             with contextlib.suppress(InputError):
-                choice = Choice(self._books, uid, time.time_ns())
+                choice = SchedulingCycle(self._cache, uid, time.time_ns())
                 if not choice.nodes(names):
                     reasons = Counter(choice.reasons(names).values())
                     return max(reasons, key=lambda text: ("largest" in text, reasons[text]))
@@ -141,7 +143,7 @@ class Extender:
         await self._until_current()
         # A pod that has been deleted never comes, and the scheduler does nothing else meanwhile.
         deadline_s = time.monotonic() + 1
-        while uid not in self._books.pods and time.monotonic() < deadline_s:
+        while uid not in self._cache.pods and time.monotonic() < deadline_s:
             await asyncio.sleep(LOOK_AGAIN_S)
             await self._until_current()
 
@@ -155,12 +157,12 @@ class Extender:
                 raise _NotNow("the controller does not yet have a current view of the cluster")
             await asyncio.sleep(LOOK_AGAIN_S)
 
-    def _choice(self, uid: str) -> Choice:
-        books = self._books
-        if uid not in books.pods or uid in books.placements:
+    def _choice(self, uid: str) -> SchedulingCycle:
+        cache = self._cache
+        if uid not in cache.pods or uid in cache.placements:
             raise _NotNow("the pod is gone, or may be bound already")
-        books.demand(uid)
-        return Choice(books, uid, time.time_ns(), self._pools.promised(books.pods[uid]))
+        cache.demand(uid)
+        return SchedulingCycle(cache, uid, time.time_ns(), self._pools.promised(cache.pods[uid]))
 
     async def _wait_for_gang(self, uid: str) -> None:
         """No member is bound until the scheduler has a node for each, and each one's promise is stored."""
@@ -175,7 +177,7 @@ class Extender:
                 # This outlasts a bind that times out, or a large gang would never all be here at once.
                 pools.accepted.add(uid)
                 awaited = [each for each in pools.gang_mates(uid) if each in pools.decisions.ready]
-                if all(each in pools.accepted or each in self._books.placements for each in awaited):
+                if all(each in pools.accepted or each in self._cache.placements for each in awaited):
                     for each in self._at_barrier.keys() & {uid, *awaited}:
                         self._at_barrier[each].set()
                 await opened.wait()
@@ -184,25 +186,25 @@ class Extender:
         finally:
             self._at_barrier.pop(uid, None)
 
-    def _book(self, uid: str, node: str) -> Plan:
-        books, choice = self._books, self._choice(uid)
+    def _book(self, uid: str, node: str) -> PodPlan:
+        cache, choice = self._cache, self._choice(uid)
         if not (placements := choice.place(node)):
             raise _NotNow(f"another pod has just taken the room on {node}")
-        pod, demand = books.pods[uid].pod, books.demand(uid)
+        pod, demand = cache.pods[uid].pod, cache.demand(uid)
         pool = self._pools.pods[uid].pool if choice.promised else DEFAULT_POOL
-        standing, gang = self._pools.decisions.standings.get(pool), parse_gang(pod.labels, pod.annotations)
-        plan = Plan(
+        pool_status, gang = self._pools.decisions.statuses.get(pool), parse_gang(pod.labels, pod.annotations)
+        plan = PodPlan(
             places=demand.places(placements),
             time_shares=demand.time_shares,
             pool=pool,
-            pool_weight=standing.node_weight if standing else 1,
+            pool_weight=pool_status.node_weight if pool_status else 1,
             gang=gang[0] if gang else None,
             gang_size=gang[1] if gang else None,
         )
-        books.bind(uid, placements, plan)
+        cache.bind(uid, placements, plan)
         return plan
 
-    async def _write_binding(self, namespace: str, name: str, uid: str, node: str, plan: Plan) -> None:
+    async def _write_binding(self, namespace: str, name: str, uid: str, node: str, plan: PodPlan) -> None:
         """The API server copies a Binding's annotations to the pod, so plan and node arrive together."""
         binding = {
             "apiVersion": "v1",
@@ -217,6 +219,6 @@ class Extender:
             asyncio.get_running_loop().call_later(0 if refused else DOUBT_S, self._give_up, uid, plan)
             raise
 
-    def _give_up(self, uid: str, plan: Plan) -> None:
-        if self._books.plans.get(uid) is plan:  # and not the one read from the bound pod
-            self._books.unbind(uid)
+    def _give_up(self, uid: str, plan: PodPlan) -> None:
+        if self._cache.plans.get(uid) is plan:  # and not the one read from the bound pod
+            self._cache.unbind(uid)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from fairslice.core.requests.request import SCHEDULER
 from fairslice.kube.api import Api, Object
-from fairslice.kube.informer import Mirror
+from fairslice.kube.informer import Informer
 
 log = logging.getLogger(__name__)
 
@@ -31,12 +31,12 @@ def _read(item: Object) -> _Lease:
     return _Lease(spec.get("holderIdentity", ""), spec.get("renewTime", ""), spec.get("leaseTransitions", 0))
 
 
-class Leadership:
+class LeaderElection:
     """`on_start` is called whenever another replica may have decided since we last did."""
 
     def __init__(self, namespace: str, on_start: Callable[[], None]) -> None:
         path = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
-        self._mirror = Mirror(path, _read, self._changed, fieldSelector=f"metadata.name={SCHEDULER}")
+        self._informer = Informer(path, _read, self._changed, fieldSelector=f"metadata.name={SCHEDULER}")
         self._on_start = on_start
         self._until_s = 0.0
 
@@ -45,11 +45,11 @@ class Leadership:
         return time.monotonic() < self._until_s
 
     async def run(self, api: Api) -> None:
-        await self._mirror.run(api)
+        await self._informer.run(api)
 
     def _changed(self, old: _Lease | None, new: _Lease | None) -> None:
         # Only a renewal that we see happen counts: a listed one may be of any age, and clocks differ.
-        if not (new and self._mirror.synced and new.holder.rpartition("_")[0] == socket.gethostname()):
+        if not (new and self._informer.synced and new.holder.rpartition("_")[0] == socket.gethostname()):
             self._until_s = 0
             return
         if not (self.leads and old and old.transitions == new.transitions):

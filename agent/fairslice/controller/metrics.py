@@ -8,12 +8,12 @@ from typing import NamedTuple
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from fairslice.controller.decision_applier import Scribe
+from fairslice.controller.decision_applier import DecisionApplier
 from fairslice.controller.extender import Extender
-from fairslice.controller.pools import Pools
+from fairslice.controller.pools import PoolController
 from fairslice.controller.webhook import Webhook
 from fairslice.core.accounting.bills import Item, Payer
-from fairslice.core.pools.model import Standing
+from fairslice.core.pools.model import PoolStatus
 from fairslice.service.exposition import Row, Table
 
 
@@ -25,7 +25,7 @@ class ControllerState(NamedTuple):
 
 
 # fmt: off
-POOLS = Table[Standing]("fairslice_pool_", ["pool"], [
+POOLS = Table[PoolStatus]("fairslice_pool_", ["pool"], [
     Row("guarantee_gpus", "What it can hold that nobody can take.", lambda p: p.guarantee_gpus),
     Row("maximum_gpus", "The cap on all its work. Absent if it has none.",
         lambda p: p.maximum_gpus if math.isfinite(p.maximum_gpus) else None),
@@ -64,19 +64,19 @@ class ControllerCollector(Collector):
         self,
         webhook: Webhook,
         extender: Extender,
-        pools: Pools,
-        scribe: Scribe,
+        pools: PoolController,
+        applier: DecisionApplier,
         conditions: Callable[[], Mapping[str, bool]],
         leads: Callable[[], bool],
     ) -> None:
-        self._webhook, self._extender, self._pools, self._scribe = webhook, extender, pools, scribe
+        self._webhook, self._extender, self._pools, self._applier = webhook, extender, pools, applier
         self._conditions, self._leads = conditions, leads
 
     def collect(self) -> Iterator[Metric]:
         pools, leads = self._pools, self._leads()
-        standings = pools.decisions.standings if leads else {}
-        yield from POOLS.collect({(pool,): standing for pool, standing in standings.items()})
-        yield from EVICTIONS.collect({(pool,): self._scribe.evictions[pool] for pool in standings})
+        statuses = pools.decisions.statuses if leads else {}
+        yield from POOLS.collect({(pool,): pool_status for pool, pool_status in statuses.items()})
+        yield from EVICTIONS.collect({(pool,): self._applier.evictions[pool] for pool in statuses})
         yield from BILLS.collect(pools.loans.show(time.monotonic()))
         state = ControllerState(self._conditions(), leads, pools.pass_s, self._extender.binds)
         yield from CONTROLLER.collect({(): state})

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from fairslice.controller.cluster_cache import View
+from fairslice.controller.cluster_cache import ClusterCache
 from fairslice.controller.snapshots import capacity_gpus
-from fairslice.core.pools.model import Standing
+from fairslice.core.pools.model import PoolStatus
 from fairslice.core.pools.stored import ACCEPTED_SPEC, accepted_text, spec_text
 from fairslice.kube import events
 from fairslice.kube.api import GROUP_VERSION, POOLS, Api, Object
@@ -21,53 +21,53 @@ _SYNCED = "Synced"
 _KEPT, _LEFT_OUT = "its last accepted spec holds", "it is left out, having no accepted spec"
 
 
-def status_writes(api: Api, view: View, standings: dict[str, Standing]) -> Wanted:
-    problems = _problems(view)
+def status_writes(api: Api, cluster: ClusterCache, statuses: dict[str, PoolStatus]) -> Wanted:
+    problems = _problems(cluster)
     # In no fixed order: each pass begins this list anew, and its end might never be reached.
-    pools = random.sample(list(view.pools.items.values()), len(view.pools.items))
+    pools = random.sample(list(cluster.pools.items.values()), len(cluster.pools.items))
     # But a new spec goes first: until it is recorded, a mistake would bring back an older one.
     for pool in sorted(pools, key=lambda pool: accepted_text(pool) == spec_text(pool)):
         name, old = pool["metadata"]["name"], pool.get("status", {})
         before = {each["type"]: each for each in old.get("conditions", [])}
         conditions = [_condition(kind, problems[name, kind], before.get(kind, {})) for kind in _KINDS]
-        if view.awaits_keystone:
+        if cluster.awaits_keystone:
             conditions += [before[_SYNCED]] if _SYNCED in before else []
-        elif name in view.sync_problems:
-            conditions.append(_condition(_SYNCED, view.sync_problems[name], before.get(_SYNCED, {})))
-        status = {**_figures(standings.get(name)), "conditions": conditions}
+        elif name in cluster.sync_problems:
+            conditions.append(_condition(_SYNCED, cluster.sync_problems[name], before.get(_SYNCED, {})))
+        status = {**_figures(statuses.get(name)), "conditions": conditions}
         if not problems[name, _ACCEPTED]:
             status[ACCEPTED_SPEC] = spec_text(pool)
         if any(old.get(key) != value for key, value in status.items()):
             yield name, None, functools.partial(_write, api, pool, status, before)
 
 
-def _problems(view: View) -> defaultdict[tuple[str, str], list[tuple[str, str]]]:
+def _problems(cluster: ClusterCache) -> defaultdict[tuple[str, str], list[tuple[str, str]]]:
     """Reasons and messages, by pool and type of condition."""
     found = defaultdict[tuple[str, str], list[tuple[str, str]]](list)
-    for mistake in view.mistakes:
+    for mistake in cluster.mistakes:
         if not found[mistake.pool, _ACCEPTED]:
-            outcome = _KEPT if mistake.pool in view.policy.pools else _LEFT_OUT
+            outcome = _KEPT if mistake.pool in cluster.policy.pools else _LEFT_OUT
             found[mistake.pool, _ACCEPTED].append(("Invalid", outcome))
         found[mistake.pool, _ACCEPTED].append(("Invalid", str(mistake)))
-    shortfalls = view.policy.shortfalls(capacity_gpus(view), datetime.now(UTC))
-    for kind, doubts in (_CLEAR, view.policy.doubts()), (_FITS, shortfalls):
+    shortfalls = cluster.policy.shortfalls(capacity_gpus(cluster), datetime.now(UTC))
+    for kind, doubts in (_CLEAR, cluster.policy.doubts()), (_FITS, shortfalls):
         for doubt in doubts:
             found[doubt.pool, kind].append((doubt.reason.value, str(doubt)))
     return found
 
 
-def _figures(standing: Standing | None) -> Object:
-    if not standing:
+def _figures(pool_status: PoolStatus | None) -> Object:
+    if not pool_status:
         return {}
     gpus = {
-        "guarantee": standing.guarantee_gpus,
-        "maximum": standing.maximum_gpus,
-        "inUse": standing.in_use_gpus,
-        "borrowed": standing.borrowed_gpus,
-        "measured": standing.measured_gpus,
+        "guarantee": pool_status.guarantee_gpus,
+        "maximum": pool_status.maximum_gpus,
+        "inUse": pool_status.in_use_gpus,
+        "borrowed": pool_status.borrowed_gpus,
+        "measured": pool_status.measured_gpus,
     }
     rounded = {key: round(value, 2) if math.isfinite(value) else None for key, value in gpus.items()}
-    return {**rounded, "waiting": standing.waiting}
+    return {**rounded, "waiting": pool_status.waiting}
 
 
 async def _write(api: Api, pool: Object, status: Object, before: dict[str, Object]) -> None:

@@ -16,15 +16,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from fairslice.controller.cluster_cache import View
+from fairslice.controller.cluster_cache import ClusterCache
 from fairslice.controller.snapshots import Snapshots, is_pool_work, needs_a_pass
 from fairslice.core.accounting.bills import Loans, Payer
 from fairslice.core.errors import InputError
 from fairslice.core.pools.decide import decide
-from fairslice.core.pools.model import Decisions, Pod, Promise, Settings, Snapshot
+from fairslice.core.pools.model import Decisions, PoolPod, Promise, Settings, Snapshot
 from fairslice.core.requests.request import GANG
 from fairslice.core.scheduling.cache import Placements
-from fairslice.core.scheduling.objects import Workload
+from fairslice.core.scheduling.objects import PodInfo
 from fairslice.core.scheduling.promises import PROMISE, promise_text, stored_promise
 from fairslice.core.units import SECOND
 
@@ -43,18 +43,18 @@ class _Made(NamedTuple):
     text: str  # kept, as each pass compares it with every pod's annotation
 
 
-class Pools:
+class PoolController:
     """`pods` and `decisions` are those of the latest pass. Promises are by UID, and may not be stored yet."""
 
-    def __init__(self, view: View, settings: Settings, loans: Loans) -> None:
+    def __init__(self, cluster: ClusterCache, settings: Settings, loans: Loans) -> None:
         self.settings = settings
         self.loans = loans
-        self.snapshots = Snapshots(view, settings)
-        self.pods: dict[str, Pod] = {}
+        self.snapshots = Snapshots(cluster, settings)
+        self.pods: dict[str, PoolPod] = {}
         self.decisions = Decisions()
         self.accepted: set[str] = set()  # the scheduler has found them a node since their promise was made
         self.pass_s = 0.0
-        self._view = view
+        self._cluster = cluster
         self._promises: dict[str, _Made] = {}
         self._gangs: dict[str, list[str]] = {}
         self._refusals: dict[str, tuple[float, frozenset[str]]] = {}
@@ -65,7 +65,7 @@ class Pools:
     def start_afresh(self) -> None:
         """Another replica may have led, so only what is stored counts."""
         for key in [*self._promises, _KEPT]:
-            self._view.books.hold(key, ())
+            self._cluster.cache.hold(key, ())
         self.pods, self.decisions, self._measured_at_ns = {}, Decisions(), 0
         self._promises, self._gangs, self._refusals = {}, {}, {}
         self.snapshots.invalid, self.accepted = {}, set()
@@ -76,7 +76,7 @@ class Pools:
         return bool(self._measured_at_ns)
 
     async def run(self, may_act: Callable[[], bool], on_pass: Callable[[], None]) -> None:
-        changed = self._view.changed
+        changed = self._cluster.changed
         while True:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(IDLE_INTERVAL_S if self.has_decided else SHORTEST_REST_S):
@@ -98,15 +98,15 @@ class Pools:
         async with self._deciding:
             pass
 
-    def promised(self, workload: Workload) -> Placements:
+    def promised(self, workload: PodInfo) -> Placements:
         """The place that a pod may take now; empty if it needs no leave. Raises InputError while it waits."""
-        uid, books = workload.uid, self._view.books
-        if not is_pool_work(workload) or not (self._view.policy or workload.pod.labels.get(GANG)):
+        uid, cache = workload.uid, self._cluster.cache
+        if not is_pool_work(workload) or not (self._cluster.policy or workload.pod.labels.get(GANG)):
             return ()
         placements = self._promises[uid].promise.placements if uid in self._promises else ()
         if (
             uid in self.decisions.ready
-            and tuple(each.request for each in placements) == books.demand(uid).parts
+            and tuple(each.request for each in placements) == cache.demand(uid).parts
         ):
             return placements
         wait = self.decisions.waits.get(uid)
@@ -135,7 +135,7 @@ class Pools:
         return self._promises[uid].text if uid in self._promises else None
 
     def is_stored(self, uid: str) -> bool:
-        workload = self._view.books.pods.get(uid)
+        workload = self._cluster.cache.pods.get(uid)
         return workload is not None and workload.pod.annotations.get(PROMISE) == self.promise_text(uid)
 
     # A pass
@@ -154,19 +154,19 @@ class Pools:
 
     def _snapshot(self, now_ns: int) -> Snapshot | None:
         """None if there is nothing to decide."""
-        view, books, now_s = self._view, self._view.books, time.monotonic()
-        measured = {name: each.measured_gpus for name, each in self.decisions.standings.items()}
+        cluster, cache, now_s = self._cluster, self._cluster.cache, time.monotonic()
+        measured = {name: each.measured_gpus for name, each in self.decisions.statuses.items()}
         if not self.has_decided:
             self._recall_promises()
             measured = {
                 each["metadata"]["name"]: each.get("status", {}).get("measured", 0)
-                for each in view.pools.items.values()
+                for each in cluster.pools.items.values()
             }
-        live = (each for each in books.pods.values() if not each.pod.ended)
-        if not (view.policy or self._promises or any(map(needs_a_pass, live))):
+        live = (each for each in cache.pods.values() if not each.pod.ended)
+        if not (cluster.policy or self._promises or any(map(needs_a_pass, live))):
             return None
 
-        self._refusals = {u: each for u, each in self._refusals.items() if u in books.pods}
+        self._refusals = {u: each for u, each in self._refusals.items() if u in cache.pods}
         offered = {
             u: names for u, (at_s, names) in self._refusals.items() if now_s - at_s > BELIEVE_REFUSAL_S
         }
@@ -187,10 +187,10 @@ class Pools:
         void = {uid: None for uid in self._promises if uid not in self.pods or not self.pods[uid].promise}
         for uid, promise in (void | decisions.promises).items():
             self._set_promise(uid, promise)
-        self._view.books.hold(_KEPT, tuple(decisions.kept))
+        self._cluster.cache.hold(_KEPT, tuple(decisions.kept))
 
     def _borrowed_gpus(self) -> list[tuple[Payer, float]]:
-        known = self._view.books.pods
+        known = self._cluster.cache.pods
         return [
             (Payer(known[uid].pod.namespace, self.pods[uid].pool), gpus)
             for uid, gpus in self.decisions.borrowed_gpus.items()
@@ -198,18 +198,18 @@ class Pools:
         ]
 
     def _recall_promises(self) -> None:
-        books = self._view.books
-        for uid, workload in books.pods.items():
+        cache = self._cluster.cache
+        for uid, workload in cache.pods.items():
             if PROMISE in workload.pod.annotations and not workload.pod.ended:
                 with contextlib.suppress(InputError):
-                    self._set_promise(uid, stored_promise(workload.pod, books.demand(uid).parts))
+                    self._set_promise(uid, stored_promise(workload.pod, cache.demand(uid).parts))
 
     def _set_promise(self, uid: str, promise: Promise | None) -> None:
-        books = self._view.books
+        cache = self._cluster.cache
         self.accepted.discard(uid)
         if promise:
             self._promises[uid] = _Made(promise, promise_text(promise))
         else:
             self._promises.pop(uid, None)
-        waits = uid in books.pods and not books.pods[uid].node
-        books.hold(uid, promise.placements if promise and waits else ())
+        waits = uid in cache.pods and not cache.pods[uid].node
+        cache.hold(uid, promise.placements if promise and waits else ())

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 
 from fairslice.core.reports.profiles import Profile
-from fairslice.core.scheduling.cache import Books
+from fairslice.core.scheduling.cache import SchedulerCache
 from fairslice.core.scheduling.profile_store import DAY_S
 from fairslice.kube.api import Api, ApiError, Object
-from fairslice.kube.informer import Mirror
+from fairslice.kube.informer import Informer
 
 log = logging.getLogger(__name__)
 
@@ -22,38 +22,40 @@ def _read(item: Object) -> str:
     return str(item.get("data", {}).get(KEY, ""))
 
 
-class Profiles:
+class ProfileController:
     """Every replica learns, and takes in what is stored. Only the leader writes."""
 
-    def __init__(self, books: Books, namespace: str) -> None:
-        self._books, self._path = books, f"/api/v1/namespaces/{namespace}/configmaps"
-        self._stored = Mirror(self._path, _read, self._stored_changed, fieldSelector=f"metadata.name={NAME}")
+    def __init__(self, cache: SchedulerCache, namespace: str) -> None:
+        self._cache, self._path = cache, f"/api/v1/namespaces/{namespace}/configmaps"
+        self._stored = Informer(
+            self._path, _read, self._stored_changed, fieldSelector=f"metadata.name={NAME}"
+        )
         self._taught: dict[str, set[tuple[str, str, Profile, int]]] = {}  # by node
 
     def learn_from(self, node: str, now_s: int) -> None:
         """A tenant teaches when its profile changes, and once a day. Were it at every report, replicas of a
         workload that differ would overwrite each other for ever."""
-        books, before = self._books, self._taught.pop(node, set())
-        for gpu in books.reports[node].gpus if node in books.reports else ():
+        cache, before = self._cache, self._taught.pop(node, set())
+        for gpu in cache.reports[node].gpus if node in cache.reports else ():
             for tenant in gpu.tenants:
-                if tenant.profile and tenant.container and (each := books.pods.get(tenant.pod_uid or "")):
+                if tenant.profile and tenant.container and (each := cache.pods.get(tenant.pod_uid or "")):
                     lesson = each.uid, tenant.container, tenant.profile, now_s // DAY_S
                     self._taught.setdefault(node, set()).add(lesson)
                     if lesson not in before:
-                        books.memory.learn(each.pod.namespace, each.family, *lesson[1:3], now_s)
+                        cache.memory.learn(each.pod.namespace, each.family, *lesson[1:3], now_s)
 
     async def run(self, api: Api, may_act: Callable[[], bool]) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._stored.run(api))
             while True:
                 await asyncio.sleep(LOOK_INTERVAL_S)
-                self._books.memory.trim(int(time.time()))
+                self._cache.memory.trim(int(time.time()))
                 if may_act() and await self._store(api):
                     await asyncio.sleep(WRITE_INTERVAL_S - LOOK_INTERVAL_S)
 
     async def _store(self, api: Api) -> bool:
         """Whether it tried. Nothing is written over what has not been read."""
-        if not self._stored.synced or (text := self._books.memory.text()) in self._stored.items.values():
+        if not self._stored.synced or (text := self._cache.memory.text()) in self._stored.items.values():
             return False
         try:
             await api.patch(f"{self._path}/{NAME}", {"data": {KEY: text}})
@@ -64,6 +66,6 @@ class Profiles:
     def _stored_changed(self, old: str | None, new: str | None) -> None:
         try:
             if new:
-                self._books.memory.merge(new)
+                self._cache.memory.merge(new)
         except ValueError:
             log.warning("%s in the ConfigMap %s is damaged: profiles will be learnt anew", KEY, NAME)

@@ -6,28 +6,28 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 
-from fairslice.controller.cluster_cache import View
+from fairslice.controller.cluster_cache import ClusterCache
 from fairslice.core.errors import InputError
 from fairslice.core.placement.model import Request
-from fairslice.core.pools.model import DEFAULT_POOL, Gang, Pod, Promise, Settings, Snapshot
-from fairslice.core.pools.policy import Policy
+from fairslice.core.pools.model import DEFAULT_POOL, Gang, PoolPod, Promise, Settings, Snapshot
+from fairslice.core.pools.policy import PoolPolicy
 from fairslice.core.requests.request import GANG, POOL
 from fairslice.core.scheduling import constraints
-from fairslice.core.scheduling.demand import Progress, parse_gang, parse_progress
-from fairslice.core.scheduling.objects import Budget, Host, Workload
+from fairslice.core.scheduling.demand import WorkProgress, parse_gang, parse_progress
+from fairslice.core.scheduling.objects import Budget, NodeInfo, PodInfo
 from fairslice.core.units import SECOND
 
 
-def capacity_gpus(view: View) -> float:
+def capacity_gpus(cluster: ClusterCache) -> float:
     """Cards whose agent is away count, so that its restart moves no pool's figures."""
-    return sum(gpu.part for report in view.books.reports.values() for gpu in report.gpus if gpu.healthy)
+    return sum(gpu.part for report in cluster.cache.reports.values() for gpu in report.gpus if gpu.healthy)
 
 
-def is_pool_work(workload: Workload) -> bool:
+def is_pool_work(workload: PodInfo) -> bool:
     return workload.uses_gpu or needs_a_pass(workload)
 
 
-def needs_a_pass(workload: Workload) -> bool:
+def needs_a_pass(workload: PodInfo) -> bool:
     """Even while there is no Pool. Nothing else lifts the gate of a pod that has since left its gang."""
     return workload.ours and (POOL in workload.gates or bool(workload.pod.labels.get(GANG)))
 
@@ -35,32 +35,32 @@ def needs_a_pass(workload: Workload) -> bool:
 class Snapshots:
     """What it works out about a pod is kept until the pod, the policy or the nodes change."""
 
-    def __init__(self, view: View, settings: Settings) -> None:
+    def __init__(self, cluster: ClusterCache, settings: Settings) -> None:
         self.invalid: dict[str, str] = {}  # the pods left out of the last snapshot, and why
-        self._view, self._settings = view, settings
-        self._hosts: dict[str, Host] = {}  # as `_nodes` has them
+        self._cluster, self._settings = cluster, settings
+        self._hosts: dict[str, NodeInfo] = {}  # as `_nodes` has them
         self._basis: object = None
-        self._pods: dict[str, tuple[object, Pod]] = {}
+        self._pods: dict[str, tuple[object, PoolPod]] = {}
         self._nodes: dict[str, frozenset[str]] = {}  # by constraints
 
     def take(
         self, now_ns: int, promises: Mapping[str, Promise], offered: Mapping[str, frozenset[str]]
     ) -> Snapshot:
         """`offered` has, for some pods, the only nodes that the scheduler accepts."""
-        view, books = self._view, self._view.books
+        cluster, cache = self._cluster, self._cluster.cache
         budgets = defaultdict[str, list[Budget]](list)
-        for budget in view.budgets.items.values():
+        for budget in cluster.budgets.items.values():
             budgets[budget.namespace].append(budget)
-        selectors = [(each.namespace, each.name, each.selector) for each in view.budgets.items.values()]
-        if self._basis != (basis := (view.policy, set(books.cards), selectors)):
+        selectors = [(each.namespace, each.name, each.selector) for each in cluster.budgets.items.values()]
+        if self._basis != (basis := (cluster.policy, set(cache.cards), selectors)):
             self._basis, self._pods = basis, {}
         self._follow_hosts()
 
         known, self._pods, self.invalid = self._pods, {}, {}
         pods, succeeded = [], Counter[str]()
         cpu_milli, memory_mib = Counter[str](), Counter[str]()
-        for uid, workload in books.pods.items():
-            placements = books.placements.get(uid, ())
+        for uid, workload in cache.pods.items():
+            placements = cache.placements.get(uid, ())
             if not is_pool_work(workload):
                 for placement in placements:
                     cpu_milli[placement.node] += placement.request.cpu_milli
@@ -86,34 +86,36 @@ class Snapshots:
         now = datetime.fromtimestamp(now_ns / SECOND, UTC)
         return Snapshot(
             now_ns,
-            view.policy.terms(capacity_gpus(view), now) if view.policy else {},
-            list(books.nodes.values()),
+            cluster.policy.limits(capacity_gpus(cluster), now) if cluster.policy else {},
+            list(cache.nodes.values()),
             pods,
             self._settings,
             other_load={name: Request(cpu_milli[name], memory_mib[name], gpus=0) for name in cpu_milli},
-            budgets={f"{b.namespace}/{b.name}": b.disruptions_allowed for b in view.budgets.items.values()},
-            withheld=[each for placements in books.withheld.values() for each in placements],
+            budgets={
+                f"{b.namespace}/{b.name}": b.disruptions_allowed for b in cluster.budgets.items.values()
+            },
+            withheld=[each for placements in cache.withheld.values() for each in placements],
             succeeded=succeeded,
             busy_gpus=self._busy_gpus(),
         )
 
-    def _describe(self, workload: Workload, now_ns: int, budgets: list[Budget]) -> Pod:
-        books, policy, uid, pod = self._view.books, self._view.policy, workload.uid, workload.pod
+    def _describe(self, workload: PodInfo, now_ns: int, budgets: list[Budget]) -> PoolPod:
+        cache, policy, uid, pod = self._cluster.cache, self._cluster.policy, workload.uid, workload.pod
         created_ns = int(workload.created_s * SECOND)
-        if not (placements := books.placements.get(uid)):
+        if not (placements := cache.placements.get(uid)):
             gang = parse_gang(pod.labels, pod.annotations)
-            return Pod(
+            return PoolPod(
                 uid,
                 policy.pool_of(pod.namespace, pod.labels.get(POOL)),
                 workload.priority,
                 created_ns,
-                books.demand(uid).parts,
+                cache.demand(uid).parts,
                 self._allowed_nodes(workload.constraints),
                 Gang(f"{pod.namespace}/{gang[0]}", gang[1]) if gang else None,
                 name=pod.name,
             )
 
-        plan, progress = books.plans.get(uid), Progress()
+        plan, progress = cache.plans.get(uid), WorkProgress()
         pool = plan.pool if plan else DEFAULT_POOL
         if pool == DEFAULT_POOL:
             pool = _pool_since(policy, pod.namespace)
@@ -122,7 +124,7 @@ class Snapshots:
         leaving_since_s = workload.leaving_since_s if leaves_soon else None
         with contextlib.suppress(InputError):
             progress = parse_progress(pod.annotations)
-        return Pod(
+        return PoolPod(
             uid,
             pool,
             workload.priority,
@@ -148,10 +150,10 @@ class Snapshots:
 
     def _follow_hosts(self) -> None:
         """Only the nodes that have changed are judged again: each pod may have constraints of its own."""
-        books = self._view.books
-        changed = [host for name, host in books.hosts.items() if self._hosts.get(name) is not host]
-        self._hosts, names = dict(books.hosts), {host.name for host in changed}
-        in_use = {workload.constraints for workload in books.pods.values()}
+        cache = self._cluster.cache
+        changed = [host for name, host in cache.hosts.items() if self._hosts.get(name) is not host]
+        self._hosts, names = dict(cache.hosts), {host.name for host in changed}
+        in_use = {workload.constraints for workload in cache.pods.values()}
         self._nodes = {text: nodes for text, nodes in self._nodes.items() if text in in_use}
         for text, nodes in self._nodes.items() if changed else ():
             if (allowed := _allowed(text, changed)) != nodes & names:
@@ -159,21 +161,21 @@ class Snapshots:
 
     def _busy_gpus(self) -> dict[str, float]:
         busy = defaultdict[str, float](float)
-        for report in self._view.books.reports.values():
+        for report in self._cluster.cache.reports.values():
             for part, tenant in ((gpu.part, each) for gpu in report.gpus for each in gpu.tenants):
                 if tenant.pod_uid and tenant.pod_uid in self._pods:
                     busy[self._pods[tenant.pod_uid][1].pool] += tenant.busy * part
         return busy
 
 
-def _allowed(text: str, hosts: Iterable[Host]) -> frozenset[str]:
+def _allowed(text: str, hosts: Iterable[NodeInfo]) -> frozenset[str]:
     spec = json.loads(text)
     return frozenset(
         each.name for each in hosts if constraints.allows(spec, each.name, each.labels, each.taints)
     )
 
 
-def _pool_since(policy: Policy, namespace: str) -> str:
+def _pool_since(policy: PoolPolicy, namespace: str) -> str:
     """For a pod that started in the default pool: its namespace's own, if it may no longer use that one.
 
     Its label plays no part, since its owner could move it to a pool that is full.
@@ -184,7 +186,7 @@ def _pool_since(policy: Policy, namespace: str) -> str:
     return DEFAULT_POOL
 
 
-def _with_promise(pod: Pod, promise: Promise) -> Pod:
+def _with_promise(pod: PoolPod, promise: Promise) -> PoolPod:
     """A promise was for the request as it stood. A pod whose owner has changed that begins again."""
     promised = tuple(placement.request for placement in promise.placements)
     return pod._replace(promise=promise) if pod.placements or promised in ((), pod.parts) else pod

@@ -7,23 +7,23 @@ from collections.abc import Callable
 
 from aiohttp import web
 
-from fairslice.controller.cluster_cache import View
-from fairslice.controller.config import Config
+from fairslice.controller.cluster_cache import ClusterCache
+from fairslice.controller.config import ControllerConfig
 from fairslice.core.errors import InputError
 from fairslice.core.pools.stored import read_stored
-from fairslice.core.requests.mutable_pod import DEFAULT_SCHEDULER, Draft
+from fairslice.core.requests.mutable_pod import DEFAULT_SCHEDULER, MutablePod
 from fairslice.core.requests.request import POOL
 from fairslice.core.scheduling.admission import admit, admit_beneath_kai
-from fairslice.core.scheduling.profile_store import PROFILE, Recollection
+from fairslice.core.scheduling.profile_store import PROFILE, StoredProfiles
 from fairslice.kube.api import Object
 from fairslice.kube.objects import read_family
 from fairslice.kube.pods import containers_of
 
 
 class Webhook:
-    def __init__(self, config: Config, view: View) -> None:
+    def __init__(self, config: ControllerConfig, cluster: ClusterCache) -> None:
         self.reviews = Counter[tuple[str, bool]]()  # by resource and whether allowed
-        self._config, self._view = config, view
+        self._config, self._cluster = config, cluster
 
     def routes(self) -> list[web.RouteDef]:
         return [self._route("pods", self._review_pod), self._route("pools", self._review_pool)]
@@ -49,7 +49,7 @@ class Webhook:
         draft = _read_draft(asked["namespace"], asked["object"])
         if config.mode == "kai":
             admit_beneath_kai(draft)
-        elif admit(draft, config.translate, self._view.books.cards, self._view.policy):
+        elif admit(draft, config.translate, self._cluster.cache.cards, self._cluster.policy):
             self._open_gpu_nodes_to(spec)
             self._note_profiles(draft, read_family(asked["object"]["metadata"]))
         _write_spec(draft, spec)
@@ -69,19 +69,19 @@ class Webhook:
             if wanted not in spec.get("tolerations", []):
                 spec.setdefault("tolerations", []).append(wanted)
 
-    def _note_profiles(self, draft: Draft, family: str) -> None:
+    def _note_profiles(self, draft: MutablePod, family: str) -> None:
         """For `explain`, whose user may not read the memory."""
-        recall = self._view.books.memory.recall
+        recall = self._cluster.cache.memory.recall
         known = {name: found for name in draft.limits if (found := recall(draft.namespace, family, name))}
         draft.annotations.pop(PROFILE, None)
         if known:
-            draft.annotations[PROFILE] = Recollection(workload=family, containers=known).text()
+            draft.annotations[PROFILE] = StoredProfiles(workload=family, containers=known).text()
 
     def _review_pool(self, asked: Object) -> Object:
         name = asked["object"]["metadata"].get("name", "")
-        others = [each for each in self._view.pools.items.values() if each["metadata"]["name"] != name]
+        others = [each for each in self._cluster.pools.items.values() if each["metadata"]["name"] != name]
         policy, mistakes = read_stored([*others, asked["object"]])
-        mistaken_before = {each.pool for each in self._view.mistakes}
+        mistaken_before = {each.pool for each in self._cluster.mistakes}
         own = [str(each) for each in mistakes if each.place == len(others)]
         caused = [f"in pool {each.pool}, {each}" for each in mistakes if each.pool not in mistaken_before]
         if own or caused:
@@ -89,7 +89,7 @@ class Webhook:
         return {"warnings": [str(doubt) for doubt in policy.doubts() if doubt.pool == name]}
 
 
-def _read_draft(namespace: str, pod: Object) -> Draft:
+def _read_draft(namespace: str, pod: Object) -> MutablePod:
     metadata, spec = pod["metadata"], pod["spec"]
     limits, kinds = {}, {}
     for container, kind in containers_of(spec):
@@ -98,12 +98,12 @@ def _read_draft(namespace: str, pod: Object) -> Draft:
         limits[container["name"]] = {key: str(amount) for key, amount in amounts.items() if _is_gpu(key)}
         kinds[container["name"]] = kind
     scheduler, node = spec.get("schedulerName", DEFAULT_SCHEDULER), spec.get("nodeName", "")
-    return Draft(
+    return MutablePod(
         namespace, metadata.get("annotations", {}), metadata.get("labels", {}), limits, kinds, scheduler, node
     )
 
 
-def _write_spec(draft: Draft, spec: Object) -> None:
+def _write_spec(draft: MutablePod, spec: Object) -> None:
     for container, _ in containers_of(spec):
         resources = container.setdefault("resources", {})
         for group in ("requests", "limits"):  # for an extended resource they must be equal

@@ -33,7 +33,7 @@ class Finding:
 
 
 @dataclass
-class Report:
+class DoctorReport:
     simulated: bool
     model: str
     driver_version: str
@@ -50,7 +50,7 @@ class Report:
         return any(finding.verdict is Verdict.FAIL for finding in self.findings)
 
 
-def heading(report: Report) -> str:
+def heading(report: DoctorReport) -> str:
     lines = [SIMULATED_WARNING] if report.simulated else []
     lines.append(
         f"{report.model}, driver {report.driver_version}, {report.system}, "
@@ -79,7 +79,7 @@ def line(finding: Finding) -> str:
     return "\n".join([*filled, *(f"    {each}" for each in finding.figures.get(LOG, ()))])
 
 
-def conclusion(report: Report) -> str:
+def conclusion(report: DoctorReport) -> str:
     verdicts = [finding.verdict for finding in report.findings]
     passed, failed, skipped = map(verdicts.count, (Verdict.PASS, Verdict.FAIL, Verdict.SKIP))
     where = "the simulated GPU" if report.simulated else report.model
@@ -87,11 +87,11 @@ def conclusion(report: Report) -> str:
     return f"On {where}: {passed} passed, {failed} failed, {skipped} skipped.{rest}"
 
 
-def as_json(report: Report) -> str:
+def as_json(report: DoctorReport) -> str:
     return json.dumps({"version": 1} | dataclasses.asdict(report), indent=2)
 
 
-def as_markdown(report: Report) -> str:
+def as_markdown(report: DoctorReport) -> str:
     parts = ["# fairslice doctor --gpu", heading(report), conclusion(report)]
     for finding in report.findings:
         parts += [f"## {finding.name}: {finding.verdict}", finding.summary]

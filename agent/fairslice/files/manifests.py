@@ -29,7 +29,7 @@ _SPACE = re.compile(r"\s*")
 
 
 @dataclass(frozen=True)
-class Remark:
+class Diagnostic:
     file: str
     line: int | None
     field: str
@@ -40,8 +40,8 @@ class Remark:
         return ": ".join(filter(None, [place, self.field, self.cause]))
 
 
-def in_order(remarks: list[Remark]) -> list[Remark]:
-    return sorted(remarks, key=lambda remark: (remark.file, remark.line or 0))
+def in_order(diagnostics: list[Diagnostic]) -> list[Diagnostic]:
+    return sorted(diagnostics, key=lambda diagnostic: (diagnostic.file, diagnostic.line or 0))
 
 
 @dataclass(frozen=True)
@@ -50,14 +50,14 @@ class Manifest:
     value: Any
     node: yaml.Node
 
-    def remark(self, path: FieldPath, cause: str) -> Remark:
+    def diagnostic(self, path: FieldPath, cause: str) -> Diagnostic:
         """On the line of that field, or of the nearest one above it that exists."""
         node = marked = self.node
         for step in path:
             if not (found := _step(node, step)):
                 break
             marked, node = found
-        return Remark(self.file, marked.start_mark.line + 1, spelt(path), cause)
+        return Diagnostic(self.file, marked.start_mark.line + 1, spelt(path), cause)
 
     def items(self) -> Iterator["Manifest"]:
         """Itself, or what it lists if it is an array or a Kubernetes list."""
@@ -82,8 +82,8 @@ def _step(node: yaml.Node, step: str | int) -> tuple[yaml.Node, yaml.Node] | Non
 
 class Unreadable(InputError):
     def __init__(self, file: str, line: int | None, cause: str) -> None:
-        self.remark = Remark(file, line, "", cause)
-        super().__init__(str(self.remark))
+        self.diagnostic = Diagnostic(file, line, "", cause)
+        super().__init__(str(self.diagnostic))
 
 
 class _Loader(Composer, CParser, SafeConstructor, Resolver):

@@ -6,66 +6,68 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from fairslice.core.errors import InputError
-from fairslice.core.pools.policy import Doubt, Policy, Reason, read_policy
+from fairslice.core.pools.policy import PolicyWarning, PoolPolicy, WarningReason, read_policy
 from fairslice.core.requests.fields import shown
 from fairslice.core.requests.request import suggest
 from fairslice.files import manifests
-from fairslice.files.manifests import Remark, in_order
+from fairslice.files.manifests import Diagnostic, in_order
 
 MAX_POOLS = 5000
 
 
 @dataclass(frozen=True)
-class Verdict:
-    policy: Policy
-    errors: list[Remark]
-    warnings: list[Remark]
+class CheckResult:
+    policy: PoolPolicy
+    errors: list[Diagnostic]
+    warnings: list[Diagnostic]
 
 
-def load(path: Path) -> Policy:
+def load(path: Path) -> PoolPolicy:
     verdict = check([path])
     if verdict.errors:
         raise InputError("\n".join(map(str, verdict.errors)))
     return verdict.policy
 
 
-def check(paths: Sequence[Path], capacity_gpus: float | None = None, now: datetime | None = None) -> Verdict:
+def check(
+    paths: Sequence[Path], capacity_gpus: float | None = None, now: datetime | None = None
+) -> CheckResult:
     """The files together are one whole policy. Its guarantees are tried over the week from `now`."""
     found, errors, warnings = [], [], []
     for path in paths:
         try:
             found += manifests.read(path)
         except manifests.Unreadable as error:
-            errors.append(error.remark)
+            errors.append(error.diagnostic)
     pools = []
     for each in found:
         if not isinstance(each.value, dict):
-            errors.append(each.remark((), f"{shown(each.value)} is not a Pool: is it the right file?"))
+            errors.append(each.diagnostic((), f"{shown(each.value)} is not a Pool: is it the right file?"))
         elif _is_of_another_kind(each.value):
             hint = "; `fairslice convert` reads it" if each.value["kind"] == "Queue" else ""
-            warnings.append(each.remark(("kind",), f"{shown(each.value['kind'])} is skipped{hint}"))
+            warnings.append(each.diagnostic(("kind",), f"{shown(each.value['kind'])} is skipped{hint}"))
         else:
             pools.append(each)
     if found and not pools and not errors:
-        errors.append(Remark(found[0].file, None, "", "holds no Pool: is it the right file?"))
+        errors.append(Diagnostic(found[0].file, None, "", "holds no Pool: is it the right file?"))
     if len(pools) > MAX_POOLS:
-        errors.append(pools[MAX_POOLS].remark((), f"there are too many pools: keep to {MAX_POOLS}"))
-        return Verdict(Policy(), errors, warnings)
+        errors.append(pools[MAX_POOLS].diagnostic((), f"there are too many pools: keep to {MAX_POOLS}"))
+        return CheckResult(PoolPolicy(), errors, warnings)
 
     policy, mistakes = read_policy(each.value for each in pools)
-    errors += [pools[mistake.place].remark(mistake.path, mistake.cause) for mistake in mistakes]
+    errors += [pools[mistake.place].diagnostic(mistake.path, mistake.cause) for mistake in mistakes]
     unsound = {mistake.place: mistake.pool for mistake in mistakes}
     sound = {each.value["metadata"]["name"]: each for place, each in enumerate(pools) if place not in unsound}
     shortfalls = _shortfalls(policy, capacity_gpus, now) if now and not errors else ()
     for doubt in (*policy.doubts(), *shortfalls):
-        if doubt.reason is not Reason.PARENT_MISSING:
-            warnings.append(sound[doubt.pool].remark(doubt.path, doubt.cause))
+        if doubt.reason is not WarningReason.PARENT_MISSING:
+            warnings.append(sound[doubt.pool].diagnostic(doubt.path, doubt.cause))
         elif (parent := policy.pools[doubt.pool].parent or "") not in unsound.values():
             # A cluster must take a child before its parent. Here nothing more is coming, so it is a slip.
             hint = suggest(parent, [name for name in sound if name != doubt.pool][:200])
             cause = f"there is no pool {parent}; {hint}" if hint.endswith("?") else doubt.cause
-            errors.append(sound[doubt.pool].remark(doubt.path, cause))
-    return Verdict(policy, in_order(errors), in_order(warnings))
+            errors.append(sound[doubt.pool].diagnostic(doubt.path, cause))
+    return CheckResult(policy, in_order(errors), in_order(warnings))
 
 
 def _is_of_another_kind(value: dict[str, object]) -> bool:
@@ -74,7 +76,7 @@ def _is_of_another_kind(value: dict[str, object]) -> bool:
     return bool(version and kind and kind != "Pool" and "fairslice" not in str(version))
 
 
-def _shortfalls(policy: Policy, capacity_gpus: float | None, now: datetime) -> Iterator[Doubt]:
+def _shortfalls(policy: PoolPolicy, capacity_gpus: float | None, now: datetime) -> Iterator[PolicyWarning]:
     """One for each pool, and one for the cluster. With no capacity, only those that would hold for any."""
     every = [pool.usual for pool in policy.pools.values()]
     every += [figures for pool in policy.pools.values() for _, figures in pool.schedules]
@@ -95,7 +97,7 @@ def _shortfalls(policy: Policy, capacity_gpus: float | None, now: datetime) -> I
             continue
         states.add(state)
         for doubt in policy.shortfalls(capacity_gpus, moment, unit):
-            overflows = doubt.reason is Reason.OVER_CAPACITY
+            overflows = doubt.reason is WarningReason.OVER_CAPACITY
             subject = None if overflows else doubt.pool
             if subject not in said and (may_overflow or not overflows):
                 said.add(subject)

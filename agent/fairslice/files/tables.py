@@ -33,7 +33,7 @@ _EITHER_WAY = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")
 
 
 @dataclass(frozen=True)
-class Row:
+class TableRow:
     path: Path
     line: int
     cells: Mapping[str, str]  # by the names given to `read_table`
@@ -79,7 +79,7 @@ class Row:
 
 def read_table(
     path: Path, required: Collection[str], optional: Collection[str] = (), *, max_rows: int
-) -> Iterator[Row]:
+) -> Iterator[TableRow]:
     """The rows below the header, of which there is at least one. Other columns are ignored."""
     text = _read_text(path)
     header_line, separator, headings = _find_header(path, text, required)
@@ -107,7 +107,7 @@ def read_table(
         if count > max_rows:
             raise InputError(f"{path}, line {line}: more than {max_rows:,} rows: use a part of the file")
         named = {name: cells[at] for name, at in positions.items() if at < len(cells)}
-        yield Row(path, line, named, separator, positions)
+        yield TableRow(path, line, named, separator, positions)
     if not count:
         raise InputError(f"{path}, line {header_line}: nothing follows the header: add at least one row")
 

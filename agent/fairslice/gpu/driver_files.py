@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from fairslice.core.devices.gpus import Card
+from fairslice.core.devices.gpus import Gpu
 from fairslice.core.errors import InputError
 
 NVML_LIBRARY = "libnvidia-ml.so.1"
@@ -38,12 +38,12 @@ class DriverFiles:
             "Correct driverRoot, and mount it in the agent's container at the same path"
         )
 
-    def device_files(self, cards: Collection[Card]) -> list[Path]:
+    def device_files(self, cards: Collection[Gpu]) -> list[Path]:
         shared = [self.devices / name for name in ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools")]
         own = [name for card in cards for name in (f"nvidia{card.minor}", *self._access_files(card))]
         return [path for path in shared if path.exists()] + [self.devices / name for name in own]
 
-    def _access_files(self, card: Card) -> list[str]:
+    def _access_files(self, card: Gpu) -> list[str]:
         """A MIG instance opens only to those who can read two more, which the driver numbers in a table."""
         if not card.instance:
             return []

@@ -12,7 +12,7 @@ from typing import Any
 
 import pynvml
 
-from fairslice.core.devices.gpus import INTEGRATED_FRACTION, Card, Instance, Sensors
+from fairslice.core.devices.gpus import INTEGRATED_FRACTION, Gpu, Instance, Sensors
 from fairslice.core.devices.health import Examination
 from fairslice.core.units import SLICE_BYTES, format_bytes
 from fairslice.gpu import host_memory, mig, readings
@@ -21,7 +21,7 @@ from fairslice.gpu.driver_files import DriverError, DriverMismatchError
 log = logging.getLogger(__name__)
 
 
-class CardError(Exception):
+class GpuError(Exception):
     """A card cannot be used. The message says why."""
 
     def __init__(self, message: str, error: pynvml.NVMLError | None = None) -> None:
@@ -60,36 +60,36 @@ class Nvml:
         try:
             return str(pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index)))
         except pynvml.NVMLError as error:
-            raise CardError("NVML cannot open it", error) from None
+            raise GpuError("NVML cannot open it", error) from None
 
     def model(self, uuid: str) -> str | None:
         with contextlib.suppress(pynvml.NVMLError):
             return str(pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByUUID(uuid)))
         return None
 
-    def adopt(self, index: int, uuid: str) -> Card:
+    def adopt(self, index: int, uuid: str) -> Gpu:
         """Describes a card, and begins to listen for its Xids."""
         try:
             handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
             if mig.is_partitioned(handle):
-                raise CardError("MIG is on: set `mig: true` to share its instances")
+                raise GpuError("MIG is on: set `mig: true` to share its instances")
             minor, model = pynvml.nvmlDeviceGetMinorNumber(handle), pynvml.nvmlDeviceGetName(handle)
         except pynvml.NVMLError as error:
-            raise CardError("NVML cannot describe it", error) from None
+            raise GpuError("NVML cannot describe it", error) from None
         if _is_integrated(handle):
-            card = Card(uuid, index, minor, model, self._part_of_host_bytes(), integrated=True)
+            card = Gpu(uuid, index, minor, model, self._part_of_host_bytes(), integrated=True)
         else:
             usable_bytes, used_bytes = _memory(handle)
-            card = Card(uuid, index, minor, model, usable_bytes, used_bytes=used_bytes)
+            card = Gpu(uuid, index, minor, model, usable_bytes, used_bytes=used_bytes)
             card = replace(card, numa_node=_numa_node(handle))
         if card.usable_bytes < SLICE_BYTES:
-            raise CardError(f"its {format_bytes(card.usable_bytes)} of memory is less than one slice")
+            raise GpuError(f"its {format_bytes(card.usable_bytes)} of memory is less than one slice")
         self._listen(index, uuid, handle)
         return card
 
     def _part_of_host_bytes(self) -> int:
         if (total_bytes := host_memory.total_bytes()) is None:
-            raise CardError("it has no memory of its own, and the host's cannot be read from /proc/meminfo")
+            raise GpuError("it has no memory of its own, and the host's cannot be read from /proc/meminfo")
         count = 0
         for index in range(self.count()):
             with contextlib.suppress(pynvml.NVMLError):
@@ -97,7 +97,7 @@ class Nvml:
         self._integrated_count = max(count, 1)
         return int(total_bytes * self._integrated_fraction) // self._integrated_count
 
-    def adopt_instances(self, index: int, uuid: str) -> list[Card] | None:
+    def adopt_instances(self, index: int, uuid: str) -> list[Gpu] | None:
         """The same for the MIG instances that a card has now. None if MIG is off."""
         cards, instances = [], {}
         try:
@@ -107,10 +107,10 @@ class Nvml:
             minor = pynvml.nvmlDeviceGetMinorNumber(parent)
             for handle, instance in mig.instances(parent, uuid):
                 own, model = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
-                cards.append(Card(own, index, minor, model, _memory(handle)[0], instance=instance))
+                cards.append(Gpu(own, index, minor, model, _memory(handle)[0], instance=instance))
                 instances[own] = handle, instance
         except pynvml.NVMLError as error:
-            raise CardError("NVML cannot describe its MIG instances", error) from None
+            raise GpuError("NVML cannot describe its MIG instances", error) from None
         others = {own: each for own, each in self._instances.items() if each[1].parent != uuid}
         self._instances = others | instances
         if uuid not in self._handles:
@@ -127,11 +127,11 @@ class Nvml:
                 "GPU %d cannot report Xids, so only its lasting faults will be noticed: %s", index, error
             )
 
-    def sample(self, card: Card, xids: Mapping[int, int]) -> Card:
+    def sample(self, card: Gpu, xids: Mapping[int, int]) -> Gpu:
         handle = self._instances[card.uuid][0] if card.instance else self._handles[card.uuid]
         try:
             _, used_bytes = _memory(handle)
-        except CardError:
+        except GpuError:
             used_bytes = None
         sensors, processes = readings.sensors(self._handles[card.whole_uuid]), readings.processes(handle)
         if card.instance:  # the other readings are sums over the whole card
@@ -141,19 +141,19 @@ class Nvml:
         card = replace(card, used_bytes=used_bytes, sensors=sensors, processes=processes, xids=xids)
         return card.less_host(self._taken_by_host_bytes(card))
 
-    def _taken_by_host_bytes(self, card: Card) -> int:
+    def _taken_by_host_bytes(self, card: Gpu) -> int:
         if card.numa_node is not None:
             return host_memory.held_on_node_bytes(card.numa_node) or 0
         if card.integrated and (available_bytes := host_memory.available_bytes()) is not None:
             return card.usable_bytes - (card.used_bytes or 0) - available_bytes // self._integrated_count
         return 0
 
-    def is_at_rest(self, sampled: Card) -> bool:
+    def is_at_rest(self, sampled: Gpu) -> bool:
         """Whether it was idle when it was sampled and still is, with the same memory in use."""
         if sampled.xids or sampled.sensors.busy_ratio != 0 or sampled.processes is None:
             return False
         handle = self._handles[sampled.uuid]
-        with contextlib.suppress(CardError, pynvml.NVMLError):
+        with contextlib.suppress(GpuError, pynvml.NVMLError):
             return (
                 _memory(handle)[1] == sampled.used_bytes
                 and not pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
@@ -224,9 +224,9 @@ def _memory(handle: Any) -> tuple[int, int]:
     try:
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
     except pynvml.NVMLError_FunctionNotFound:
-        raise CardError("the driver does not tell how much memory it keeps: use 510 or later") from None
+        raise GpuError("the driver does not tell how much memory it keeps: use 510 or later") from None
     except pynvml.NVMLError as error:
-        raise CardError("NVML cannot read its memory", error) from None
+        raise GpuError("NVML cannot read its memory", error) from None
     usable_bytes = max(0, memory.total - memory.reserved)
     # Not `used`: NVIDIA's header says both that it does and that it does not include the reserve.
     return usable_bytes, max(0, usable_bytes - memory.free)

@@ -7,7 +7,7 @@ import pynvml
 
 from fairslice.core.errors import InputError
 from fairslice.gpu import host_memory
-from fairslice.gpu.nvml import CardError, Nvml
+from fairslice.gpu.nvml import GpuError, Nvml
 
 
 class Survey:
@@ -17,7 +17,7 @@ class Survey:
             raise InputError(f"there is no GPU {index}: this machine has {nvml.count()}, numbered from 0")
         try:
             self.card = nvml.adopt(index, nvml.uuid(index))
-        except CardError as error:
+        except GpuError as error:
             raise InputError(f"GPU {index} cannot be shared, as {error}. Choose another") from None
         self.driver_version = nvml.driver_version
         self._handle = pynvml.nvmlDeviceGetHandleByUUID(self.card.uuid)

@@ -29,7 +29,7 @@ def backoff_s(failures: int, error: ApiError | None = None) -> float:
     return asked_s + wait_s * random.uniform(0.5, 1.5)
 
 
-class Mirror(Generic[T]):
+class Informer(Generic[T]):
     """`items` is by UID, and holds what `read` makes of each object. It is current while `synced`.
 
     `on_change` gets an item's old and new value, of which one may be None. `on_settled` follows, but only

@@ -7,10 +7,10 @@ import sys
 
 from pydantic import ValidationError
 
-from fairslice.core.reports.node_reports import Report
+from fairslice.core.reports.node_reports import NodeReport
 from fairslice.core.requests.pods import peak
 from fairslice.core.requests.request import RESOURCE, SCHEDULER
-from fairslice.core.scheduling.objects import ADMITTED, INSTANCE, Budget, Host, Workload
+from fairslice.core.scheduling.objects import ADMITTED, INSTANCE, Budget, NodeInfo, PodInfo
 from fairslice.core.scheduling.profile_store import family_name
 from fairslice.core.units import MIB, parse_quantity
 from fairslice.kube.api import Object
@@ -23,12 +23,12 @@ _HUGE = 2**40
 _CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
 
 
-def read_workload(item: Object) -> Workload:
+def read_pod_info(item: Object) -> PodInfo:
     metadata, spec, status = item["metadata"], item["spec"], item.get("status", {})
     conditions = {each["type"]: each for each in status.get("conditions", [])}
     deadline_s, told = read_time_s(metadata.get("deletionTimestamp")), conditions.get(ADMITTED)
     node = spec.get("nodeName", "")
-    return Workload(
+    return PodInfo(
         read_pod(item),
         node,
         ours=spec.get("schedulerName") == SCHEDULER,
@@ -79,13 +79,13 @@ def _constraints(spec: Object) -> str:
     return sys.intern(json.dumps({"nodeSelector": selector, "terms": terms, "tolerations": tolerations}))
 
 
-def read_host(item: Object) -> Host:
+def read_node_info(item: Object) -> NodeInfo:
     allocatable, spec = item.get("status", {}).get("allocatable", {}), item.get("spec", {})
     cpu, memory_bytes, slices = (
         parse_quantity(allocatable.get(key, 0)) for key in ("cpu", "memory", RESOURCE)
     )
     cordon = [_CORDON] if spec.get("unschedulable") else []
-    return Host(
+    return NodeInfo(
         item["metadata"]["name"],
         min(int(cpu * 1000), _HUGE),
         min(int(memory_bytes // MIB), _HUGE),
@@ -97,10 +97,10 @@ def read_host(item: Object) -> Host:
     )
 
 
-def read_gpu_node(item: Object) -> tuple[str, Report | None]:
+def read_gpu_node(item: Object) -> tuple[str, NodeReport | None]:
     name = item["metadata"]["name"]
     try:
-        return name, Report.model_validate(item.get("status"))
+        return name, NodeReport.model_validate(item.get("status"))
     except ValidationError as error:
         log.warning("node %s takes no GPU pods, as its GPUNode cannot be read: %s", name, error)
         return name, None

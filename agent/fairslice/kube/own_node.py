@@ -4,11 +4,11 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from fairslice.core.reports.node_reports import Report
+from fairslice.core.reports.node_reports import NodeReport
 from fairslice.core.reports.pod_reports import PodReport
 from fairslice.core.requests.request import PREFIX
 from fairslice.kube.api import GROUP_VERSION, Api, ApiError, Object
-from fairslice.kube.informer import Mirror
+from fairslice.kube.informer import Informer
 
 GPU_NODES = f"/apis/{GROUP_VERSION}/gpunodes"
 # The labels that we set, so that we change and remove no others.
@@ -44,7 +44,7 @@ class OwnNode:
     def __init__(self, api: Api, name: str) -> None:
         self._api, self.name = api, name
         self._on_change: Callable[[], None] = lambda: None
-        self._mirror = Mirror(
+        self._informer = Informer(
             "/api/v1/nodes",
             NodeFacts.read,
             lambda *_: self._on_change(),
@@ -54,11 +54,11 @@ class OwnNode:
     @property
     def facts(self) -> NodeFacts | None:
         """As last seen."""
-        return next(iter(self._mirror.items.values()), None)
+        return next(iter(self._informer.items.values()), None)
 
     async def run(self, on_change: Callable[[], None] = lambda: None) -> None:
         self._on_change = on_change
-        await self._mirror.run(self._api)
+        await self._informer.run(self._api)
 
     async def annotate(self, key: str, text: str) -> None:
         await self._api.patch(f"/api/v1/nodes/{self.name}", {"metadata": {"annotations": {key: text}}})
@@ -67,7 +67,7 @@ class OwnNode:
         metadata = {"labels": labels, "annotations": {OUR_LABELS: json.dumps(labels)}}
         await self._api.patch(f"/api/v1/nodes/{self.name}", {"metadata": metadata})
 
-    async def publish(self, report: Report, node_uid: str) -> None:
+    async def publish(self, report: NodeReport, node_uid: str) -> None:
         metadata = {"name": self.name, "ownerReferences": [_owner("Node", self.name, node_uid)]}
         status = report.model_dump(mode="json", exclude_none=True) | {"summary": report.summary()}
         await self._write(GPU_NODES, {"kind": "GPUNode", "metadata": metadata, "status": status})

@@ -10,11 +10,11 @@ from fairslice.core.ecosystem import kai
 from fairslice.core.requests.pods import Container, ContainerKind, Pod
 from fairslice.core.requests.request import PREFIX, RESOURCE, TICKET
 from fairslice.core.tenants.tenant import Owner
-from fairslice.core.tenants.violations import Complaint
+from fairslice.core.tenants.violations import WarningEvent
 from fairslice.core.units import parse_quantity
 from fairslice.kube import events
 from fairslice.kube.api import Api, ApiError, Object
-from fairslice.kube.informer import Mirror, backoff_s
+from fairslice.kube.informer import Informer, backoff_s
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class NodePods:
     def __init__(self, api: Api, node_name: str) -> None:
         self._api, self._node_name = api, node_name
         self._on_change: Callable[[], None] = lambda: None
-        self._mirror = Mirror(
+        self._informer = Informer(
             "/api/v1/pods", read_pod, lambda *_: self._on_change(), fieldSelector=f"spec.nodeName={node_name}"
         )
         self._events: deque[Callable[[], Awaitable[None]]] = deque()
@@ -37,19 +37,19 @@ class NodePods:
 
     @property
     def pods(self) -> Mapping[str, Pod]:
-        return self._mirror.items
+        return self._informer.items
 
     @property
     def synced(self) -> bool:
-        return self._mirror.synced
+        return self._informer.synced
 
     async def run(self, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._mirror.run(self._api))
+            tasks.create_task(self._informer.run(self._api))
             tasks.create_task(self._send_writes())
 
-    def warn(self, owner: Owner | None, complaint: Complaint) -> None:
+    def warn(self, owner: Owner | None, warning: WarningEvent) -> None:
         """Writes an Event about the owner's pod or, with no owner, about the node."""
         node = self._node_name
         about = (
@@ -58,7 +58,7 @@ class NodePods:
             else events.about_node(node)
         )
         if len(self._events) < MAX_WAITING_EVENTS:  # the agent's log has the message too
-            reason, message = complaint.reason, complaint.message
+            reason, message = warning.reason, warning.message
             self._events.append(lambda: events.write_event(self._api, about, reason, message, host=node))
             self._wake.set()
 

@@ -10,12 +10,12 @@ from pydantic import ValidationError
 
 from fairslice.core.errors import InputError
 from fairslice.core.explain.model import Condition, ContainerState, Event, PodState
-from fairslice.core.reports.node_reports import Report
+from fairslice.core.reports.node_reports import NodeReport
 from fairslice.core.reports.overview import Overview, PoolLine, overview
 from fairslice.core.reports.pod_reports import PodReport
-from fairslice.core.scheduling.profile_store import Recollection
+from fairslice.core.scheduling.profile_store import StoredProfiles
 from fairslice.kube.api import POOLS, Api, ApiError, Object, pod_path
-from fairslice.kube.informer import Mirror
+from fairslice.kube.informer import Informer
 from fairslice.kube.own_node import GPU_NODES, gpu_pods_path
 from fairslice.kube.pods import read_pod
 
@@ -32,8 +32,8 @@ def read_gpu_pod(item: Object) -> PodReport:
     )
 
 
-def read_gpu_node(item: Object) -> tuple[str, Report]:
-    return item["metadata"]["name"], Report.model_validate(item["status"])
+def read_gpu_node(item: Object) -> tuple[str, NodeReport]:
+    return item["metadata"]["name"], NodeReport.model_validate(item["status"])
 
 
 def _read_pool(item: Object) -> PoolLine:
@@ -54,10 +54,10 @@ def leniently(read: Callable[[Object], T]) -> Callable[[Object], T | None]:
 class ClusterWatch:
     def __init__(self, api: Api, namespace: str | None, node: str | None) -> None:
         self._api, self._namespace, self._node = api, namespace, node
-        self._pods = Mirror(gpu_pods_path(namespace), leniently(read_gpu_pod))
-        self._nodes = Mirror(GPU_NODES, leniently(read_gpu_node))
-        self._pools = Mirror(POOLS, leniently(_read_pool))
-        self._mirrors: list[Mirror[Any]] = [self._pods]
+        self._pods = Informer(gpu_pods_path(namespace), leniently(read_gpu_pod))
+        self._nodes = Informer(GPU_NODES, leniently(read_gpu_node))
+        self._pools = Informer(POOLS, leniently(_read_pool))
+        self._informers: list[Informer[Any]] = [self._pods]
         self._notes: list[str] = []
 
     async def start(self, tasks: asyncio.TaskGroup) -> list[asyncio.Task[None]]:
@@ -69,21 +69,21 @@ class ClusterWatch:
                 raise InputError(_NOT_INSTALLED) from None
             raise
         hidden = []
-        for name, path, mirror in (("whole GPUs", GPU_NODES, self._nodes), ("pools", POOLS, self._pools)):
+        for name, path, informer in (("whole GPUs", GPU_NODES, self._nodes), ("pools", POOLS, self._pools)):
             try:
                 await self._api.get(path, limit=1)
-                self._mirrors.append(mirror)
+                self._informers.append(informer)
             except ApiError as error:
                 if error.status != 403:
                     raise
                 hidden.append(name)
         if hidden:
             self._notes.append(f"To see {' and '.join(hidden)} takes the role view in the whole cluster.")
-        return [tasks.create_task(mirror.run(self._api)) for mirror in self._mirrors]
+        return [tasks.create_task(informer.run(self._api)) for informer in self._informers]
 
     @property
     def synced(self) -> bool:
-        return all(mirror.synced for mirror in self._mirrors)
+        return all(informer.synced for informer in self._informers)
 
     def overview(self, now: datetime) -> Overview:
         nodes = dict(filter(None, self._nodes.items.values()))
@@ -142,7 +142,7 @@ def read_pod_state(item: Object, events: list[Object]) -> PodState:
         containers={each["name"]: _read_container_state(each) for each in statuses},
         gpu_containers=tuple(name for name, container in pod.containers.items() if container.slice_count),
         events=tuple(warnings.values()),
-        remembered=Recollection.of(pod.annotations),
+        remembered=StoredProfiles.of(pod.annotations),
     )
 
 

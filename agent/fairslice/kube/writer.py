@@ -17,7 +17,7 @@ ECHO_S = 1.0
 RETRY_S = 5.0
 
 
-class Lane:
+class RateLimitedWriter:
     """At most `width` writes are under way, and each takes at least `interval_s`.
 
     A write is known by its object and its content. Two to one object are never under way together, so they

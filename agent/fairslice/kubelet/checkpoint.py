@@ -14,7 +14,7 @@ from fairslice._proto import deviceplugin_pb2 as pb
 log = logging.getLogger(__name__)
 
 
-class Claim(NamedTuple):
+class DeviceAssignment(NamedTuple):
     pod_uid: str
     container: str
     ids: tuple[str, ...]
@@ -25,10 +25,10 @@ class Checkpoint:
         self._path = kubelet_root / "device-plugins/kubelet_internal_checkpoint"
         self._resource, self._mount_point = resource, str(mount_point)
         self._stamp: object = None
-        self._claims: dict[str, Claim] | None = None
-        self._decoded: dict[tuple[str, ...], dict[str, Claim]] = {}
+        self._claims: dict[str, DeviceAssignment] | None = None
+        self._decoded: dict[tuple[str, ...], dict[str, DeviceAssignment]] = {}
 
-    def claims(self) -> dict[str, Claim] | None:
+    def claims(self) -> dict[str, DeviceAssignment] | None:
         """By the name of the folder that the container has at `mount_point`. Its pod may be over."""
         try:
             status = self._path.stat()
@@ -43,7 +43,7 @@ class Checkpoint:
                 self._claims = None
         return self._claims
 
-    def _read(self) -> dict[str, Claim]:
+    def _read(self) -> dict[str, DeviceAssignment]:
         """The file is written anew for each container, with the same entries for all the others."""
         before, self._decoded = self._decoded, {}
         for entry in json.loads(self._path.read_bytes())["Data"]["PodDeviceEntries"] or ():
@@ -52,11 +52,11 @@ class Checkpoint:
                 self._decoded[key] = before.get(key) or self._decode(entry)
         return {name: claim for claims in self._decoded.values() for name, claim in claims.items()}
 
-    def _decode(self, entry: dict[str, Any]) -> dict[str, Claim]:
+    def _decode(self, entry: dict[str, Any]) -> dict[str, DeviceAssignment]:
         ids = tuple(str(each) for on_numa_node in entry["DeviceIDs"].values() for each in on_numa_node)
         reply = pb.ContainerAllocateResponse.FromString(base64.b64decode(entry["AllocResp"]))
         return {
-            Path(mount.host_path).name: Claim(entry["PodUID"], entry["ContainerName"], ids)
+            Path(mount.host_path).name: DeviceAssignment(entry["PodUID"], entry["ContainerName"], ids)
             for mount in reply.mounts
             if mount.container_path == self._mount_point
         }

@@ -13,20 +13,20 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from fairslice.core.devices.maintenance import Maintenance
 from fairslice.core.errors import InputError
 from fairslice.core.reports.pod_reports import AgentReport
-from fairslice.core.tenants.violations import Complaint
+from fairslice.core.tenants.violations import WarningEvent
 from fairslice.gpu.driver_files import DriverMismatchError
-from fairslice.node.config import Config
+from fairslice.node.config import AgentConfig
 from fairslice.node.devices.inventory import Inventory
-from fairslice.node.frontends.device_plugin.frontend import KubernetesFront
-from fairslice.node.frontends.standalone import StandaloneFront
-from fairslice.node.monitors.enforcement import Backstop
-from fairslice.node.monitors.gpu_faults import Alarms
-from fairslice.node.mps.monitor import Mps
-from fairslice.node.mps.supervisor import Keeper
+from fairslice.node.frontends.device_plugin.frontend import DevicePluginFrontend
+from fairslice.node.frontends.standalone import StandaloneFrontend
+from fairslice.node.monitors.enforcement import EnforcementMonitor
+from fairslice.node.monitors.gpu_faults import GpuFaultMonitor
+from fairslice.node.mps.monitor import MpsMonitor
+from fairslice.node.mps.supervisor import MpsSupervisor
 from fairslice.node.reporting.metrics import NodeCollector
-from fairslice.node.reporting.report_builder import Observer
+from fairslice.node.reporting.report_builder import ReportBuilder
 from fairslice.node.state.store import Store
-from fairslice.node.tenants.frontend import Front, PodSource
+from fairslice.node.tenants.frontend import Frontend, PodSource
 from fairslice.node.tenants.table import Registry
 from fairslice.service.exposition import render
 from fairslice.service.serving import Address, serving, status_routes
@@ -41,7 +41,7 @@ DISPENSABLE = ("api_server", "nvml", "disk", "mps")
 class Agent:
     def __init__(
         self,
-        config: Config,
+        config: AgentConfig,
         store: Store,
         pods: PodSource | None,
         node: "OwnNode | None" = None,
@@ -49,23 +49,25 @@ class Agent:
     ) -> None:
         """With no source of pods the agent is standalone."""
         self._registry = Registry(store, Inventory(config, store), config)
-        self._front: Front = (
-            KubernetesFront(self._registry, config, pods)
+        self._frontend: Frontend = (
+            DevicePluginFrontend(self._registry, config, pods)
             if pods
-            else StandaloneFront(self._registry, store.state_dir)
+            else StandaloneFrontend(self._registry, store.state_dir)
         )
         # NVIDIA's runtime puts NVML into a container when it makes it.
         self._has_own_nvml = bool(pods) and not config.driver_root
         self._has_let_go = False
-        self._alarms = Alarms(self._registry, self._front, config)
-        self._mps = Mps(self._registry, self._front, config)
-        self._keeper = Keeper(store.state_dir) if self._mps.in_use and not external_mps else None
+        self._gpu_faults = GpuFaultMonitor(self._registry, self._frontend, config)
+        self._mps = MpsMonitor(self._registry, self._frontend, config)
+        self._mps_supervisor = (
+            MpsSupervisor(store.state_dir) if self._mps.in_use and not external_mps else None
+        )
         self._told_mistake = ""
         self._pods, self._node, self._config_drive = pods, node, config.config_drive
-        self._observer = Observer(
+        self._report_builder = ReportBuilder(
             self._registry, node.name if node else socket.gethostname(), config.mode if pods else "standalone"
         )
-        self._backstop = Backstop(self._registry, self._front, config)
+        self._enforcement = EnforcementMonitor(self._registry, self._frontend, config)
         self._metrics = CollectorRegistry(auto_describe=False)
         self._metrics.register(NodeCollector(self._registry, self._conditions))
         ProcessCollector(registry=self._metrics)
@@ -80,7 +82,7 @@ class Agent:
                 "nvml": inventory.answering,
                 "disk": not registry.store.disk.problem,
             }
-            | self._front.conditions()
+            | self._frontend.conditions()
             | self._mps.conditions()
         )
 
@@ -97,9 +99,9 @@ class Agent:
             raise InputError(
                 "the driver has changed version: the agent ends, to get a container with the new NVML"
             )
-        self._alarms.review()
+        self._gpu_faults.review()
         self._mps.review()
-        self._backstop.sampled.set()
+        self._enforcement.sampled.set()
 
     def _on_node_changed(self) -> None:
         if self._node and (facts := self._node.facts):
@@ -110,12 +112,12 @@ class Agent:
                 if str(error) != self._told_mistake:
                     self._told_mistake = str(error)
                     message = f"{error}. Until then the last good annotations hold"
-                    self._front.complain(None, Complaint("InvalidGPUSettings", message))
+                    self._frontend.warn(None, WarningEvent("InvalidGPUSettings", message))
 
     async def run(self, address: Address | None) -> None:
         async with contextlib.AsyncExitStack() as stack:
-            if self._keeper:
-                stack.callback(self._keeper.close)
+            if self._mps_supervisor:
+                stack.callback(self._mps_supervisor.close)
             if address:
                 routes = [*status_routes(self._scrape, self.missing_parts), web.get("/report", self._report)]
                 await stack.enter_async_context(serving(routes, address, "--metrics-address"))
@@ -131,11 +133,11 @@ class Agent:
 
     def _parts(self) -> Iterator[Coroutine[Any, Any, None]]:
         registry = self._registry
-        yield from (registry.arbiter.run(), registry.store.disk.run(), registry.run(self._front.complain))
-        yield registry.inventory.run(self._on_sample, self._front.on_offer_changed)
-        yield from (self._front.run(), self._backstop.run(), self._observer.run())
-        if self._keeper:
-            yield self._keeper.run()
+        yield from (registry.arbiter.run(), registry.store.disk.run(), registry.run(self._frontend.warn))
+        yield registry.inventory.run(self._on_sample, self._frontend.on_offer_changed)
+        yield from (self._frontend.run(), self._enforcement.run(), self._report_builder.run())
+        if self._mps_supervisor:
+            yield self._mps_supervisor.run()
         if self._node and self._pods:
             from fairslice.node.reporting import (
                 config_drive,
@@ -143,14 +145,14 @@ class Agent:
             )
 
             yield self._node.run(self._on_node_changed)
-            yield reporter.report_node(self._observer, registry.inventory, self._node)
-            yield reporter.report_pods(self._observer, self._pods, self._node)
+            yield reporter.report_node(self._report_builder, registry.inventory, self._node)
+            yield reporter.report_pods(self._report_builder, self._pods, self._node)
             if self._config_drive:
                 yield config_drive.announce(self._config_drive, self._node)
 
     async def _report(self, request: web.Request) -> web.Response:
-        observer = self._observer
-        report = AgentReport(node=observer.node_name, status=observer.node(), pods=tuple(observer.pods()))
+        builder = self._report_builder
+        report = AgentReport(node=builder.node_name, status=builder.node(), pods=tuple(builder.pods()))
         return web.json_response(text=report.model_dump_json(exclude_none=True))
 
     async def _scrape(self) -> bytes:

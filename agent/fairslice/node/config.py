@@ -7,8 +7,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from fairslice.core.accounting.bills import LONGEST_SCRAPE_INTERVAL_S, USUAL_SCRAPE_INTERVAL_S
 from fairslice.core.arbitration.gates import DEFAULT_WINDOW_NS
-from fairslice.core.arbitration.turns import Policy
-from fairslice.core.devices.gpus import INTEGRATED_FRACTION, Card, Sharing, is_named, parse_name
+from fairslice.core.arbitration.turns import ArbiterSettings
+from fairslice.core.devices.gpus import INTEGRATED_FRACTION, Gpu, Sharing, is_named, parse_name
 from fairslice.core.tenants.tenant import Enforcement
 from fairslice.core.units import MS
 from fairslice.files.config_files import Section, Version
@@ -39,13 +39,13 @@ def _list_or_all(value: object) -> object:
 GpuList = Annotated[tuple[int | str, ...] | Literal["all"], BeforeValidator(_list_or_all)]
 
 
-class Eviction(Section):
+class EvictionConfig(Section):
     over_quota_seconds: float | None = Field(default=None, ge=1)
     kernel_seconds: float | None = Field(default=None, ge=1)
     gpu_fault_seconds: float | None = Field(default=None, ge=1)
 
 
-class Config(Section):
+class AgentConfig(Section):
     version: Version
     mode: Literal["node", "controller", "kai"] = "node"
     kai_reservation_namespace: str = "kai-resource-reservation"
@@ -72,7 +72,7 @@ class Config(Section):
     scrape_interval_seconds: float = Field(
         default=USUAL_SCRAPE_INTERVAL_S, gt=0, le=LONGEST_SCRAPE_INTERVAL_S
     )
-    evict_after: Eviction = Eviction()
+    evict_after: EvictionConfig = EvictionConfig()
 
     @model_validator(mode="after")
     def _needs_driver_root(self) -> Self:
@@ -95,15 +95,15 @@ class Config(Section):
         return self
 
     @property
-    def policy(self) -> Policy:
-        return Policy(round(self.pacing_window_ms * MS), self.guests, self.enforcement == "enforce")
+    def policy(self) -> ArbiterSettings:
+        return ArbiterSettings(round(self.pacing_window_ms * MS), self.guests, self.enforcement == "enforce")
 
     @property
     def named_gpus(self) -> set[int | str]:
         lists = self.gpus.include or (), self.gpus.exclude, self.mps, self.hybrid
         return {name for names in lists if names != "all" for name in names}
 
-    def sharing_of(self, card: Card) -> Sharing:
+    def sharing_of(self, card: Gpu) -> Sharing:
         """A list that names the card goes before the word `all`."""
         if card.instance or self.enforcement != "enforce":
             return "turns"
@@ -113,8 +113,8 @@ class Config(Section):
         ]
         return next(iter(named or [way for way, gpus in choices.items() if gpus == "all"]), "turns")
 
-    def with_driver(self, root: Path) -> "Config":
+    def with_driver(self, root: Path) -> "AgentConfig":
         return self.model_copy(update={"injection": "host-paths", "driver_root": root})
 
 
-DEFAULTS = Config(version="1")
+DEFAULTS = AgentConfig(version="1")

@@ -17,7 +17,7 @@ from fairslice._proto import podresources_pb2_grpc as resources_rpc
 from fairslice.core.requests.pods import Pod
 from fairslice.core.requests.request import RESOURCE
 from fairslice.core.tenants.tenant import Owner
-from fairslice.core.tenants.violations import Complaint
+from fairslice.core.tenants.violations import WarningEvent
 from fairslice.kubelet.channel import KubeletError, dial
 from fairslice.node.state import store
 
@@ -181,7 +181,7 @@ class StandInCluster:
     async def run(self, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
 
-    def warn(self, owner: Owner | None, complaint: Complaint) -> None:
+    def warn(self, owner: Owner | None, warning: WarningEvent) -> None:
         """Events have no reader here, and the agent logs each one itself."""
 
     def evict(self, owner: Owner) -> None:

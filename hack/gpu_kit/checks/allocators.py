@@ -9,38 +9,40 @@ from fairslice.doctor.gpu.harness import QUOTA_BYTES
 from fairslice.doctor.gpu.probe import Probe, ProbeError, Steps
 from fairslice.doctor.report import Finding, Verdict
 from fairslice.sim.workload import OUT_OF_MEMORY, CudaError
-from hack.gpu_kit.rig import TENANT, KitRig, load
+from hack.gpu_kit.harness import TENANT, KitHarness, load
 
 BLOCK_BYTES = memory.TAKEN_BYTES
 # A context and its kernels take memory that no call shows, until the agent passes on NVML's figure.
 TOLERANCE_BYTES = pytorch.UNSEEN_TOLERANCE_BYTES
 
 
-def check_driver(rig: KitRig) -> Iterator[Finding]:
+def check_driver(harness: KitHarness) -> Iterator[Finding]:
     for way in memory.WAYS:
-        yield _check(rig, way, rig.start(TENANT, fill_by_driver, way))
+        yield _check(harness, way, harness.start(TENANT, fill_by_driver, way))
 
 
-def check_cupy(rig: KitRig) -> Iterator[Finding]:
-    yield _check(rig, "cupy", rig.start(TENANT, fill_by_cupy, imports=["cupy"]))
+def check_cupy(harness: KitHarness) -> Iterator[Finding]:
+    yield _check(harness, "cupy", harness.start(TENANT, fill_by_cupy, imports=["cupy"]))
 
 
-def check_jax(rig: KitRig) -> Iterator[Finding]:
+def check_jax(harness: KitHarness) -> Iterator[Finding]:
     # Its default allocator stops at three quarters of the card by itself. The step `jax` runs on that one.
     variables = {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
-    yield _check(rig, "jax", rig.start(TENANT, fill_by_jax, imports=["jax"], variables=variables))
+    yield _check(harness, "jax", harness.start(TENANT, fill_by_jax, imports=["jax"], variables=variables))
 
 
-def check_pytorch(rig: KitRig) -> Iterator[Finding]:
+def check_pytorch(harness: KitHarness) -> Iterator[Finding]:
     probes = {
-        allocator: rig.start(TENANT, pytorch.train, imports=["torch"], variables=pytorch_variables(allocator))
+        allocator: harness.start(
+            TENANT, pytorch.train, imports=["torch"], variables=pytorch_variables(allocator)
+        )
         for allocator in pytorch.ALLOCATORS
     }
     load(*probes.values())
     for allocator, probe in probes.items():
-        free_bytes = rig.survey.free_bytes()
+        free_bytes = harness.survey.free_bytes()
         try:
-            filled = probe.step() | {"held_bytes": memory.held_by(rig, probe, free_bytes)}
+            filled = probe.step() | {"held_bytes": memory.held_by(harness, probe, free_bytes)}
             yield pytorch.judge_training(allocator, filled | probe.step())
         except ProbeError as error:
             yield Finding(f"pytorch-{allocator}", Verdict.FAIL, f"PyTorch did not run: {error}")
@@ -51,15 +53,15 @@ def pytorch_variables(allocator: str) -> dict[str, str]:
     return dict.fromkeys(["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"], pytorch.ALLOCATORS[allocator])
 
 
-def _check(rig: KitRig, allocator: str, probe: Probe) -> Finding:
+def _check(harness: KitHarness, allocator: str, probe: Probe) -> Finding:
     load(probe)
-    free_bytes = rig.survey.free_bytes()
+    free_bytes = harness.survey.free_bytes()
     try:
-        return judge(allocator, probe.step(), memory.held_by(rig, probe, free_bytes))
+        return judge(allocator, probe.step(), memory.held_by(harness, probe, free_bytes))
     except ProbeError as error:
         return Finding(f"quota/{allocator}", Verdict.FAIL, f"It did not run: {error}")
     finally:
-        rig.end_probes()
+        harness.end_probes()
 
 
 def judge(allocator: str, granted_bytes: int, held_bytes: int) -> Finding:

@@ -16,8 +16,8 @@ from fairslice.doctor.gpu import loads, memory
 from fairslice.doctor.gpu.probe import ProbeError, Steps
 from fairslice.doctor.report import Finding, Verdict
 from fairslice.sim.machine import Card
+from hack.gpu_kit.harness import KitHarness
 from hack.gpu_kit.probes import measurements
-from hack.gpu_kit.rig import KitRig
 
 HEADER = Path(__file__).with_name("constants.h")  # the archive has a copy here
 _UNITS = {"US": US, "MS": MS, "SECOND": SECOND}
@@ -35,14 +35,14 @@ def definitions(header: str) -> dict[str, float]:
     return found
 
 
-def check(rig: KitRig) -> Iterator[Finding]:
-    where = "The simulated GPU" if rig.simulated else "The card"
+def check(harness: KitHarness) -> Iterator[Finding]:
+    where = "The simulated GPU" if harness.simulated else "The card"
     unmeasured = definitions(HEADER.read_text())
     subjects: dict[str, Callable[[], Figures]] = {
-        "host-costs": lambda: rig.bare(measurements.host_costs).step(),
-        "card-costs": lambda: rig.bare(measurements.card_costs).step(),
-        "queues": lambda: rig.bare(measurements.queues).step(),
-        "slices": lambda: _beside_a_busy_process(rig),
+        "host-costs": lambda: harness.bare(measurements.host_costs).step(),
+        "card-costs": lambda: harness.bare(measurements.card_costs).step(),
+        "queues": lambda: harness.bare(measurements.queues).step(),
+        "slices": lambda: _beside_a_busy_process(harness),
     }
     for subject, measure in subjects.items():
         try:
@@ -53,19 +53,19 @@ def check(rig: KitRig) -> Iterator[Finding]:
                     yield Finding(name, Verdict.NOTE, summary, {"measured": value, "constant": assumed})
         except ProbeError as error:
             yield Finding(f"constants/{subject}", Verdict.FAIL, f"The probe could not finish: {error}")
-        rig.end_probes()
+        harness.end_probes()
     for name, assumed in unmeasured.items():
         summary = f"No probe gave a figure for it; {HEADER.name} has {_show(name, assumed)}."
         yield Finding(name, Verdict.SKIP, summary)
 
-    for name, size_bytes in _sizes(rig).items():
+    for name, size_bytes in _sizes(harness).items():
         assumed_bytes = getattr(Card, name)
         summary = f"{where} gives {format_bytes(size_bytes)}; cards.py has {format_bytes(assumed_bytes)}."
         yield Finding(name, Verdict.NOTE, summary, {"measured": size_bytes, "constant": assumed_bytes})
 
 
-def check_locks(rig: KitRig) -> Iterator[Finding]:
-    for blocker, times_ms in rig.bare(measurements.blocked_calls).step().items():
+def check_locks(harness: KitHarness) -> Iterator[Finding]:
+    for blocker, times_ms in harness.bare(measurements.blocked_calls).step().items():
         yield describe_blocking(blocker, times_ms)
 
 
@@ -79,13 +79,13 @@ def describe_blocking(blocker: str, times_ms: dict[str, float]) -> Finding:
     )
 
 
-def _beside_a_busy_process(rig: KitRig) -> Figures:
-    busy, sampling = rig.bare(keep_busy), rig.bare(measurements.slices, rig.measurement_s)
+def _beside_a_busy_process(harness: KitHarness) -> Figures:
+    busy, sampling = harness.bare(keep_busy), harness.bare(measurements.slices, harness.measurement_s)
     sampling.step()
     busy.step()
     busy.begin_step()
     figures: Figures = sampling.step()
-    return {**figures, "SAMPLE_PERIOD_NS": _sample_period_ns(rig)}
+    return {**figures, "SAMPLE_PERIOD_NS": _sample_period_ns(harness)}
 
 
 def keep_busy() -> Steps:
@@ -96,9 +96,9 @@ def keep_busy() -> Steps:
         gpu.launch(MS)
 
 
-def _sample_period_ns(rig: KitRig) -> float | None:
+def _sample_period_ns(harness: KitHarness) -> float | None:
     """How often NVML has a new sample of a busy process."""
-    handle, stamps_us = pynvml.nvmlDeviceGetHandleByUUID(rig.survey.card.uuid), [0]
+    handle, stamps_us = pynvml.nvmlDeviceGetHandleByUUID(harness.survey.card.uuid), [0]
     until_s = time.monotonic() + 3.5  # three of the longest period that nvml.h allows
     while len(stamps_us) < 6 and time.monotonic() < until_s:
         with suppress(pynvml.NVMLError):  # as when there is no new sample
@@ -110,13 +110,13 @@ def _sample_period_ns(rig: KitRig) -> float | None:
     return statistics.median(periods_us) * US if periods_us else None
 
 
-def _sizes(rig: KitRig) -> dict[str, int]:
-    free_bytes, probe = rig.survey.free_bytes(), rig.bare(loads.saturate, MS, 0)
+def _sizes(harness: KitHarness) -> dict[str, int]:
+    free_bytes, probe = harness.survey.free_bytes(), harness.bare(loads.saturate, MS, 0)
     probe.step()
-    sizes = {"context_bytes": memory.held_by(rig, probe, free_bytes)}
-    rig.end_probes()
+    sizes = {"context_bytes": memory.held_by(harness, probe, free_bytes)}
+    harness.end_probes()
     with suppress(pynvml.NVMLError):
-        handle = pynvml.nvmlDeviceGetHandleByUUID(rig.survey.card.uuid)
+        handle = pynvml.nvmlDeviceGetHandleByUUID(harness.survey.card.uuid)
         sizes["reserved_bytes"] = pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2).reserved
     return sizes
 

@@ -11,17 +11,17 @@ from typing import Any
 from fairslice.core.units import GIB
 from fairslice.doctor.gpu.probe import Probe, ProbeError, Steps
 from fairslice.doctor.report import Finding, Verdict
+from hack.gpu_kit.harness import BARE, KitHarness, load, name_of
 from hack.gpu_kit.probes.torch_programs import DEVICE, transformer
-from hack.gpu_kit.rig import BARE, KitRig, load, name_of
 
 FLAGS = "--time-share 0.1"
 TOLERANCE = 0.01  # sums of floats depend on their order
 
 
-def check(rig: KitRig) -> Iterator[Finding]:
+def check(harness: KitHarness) -> Iterator[Finding]:
     probes = {
         habit.__name__.replace("_", "-"): [
-            rig.start(flags, answer, name_of(habit), imports=["torch"], quota_bytes=4 * GIB)
+            harness.start(flags, answer, name_of(habit), imports=["torch"], quota_bytes=4 * GIB)
             for flags in (BARE, FLAGS)
         ]
         for habit in HABITS

@@ -9,9 +9,9 @@ from pathlib import Path
 from fairslice.arbiter.wire import StatusPage
 from fairslice.doctor.gpu.probe import Steps
 from fairslice.doctor.report import Finding, Verdict
+from hack.gpu_kit.harness import KitHarness, load
 from hack.gpu_kit.probes import torch_programs
 from hack.gpu_kit.probes.kernels import Kernels
-from hack.gpu_kit.rig import KitRig, load
 
 CALLS = 2000
 TOLERANCE = 0.05
@@ -20,13 +20,13 @@ FLAGS = "--time-limit 0.9"
 SETTLING_S = 0.2
 
 
-def check_driver(rig: KitRig) -> Iterator[Finding]:
-    load(probe := rig.start(FLAGS, count_own))
+def check_driver(harness: KitHarness) -> Iterator[Finding]:
+    load(probe := harness.start(FLAGS, count_own))
     yield judge("driver", probe.step(), CALLS, "the program")
 
 
-def check_pytorch(rig: KitRig) -> Iterator[Finding]:
-    load(probe := rig.start(FLAGS, count_libraries, imports=["torch"]))
+def check_pytorch(harness: KitHarness) -> Iterator[Finding]:
+    load(probe := harness.start(FLAGS, count_libraries, imports=["torch"]))
     for library, hooked in probe.step().items():
         yield judge(library, hooked, probe.step(), "the profiler")
 
@@ -67,7 +67,7 @@ def _hooked(call: Callable[[], object], synchronize: Callable[[], None]) -> int:
             call()
         synchronize()
         time.sleep(SETTLING_S)
-        totals.append(_status_page().footprint().kernels)
+        totals.append(_status_page().kernel_totals().kernels)
     return totals[1] - totals[0]
 
 

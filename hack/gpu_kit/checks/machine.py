@@ -8,24 +8,24 @@ from importlib.metadata import packages_distributions, version
 from fairslice.core.errors import InputError
 from fairslice.core.units import GIB, format_bytes
 from fairslice.doctor.report import Finding, Verdict
-from hack.gpu_kit.rig import KitRig
+from hack.gpu_kit.harness import KitHarness
 
 NEEDED_BYTES = 10 * GIB  # the quotas of two trainers and a server, with room to spare
 MODULES = ("torch", "triton", "transformers", "jax", "cupy", "pynvml")
 
 
-def check(rig: KitRig) -> Iterator[Finding]:
-    if (free_bytes := rig.survey.free_bytes()) < NEEDED_BYTES:
+def check(harness: KitHarness) -> Iterator[Finding]:
+    if (free_bytes := harness.survey.free_bytes()) < NEEDED_BYTES:
         raise InputError(
-            f"GPU {rig.survey.card.index} has {format_bytes(free_bytes)} free and the kit needs "
+            f"GPU {harness.survey.card.index} has {format_bytes(free_bytes)} free and the kit needs "
             f"{format_bytes(NEEDED_BYTES)}: stop its programs, or choose another with --index"
         )
     owners = packages_distributions()
     figures = {
-        "model": rig.survey.card.model,
-        "driver": rig.survey.driver_version,
+        "model": harness.survey.card.model,
+        "driver": harness.survey.driver_version,
         "free_bytes": free_bytes,
-        "other_processes": len(rig.survey.processes()),
+        "other_processes": len(harness.survey.processes()),
         "processors": len(os.sched_getaffinity(0)),
         "uid": os.geteuid(),
         "python": platform.python_version(),

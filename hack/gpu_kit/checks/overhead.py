@@ -8,8 +8,8 @@ from fairslice.core.units import GIB, MS
 from fairslice.doctor.gpu import loads
 from fairslice.doctor.gpu.probe import Probe, ProbeError
 from fairslice.doctor.report import Finding, Verdict
+from hack.gpu_kit.harness import BARE, TENANT, KitHarness, load, name_of
 from hack.gpu_kit.probes import pace
-from hack.gpu_kit.rig import BARE, TENANT, KitRig, load, name_of
 
 ROUNDS = 5
 QUOTA_BYTES = 4 * GIB  # JAX takes three quarters, and its context and libraries must fit in the rest
@@ -24,7 +24,7 @@ class Run:
 
 
 def check(
-    rig: KitRig,
+    harness: KitHarness,
     name: str,
     program: pace.Program,
     least_speed: float = 0.97,
@@ -32,11 +32,11 @@ def check(
     flags: str = TENANT,
 ) -> Iterator[Finding]:
     """Each run is a new process while time allows. A tenant is no neighbour until it has used the GPU."""
-    order = (pace.repeat, name_of(program), rig.measurement_s, ROUNDS)
+    order = (pace.repeat, name_of(program), harness.measurement_s, ROUNDS)
     bare, first, second = (
-        rig.start(each, *order, imports=imports, quota_bytes=QUOTA_BYTES) for each in (BARE, flags, flags)
+        harness.start(each, *order, imports=imports, quota_bytes=QUOTA_BYTES) for each in (BARE, flags, flags)
     )
-    neighbour = rig.start(TENANT, loads.saturate, MS, 0, quota_bytes=GIB)
+    neighbour = harness.start(TENANT, loads.saturate, MS, 0, quota_bytes=GIB)
     load(bare, first, second, neighbour)
 
     try:
@@ -52,7 +52,7 @@ def check(
     try:
         alone = _measure(first, start_s := first.step())
         yield judge(name, "alone", base, alone, least_speed)
-        can_restart = rig.seconds_left() > 1.5 * start_s + rig.measurement_s + 3
+        can_restart = harness.seconds_left() > 1.5 * start_s + harness.measurement_s + 3
     except ProbeError as error:
         yield _failure(name, "alone", error)
     if can_restart:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from fairslice.core.units import GIB
 from fairslice.doctor.gpu.probe import Probe, Steps, step_together
 from fairslice.doctor.report import Finding, Verdict
+from hack.gpu_kit.harness import BARE, KitHarness, load, name_of
 from hack.gpu_kit.probes import pace, torch_programs
-from hack.gpu_kit.rig import BARE, KitRig, load, name_of
 
 LEAST_SPEED = 0.92
 BILL_TOLERANCE = 0.1
@@ -23,17 +23,17 @@ class Tenant:
 
 
 def check(
-    rig: KitRig, name: str, tenants: Mapping[str, Tenant], imports: Sequence[str] = ()
+    harness: KitHarness, name: str, tenants: Mapping[str, Tenant], imports: Sequence[str] = ()
 ) -> Iterator[Finding]:
     bare, shared, profiled = (dict[str, Probe]() for _ in range(3))
     for label, tenant in tenants.items():
         program, flags = name_of(tenant.program), f"--name {label} --time-share {tenant.share}"
         for probes, each in ((bare, BARE), (shared, flags)):
-            probes[label] = rig.start(
-                each, pace.count, program, rig.measurement_s, imports=imports, quota_bytes=2 * GIB
+            probes[label] = harness.start(
+                each, pace.count, program, harness.measurement_s, imports=imports, quota_bytes=2 * GIB
             )
         if tenant.work_s is None:
-            profiled[label] = rig.start(BARE, profile, program, imports=imports)
+            profiled[label] = harness.start(BARE, profile, program, imports=imports)
     load(*(everyone := [*bare.values(), *shared.values(), *profiled.values()]))
     step_together(everyone)
     work_s = {label: tenant.work_s or profiled[label].step() for label, tenant in tenants.items()}
@@ -44,9 +44,9 @@ def check(
         if len(group) > 1:
             runs = step_together([bare[label] for label in group])
             unshared = dict(zip(group, map(pace.rate, runs), strict=True))
-        before_s = rig.gpu_seconds()
+        before_s = harness.gpu_seconds()
         runs = step_together([shared[label] for label in group])
-        after_s = rig.gpu_seconds()
+        after_s = harness.gpu_seconds()
         for label, run in zip(group, runs, strict=True):
             yield judge(
                 f"{name}/{label}" + "".join(f"+{other}" for other in group if other != label),

@@ -11,8 +11,8 @@ from fairslice.doctor.gpu import memory, pytorch
 from fairslice.doctor.gpu.probe import Probe, ProbeError, step_together
 from fairslice.doctor.report import Finding, Verdict
 from hack.gpu_kit.checks.allocators import pytorch_variables
+from hack.gpu_kit.harness import TENANT, KitHarness, UnavailableError, load
 from hack.gpu_kit.probes import checkpoint
-from hack.gpu_kit.rig import TENANT, KitRig, UnavailableError, load
 
 # Each size, and how many processes sleep at once.
 SIZES = ((GIB, 1), (GIB, 2), (16 * GIB, 1), (16 * GIB, 2), (64 * GIB, 1))
@@ -25,12 +25,12 @@ ENDING_S = 8
 LIMITED = "--time-limit 0.9"
 
 
-def check_self(rig: KitRig) -> Iterator[Finding]:
-    _require_checkpoints(rig)
-    load(probe := rig.start(TENANT, checkpoint.hold, GIB))
-    awake, free_bytes = probe.step(), rig.survey.free_bytes()
+def check_self(harness: KitHarness) -> Iterator[Finding]:
+    _require_checkpoints(harness)
+    load(probe := harness.start(TENANT, checkpoint.hold, GIB))
+    awake, free_bytes = probe.step(), harness.survey.free_bytes()
     asleep = _succeeded(probe.step())
-    freed_bytes = _freed_bytes(rig, free_bytes, GIB)
+    freed_bytes = _freed_bytes(harness, free_bytes, GIB)
     woken = _succeeded(probe.step())
     yield Finding(
         "suspend/self",
@@ -52,21 +52,21 @@ def check_self(rig: KitRig) -> Iterator[Finding]:
     yield Finding("suspend/host-memory", Verdict.NOTE, f"Host memory changed for {'; '.join(told)}.", growth)
 
 
-def check_speed(rig: KitRig) -> Iterator[Finding]:
-    _require_checkpoints(rig)
-    neighbour, seconds_per_byte = rig.bare(checkpoint.watch_pauses), 0.0
+def check_speed(harness: KitHarness) -> Iterator[Finding]:
+    _require_checkpoints(harness)
+    neighbour, seconds_per_byte = harness.bare(checkpoint.watch_pauses), 0.0
     neighbour.step()
     for size_bytes, count in SIZES:
         name, all_bytes = f"suspend/{count}x{format_bytes(size_bytes)}", count * (size_bytes + GIB)
         lacks = {
-            "free memory on the card": all_bytes > rig.survey.free_bytes(),
+            "free memory on the card": all_bytes > harness.survey.free_bytes(),
             "host memory": all_bytes > 0.8 * checkpoint.host_memory()["available"],
-            "time left in this step": seconds_per_byte * all_bytes + 4 > rig.seconds_left(),
+            "time left in this step": seconds_per_byte * all_bytes + 4 > harness.seconds_left(),
         }
         if lacking := [what for what, is_short in lacks.items() if is_short]:
             yield Finding(name, Verdict.SKIP, f"There is too little {' and '.join(lacking)}.")
             continue
-        sleepers = [rig.bare(checkpoint.hold, size_bytes) for _ in range(count)]
+        sleepers = [harness.bare(checkpoint.hold, size_bytes) for _ in range(count)]
         step_together(sleepers)
         neighbour.step()
         out_s, in_s = (max(_succeeded(each)["seconds"] for each in step_together(sleepers)) for _ in range(2))
@@ -79,9 +79,9 @@ def check_speed(rig: KitRig) -> Iterator[Finding]:
             sleeper.end()
 
 
-def check_pytorch(rig: KitRig) -> Iterator[Finding]:
-    _require_checkpoints(rig)
-    load(probe := rig.start(LIMITED, checkpoint.block_pytorch, imports=["torch"]))
+def check_pytorch(harness: KitHarness) -> Iterator[Finding]:
+    _require_checkpoints(harness)
+    load(probe := harness.start(LIMITED, checkpoint.block_pytorch, imports=["torch"]))
     for operation in probe.step():
         yield describe_stack(operation, probe.step())
 
@@ -102,10 +102,10 @@ def describe_stack(operation: str, frames: list[str]) -> Finding:
     return Finding(f"asleep/{operation}", Verdict.NOTE, f"While PyTorch is suspended, {summary}", figures)
 
 
-def check_cycles(rig: KitRig) -> Iterator[Finding]:
-    _require_checkpoints(rig)
+def check_cycles(harness: KitHarness) -> Iterator[Finding]:
+    _require_checkpoints(harness)
     probes = {
-        name: rig.start(
+        name: harness.start(
             LIMITED, checkpoint.cycle_pytorch, imports=["torch"], variables=pytorch_variables(name)
         )
         for name in pytorch.ALLOCATORS
@@ -125,7 +125,7 @@ def check_cycles(rig: KitRig) -> Iterator[Finding]:
                 yield Finding(
                     f"cycles/{name}", Verdict.FAIL, f"At cycle {cycle}, {fault}.", {"cycles": cycle}
                 )
-        if not probes or (cycle and rig.seconds_left() < 2 * (time.monotonic() - began_s) + 3):
+        if not probes or (cycle and harness.seconds_left() < 2 * (time.monotonic() - began_s) + 3):
             break
     for name in probes:
         summary = f"PyTorch and its graph gave the same results after each of {cycle} sleeps."
@@ -135,12 +135,12 @@ def check_cycles(rig: KitRig) -> Iterator[Finding]:
         )
 
 
-def check_room(rig: KitRig) -> Iterator[Finding]:
-    _require_checkpoints(rig)
-    free_bytes, sleeper = rig.survey.free_bytes(), rig.bare(checkpoint.hold, GIB)
+def check_room(harness: KitHarness) -> Iterator[Finding]:
+    _require_checkpoints(harness)
+    free_bytes, sleeper = harness.survey.free_bytes(), harness.bare(checkpoint.hold, GIB)
     sleeper.step()
-    held_bytes = memory.held_by(rig, sleeper, free_bytes)
-    crowd = rig.bare(checkpoint.crowd, [held_bytes + margin for margin in MARGINS_BYTES])
+    held_bytes = memory.held_by(harness, sleeper, free_bytes)
+    crowd = harness.bare(checkpoint.crowd, [held_bytes + margin for margin in MARGINS_BYTES])
     crowd.step()
     outcomes = {}
     for _ in MARGINS_BYTES:
@@ -161,11 +161,11 @@ def check_room(rig: KitRig) -> Iterator[Finding]:
     yield Finding("suspend/room", Verdict.NOTE, summary, {"held_bytes": held_bytes, **outcomes})
 
 
-def check_endings(rig: KitRig) -> Iterator[Finding]:
-    _require_checkpoints(rig)
-    free_bytes = rig.survey.free_bytes()
+def check_endings(harness: KitHarness) -> Iterator[Finding]:
+    _require_checkpoints(harness)
+    free_bytes = harness.survey.free_bytes()
     cases = [(how, asleep) for asleep in (False, True) for how in ("exit", "fork", "kill")]
-    probes = [rig.bare(checkpoint.end, *case) for case in cases]
+    probes = [harness.bare(checkpoint.end, *case) for case in cases]
     step_together(probes)
     for (how, asleep), probe in zip(cases, probes, strict=True):
         if how == "kill":
@@ -175,14 +175,14 @@ def check_endings(rig: KitRig) -> Iterator[Finding]:
         status, due = _status(probe), -signal.SIGKILL if how == "kill" else 0
         summary = f"It did not end in {ENDING_S} s." if status is None else f"It ended with status {status}."
         yield Finding(f"{how}/{'asleep' if asleep else 'woken'}", Verdict.of(status == due), summary)
-    kept_bytes = 64 * MIB - _freed_bytes(rig, free_bytes - 64 * MIB, 64 * MIB)
+    kept_bytes = 64 * MIB - _freed_bytes(harness, free_bytes - 64 * MIB, 64 * MIB)
     summary = f"After them all, {format_bytes(max(0, kept_bytes))} of the card had not come back."
     yield Finding("suspend/returned", Verdict.of(kept_bytes < 64 * MIB), summary, {"kept_bytes": kept_bytes})
 
 
-def _require_checkpoints(rig: KitRig) -> None:
-    reason = rig.bare(checkpoint.obstacle).step()
-    rig.end_probes()
+def _require_checkpoints(harness: KitHarness) -> None:
+    reason = harness.bare(checkpoint.obstacle).step()
+    harness.end_probes()
     if reason:
         raise UnavailableError(reason)
 
@@ -193,10 +193,10 @@ def _succeeded(attempt: dict[str, Any]) -> dict[str, Any]:
     return attempt
 
 
-def _freed_bytes(rig: KitRig, free_bytes_before: int, expected_bytes: int) -> int:
+def _freed_bytes(harness: KitHarness, free_bytes_before: int, expected_bytes: int) -> int:
     until_s = time.monotonic() + NVML_LAG_S
     while (
-        freed := rig.survey.free_bytes() - free_bytes_before
+        freed := harness.survey.free_bytes() - free_bytes_before
     ) < expected_bytes and time.monotonic() < until_s:
         time.sleep(0.05)
     return max(0, freed)

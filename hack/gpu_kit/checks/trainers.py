@@ -4,23 +4,23 @@ from collections.abc import Iterator, Sequence
 
 from fairslice.doctor.gpu.probe import step_together
 from fairslice.doctor.report import Finding, Verdict
+from hack.gpu_kit.harness import KitHarness, load, name_of
 from hack.gpu_kit.probes import pace
-from hack.gpu_kit.rig import KitRig, load, name_of
 
 SHARES = (0.2, 0.6)
 TOLERANCE = 0.05
 
 
 def check(
-    rig: KitRig, name: str, trainer: pace.Program, server: pace.Program, imports: Sequence[str] = ()
+    harness: KitHarness, name: str, trainer: pace.Program, server: pace.Program, imports: Sequence[str] = ()
 ) -> Iterator[Finding]:
-    seconds = 2 * rig.measurement_s
+    seconds = 2 * harness.measurement_s
     trainers = [
-        rig.start(f"--time-share {share}", pace.repeat, name_of(trainer), seconds, 1, imports=imports)
+        harness.start(f"--time-share {share}", pace.repeat, name_of(trainer), seconds, 1, imports=imports)
         for share in SHARES
     ]
     flags = "--time-share 0.15 --latency-sensitive"
-    serving = rig.start(flags, pace.serve, name_of(server), seconds, imports=imports)
+    serving = harness.start(flags, pace.serve, name_of(server), seconds, imports=imports)
     load(*trainers, serving)
     step_together([*trainers, serving])
 

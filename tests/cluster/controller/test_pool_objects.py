@@ -26,7 +26,7 @@ def test_the_example_and_figures_of_every_form_are_stored_and_mean_the_same(kube
     kubectl("apply", "--filename=-", stdin=EXAMPLE.read_text())
     kubectl.apply(pool("half", guarantee=0.5, weight="1.5", maximum=-1))
     policy, mistakes = read_policy(kubectl.list("pools"))
-    guarantees = {name: terms.guarantee_gpus for name, terms in policy.terms(10, NOW).items()}
+    guarantees = {name: terms.guarantee_gpus for name, terms in policy.limits(10, NOW).items()}
     assert mistakes == []
     assert guarantees.items() >= {"half": 0.5, "research": 30, "notebooks": 3, "product": 23.5}.items()
 

@@ -6,9 +6,9 @@ from importlib import metadata
 import pytest
 import yaml
 
-from fairslice.controller.config import Config as ControllerConfig
+from fairslice.controller.config import ControllerConfig
 from fairslice.files import config_files
-from fairslice.node.config import Config as AgentConfig
+from fairslice.node.config import AgentConfig
 from hack.cluster import helm
 from hack.cluster.kubectl import listing
 from hack.cluster.sandbox import CommandError

@@ -6,7 +6,7 @@ from string import Template
 import pytest
 import yaml
 
-from fairslice.core.allocation.plans import PLAN, Plan
+from fairslice.core.allocation.plans import PLAN, PodPlan
 from hack.cluster import helm, images
 from hack.cluster.control_plane import KUBECONFIG
 from hack.cluster.kubectl import listing
@@ -61,7 +61,7 @@ def test_each_pod_of_an_example_gets_its_memory(cluster, name):
             pods = namespace.kubectl.list("pods")
             reports = [namespace.report(pod["metadata"]["name"]) for pod in pods]
             assert sorted(reports, key=lambda report: report["total_mib"]) == list(map(filled, SIZES[name]))
-            plans = [Plan.model_validate_json(pod["metadata"]["annotations"][PLAN]) for pod in pods]
+            plans = [PodPlan.model_validate_json(pod["metadata"]["annotations"][PLAN]) for pod in pods]
             assert {plan.pool for plan in plans} == {"research" if name == "two-pools" else "default"}
         finally:
             namespace.kubectl(

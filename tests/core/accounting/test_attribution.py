@@ -6,7 +6,7 @@ import pytest
 
 from fairslice.core.accounting.attribution import NVML_LAG_S, Attribution
 from fairslice.core.accounting.fairness import Fairness
-from fairslice.core.accounting.meter import Account
+from fairslice.core.accounting.meter import UsageAccount
 from fairslice.core.units import SECOND
 
 
@@ -44,7 +44,7 @@ def test_the_noise_of_nvmls_samples_stays_under_one_percent():
 
 
 def account(pod, gpu="g"):
-    return Account("ns", pod, "main", "default", gpu)
+    return UsageAccount("ns", pod, "main", "default", gpu)
 
 
 def test_jains_index_is_of_what_each_received_against_its_due_and_leaves_out_the_idle():

@@ -53,17 +53,17 @@ def test_an_init_container_is_known_by_its_cgroup_under_any_layout():
 
 
 def test_a_bad_annotation_never_means_unlimited():
-    held, complaint = configure(tenant(), annotated(time_limit="half"), "main")
+    held, warning = configure(tenant(), annotated(time_limit="half"), "main")
     assert held.share.limit == 0.25
-    assert "time-limit is 'half'" in complaint.message
+    assert "time-limit is 'half'" in warning.message
 
     good, _ = configure(tenant(), annotated(time_limit="0.5"), "main")
     assert configure(good, annotated(time_limit="half"), "main")[0] == good
 
 
 def test_a_pod_cannot_promise_itself_more_time_than_it_has_memory():
-    cut, complaint = configure(tenant(), annotated(time_share="0.9"), "main")
-    assert (cut.share, complaint.reason) == (Share.of_time(0.25), "TimeShareReduced")
+    cut, warning = configure(tenant(), annotated(time_share="0.9"), "main")
+    assert (cut.share, warning.reason) == (Share.of_time(0.25), "TimeShareReduced")
 
 
 def test_whole_gpus_are_intercepted_until_their_pod_is_known_to_set_no_limit():

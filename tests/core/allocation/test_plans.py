@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from fairslice.core.allocation.owners import configure
-from fairslice.core.allocation.plans import PLAN, Plan, under_admission
+from fairslice.core.allocation.plans import PLAN, PodPlan, under_admission
 from fairslice.core.allocation.slices import check, count_by_gpu, follow, slice_ids
 from fairslice.core.errors import InputError
 from fairslice.core.requests.pods import Container, Pod
@@ -62,7 +62,7 @@ def test_only_a_plan_spreads_a_container_over_parts_of_gpus():
 
 def test_a_plan_of_version_1_opens_whole_and_grants_its_share_only_on_its_own_gpu():
     planned = replace(pod("p", main=4), annotations={PLAN: PLAN_1, "fairslice.io/time-share": "0.6"})
-    plan = Plan.of(planned)
+    plan = PodPlan.of(planned)
     assert plan.text() == PLAN_1
     for gpu, guarantee in ("A", 0.6), ("B", 0.1):
         tenant = Tenant("t", 1, 0, tuple(slice_ids(gpu, 4)), 0.1, Share.of_time(0.1))
@@ -74,4 +74,4 @@ def test_a_plan_of_version_1_opens_whole_and_grants_its_share_only_on_its_own_gp
     "text", ["", "{}", "[]", PLAN_1.replace('"version":1', '"version":2'), PLAN_1.replace("0.6", "7")]
 )
 def test_a_plan_that_cannot_be_read_is_no_plan(text):
-    assert Plan.of(replace(pod("p", main=4), annotations={PLAN: text})) is None
+    assert PodPlan.of(replace(pod("p", main=4), annotations={PLAN: text})) is None

@@ -7,7 +7,7 @@ import pytest
 
 from fairslice.core.arbitration.hybrid import BEHIND_NS
 from fairslice.core.arbitration.lag import UNMATCHED_NS
-from fairslice.core.arbitration.protocol import Footprint
+from fairslice.core.arbitration.protocol import KernelTotals
 from fairslice.core.shares import Share
 from fairslice.core.units import MS, SECOND
 from fairslice.sim.gpu.process import Process
@@ -32,7 +32,7 @@ def trials_s(tenants, seconds):
     world, together = model(tenants, seconds, sharing="hybrid"), []
     for step in range(seconds * 500):
         world.clock.run_until(step * 2 * MS)
-        together.append(any(len(party) == len(tenants) for party in world._turns._lineup.parties))
+        together.append(any(len(party) == len(tenants) for party in world._turns._selection.parties))
     return [step / 500 for step, (was, now) in enumerate(itertools.pairwise(together)) if now and not was]
 
 
@@ -147,7 +147,9 @@ def test_it_finds_out_when_they_suit_each_other_again():
 
 
 def test_graphs_show_no_grid_and_are_judged_by_trial(monkeypatch):
-    monkeypatch.setattr(Process, "footprint", lambda self: self._footprint._replace(sized_ns=0, filled_ns=0))
+    monkeypatch.setattr(
+        Process, "kernel_totals", lambda self: self._kernel_totals._replace(sized_ns=0, filled_ns=0)
+    )
     assert busy(hybrid([tenant(0.3, **NARROW)] * 3)) > 2.6
     assert busy(hybrid([tenant(0.3)] * 3)) > 0.97
 
@@ -190,17 +192,17 @@ def test_the_bills_add_up_to_the_time_and_show_no_shortfall():
 
 
 def test_a_process_that_writes_nonsense_costs_its_neighbours_no_more_than_turns(monkeypatch):
-    rng, honest, processes = random.Random(1), Process.footprint, []
+    rng, honest, processes = random.Random(1), Process.kernel_totals, []
 
-    def footprint(self):
+    def kernel_totals(self):
         processes.append(self)
         return (
-            Footprint(*(rng.choice([0, -1, 2**63 - 1]) for _ in Footprint()))
+            KernelTotals(*(rng.choice([0, -1, 2**63 - 1]) for _ in KernelTotals()))
             if self is processes[0]
             else honest(self)
         )
 
-    monkeypatch.setattr(Process, "footprint", footprint)
+    monkeypatch.setattr(Process, "kernel_totals", kernel_totals)
     assert min(received(hybrid([tenant(0.3), *[tenant(0.3, **NARROW)] * 2], 2))[1:]) > 0.32
 
 
@@ -230,9 +232,9 @@ def test_the_counters_stay_sound_while_processes_come_and_go_and_shares_change(s
     world = model([tenant(0.2, processes=2, **shape) for shape in rng.sample(shapes, 4)], sharing="hybrid")
     turns, hear, billed_ns = world._turns, world._hear, 0
     world._hear = lambda name, peer, report: (
-        peer in turns._members[name].processes and hear(name, peer, report)
+        peer in turns._tenants[name].processes and hear(name, peer, report)
     )
-    peers = [(name, peer) for name, member in turns._members.items() for peer in member.processes]
+    peers = [(name, peer) for name, member in turns._tenants.items() for peer in member.processes]
     for _ in range(100):
         world.clock.run_until(now_ns := world.clock.now_ns + rng.randrange(15 * MS))
         (name, peer), luck = rng.choice(peers), rng.random()
@@ -241,7 +243,7 @@ def test_the_counters_stay_sound_while_processes_come_and_go_and_shares_change(s
             turns.set_share(name, frozenset("0"), share, now_ns)
         elif luck < 0.3:
             peer.concurrent = rng.random() < 0.7  # or it has missed the daemon
-            (turns.leave if peer in turns._members[name].processes else turns.join)(name, peer, now_ns)
+            (turns.leave if peer in turns._tenants[name].processes else turns.join)(name, peer, now_ns)
         world._send_orders(turns)
         for usage in (turns.take_usage(name, now_ns) for name in world.outcomes):
             assert all(0 <= each <= SECOND for each in (usage.gpu_ns, usage.entitled_ns, usage.wait_ns))

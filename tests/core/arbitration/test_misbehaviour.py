@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from fairslice.core.arbitration.cpu_budget import BURST_NS, PART_OF_A_CORE, Allowance
+from fairslice.core.arbitration.cpu_budget import BURST_NS, PART_OF_A_CORE, CpuBudget
 from fairslice.core.arbitration.protocol import Progress
 from fairslice.core.tenants.usage import Histogram
 from fairslice.core.units import MS, SECOND, US
@@ -39,7 +39,7 @@ class Misfortune(Model):
         tenants = [tenant(0.6, name="victim", **victim), tenant(0.3, name="neighbour", kernelUs=500)]
         self.struck_ns, self._steps_left, self._dies = None, step, dies
         super().__init__(Scenario.model_validate({"version": 1, "seconds": 60, "tenants": tenants}))
-        self._victims = list(self._turns._members["victim"].processes)
+        self._victims = list(self._turns._tenants["victim"].processes)
         for process in self._victims:
             process.obey = lambda order, obey=process.obey: self._goes_on() and obey(order)
 
@@ -151,16 +151,16 @@ def test_shares_hold_in_a_crowd(tenants):
 
 
 def test_a_flood_gets_a_quarter_of_a_core_and_a_rest_saves_up_only_one_burst():
-    allowance, now_ns, served_ns, cost_ns = Allowance(), 3600 * SECOND, 0, 100 * US
+    cpu_budget, now_ns, served_ns, cost_ns = CpuBudget(), 3600 * SECOND, 0, 100 * US
     while now_ns < 3610 * SECOND:
         now_ns, served_ns = now_ns + cost_ns, served_ns + cost_ns
-        now_ns = max(now_ns, allowance.spend(cost_ns, now_ns))
+        now_ns = max(now_ns, cpu_budget.spend(cost_ns, now_ns))
     assert served_ns == pytest.approx(10 * SECOND * PART_OF_A_CORE + BURST_NS, rel=0.001)
 
 
 def test_a_tenant_within_its_allowance_never_waits():
-    allowance = Allowance()
-    assert all(allowance.spend(200 * US, now_ns) <= now_ns for now_ns in range(0, 10 * SECOND, MS))
+    cpu_budget = CpuBudget()
+    assert all(cpu_budget.spend(200 * US, now_ns) <= now_ns for now_ns in range(0, 10 * SECOND, MS))
 
 
 def test_a_tenant_that_shows_no_work_is_charged_by_the_clock(monkeypatch):

@@ -91,7 +91,7 @@ def test_nobody_is_later_than_the_slack_and_one_round(pause_ms):
     round_ns, latest_ns = 3 * TURN_NS + (2 + 50 + 5 + 2) * units.MS, 0
     for ms in range(2000):
         world.clock.run_until(ms * units.MS)
-        latest_ns = max(latest_ns, *(member.late_ns for member in world._turns._members.values()))
+        latest_ns = max(latest_ns, *(member.late_ns for member in world._turns._tenants.values()))
     assert SLACK_NS < latest_ns < SLACK_NS + round_ns
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fairslice.core.arbitration.lag import Claim, Parts
+from fairslice.core.arbitration.lag import LagAccount, Parts
 from fairslice.core.shares import Share, divide
 from fairslice.core.units import MS
 from tests.core.arbitration.modelled import LAUNCH_BOUND, busy, run, tenant
@@ -44,7 +44,7 @@ class Bench:
     """Lags alone: the latest tenant has a turn of 1 ms, and fills it exactly."""
 
     def __init__(self, shares):
-        self.claims = [Claim(share, GPU) for share in shares]
+        self.claims = [LagAccount(share, GPU) for share in shares]
 
     def received(self, awake, turns=3000):
         parts, counts = Parts(), dict.fromkeys(self.claims, 0)

@@ -2,8 +2,8 @@
 
 import pytest
 
-from fairslice.core.arbitration.protocol import Footprint, Gate, Progress, Report
-from fairslice.core.arbitration.turns import Policy, Turns
+from fairslice.core.arbitration.protocol import Gate, KernelTotals, ProcessReport, Progress
+from fairslice.core.arbitration.turns import ArbiterSettings, Turns
 from fairslice.core.shares import Share
 from fairslice.core.tenants.usage import Usage
 from fairslice.core.units import MS, SECOND
@@ -15,8 +15,8 @@ class Puppet:
 
     concurrent = False
 
-    def footprint(self):
-        return Footprint()
+    def kernel_totals(self):
+        return KernelTotals()
 
     def progress(self):
         """It claims to fill whatever time it is given."""
@@ -29,14 +29,14 @@ class Puppet:
     def say(self, wants=False, busy=False, remaining_ns=0, serial=None, stuck=False):
         serial = (self.order.serial if self.order else 0) if serial is None else serial
         self.stage.turns.report(
-            self.name, self, Report(serial, wants, busy, remaining_ns, stuck), self.stage.now_ns
+            self.name, self, ProcessReport(serial, wants, busy, remaining_ns, stuck), self.stage.now_ns
         )
         self.stage.deliver()
 
 
 class Stage:
     def __init__(self, **policy):
-        self.turns, self.now_ns = Turns(Policy(**policy)), SECOND
+        self.turns, self.now_ns = Turns(ArbiterSettings(**policy)), SECOND
 
     def enter(self, name, share=0.5, gpus="0", **more):
         self.turns.set_share(name, frozenset(gpus), Share.of_time(share, **more), self.now_ns)

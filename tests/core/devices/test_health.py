@@ -1,7 +1,7 @@
 import pytest
 
 from fairslice.core.devices import plugin_conflicts
-from fairslice.core.devices.gpus import Card
+from fairslice.core.devices.gpus import Gpu
 from fairslice.core.devices.health import FORGIVEN_S, Examination, Fault, Health
 from fairslice.core.devices.maintenance import CORDON, RELEASE_DRIVER, Maintenance
 from fairslice.core.errors import InputError
@@ -87,5 +87,5 @@ UUID = "GPU-0e4aa864-2905-502a-9102-5bc657ce0a8a"
     ],
 )
 def test_another_plugins_device_is_known_for_our_card_by_uuid_or_device_file(device_id, is_ours):
-    found = plugin_conflicts.find([Card(UUID, 0, 1, "model", 0)], {"nvidia.com/gpu": [device_id]}, {})
+    found = plugin_conflicts.find([Gpu(UUID, 0, 1, "model", 0)], {"nvidia.com/gpu": [device_id]}, {})
     assert (UUID in found) == is_ours

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from click.testing import CliRunner
 
 from fairslice.cli import main
-from fairslice.core.reports.pod_reports import ContainerReport, Holding, Pace, PodReport
+from fairslice.core.reports.pod_reports import ContainerReport, GpuUsage, Pace, PodReport
 from fairslice.core.units import GIB
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
@@ -14,7 +14,7 @@ NOW = datetime(2030, 1, 1, tzinfo=UTC)
 
 def holding(**fields):
     usual = {"card_bytes": 16 * GIB, "quota_bytes": 4 * GIB, "used_bytes": 3 * GIB, "peak_bytes": 3 * GIB}
-    return Holding(**{"uuid": "GPU-0", "model": "Card", **usual, **fields})
+    return GpuUsage(**{"uuid": "GPU-0", "model": "Card", **usual, **fields})
 
 
 def container(gpu=None, **fields):

@@ -7,13 +7,13 @@ import pytest
 from fairslice.core.explain.advice import suggest
 from fairslice.core.explain.model import Condition, ContainerState, PodState
 from fairslice.core.explain.pods import explain
-from fairslice.core.pools.model import Reason, Wait
-from fairslice.core.reports.pod_reports import Pace, Refusal
+from fairslice.core.pools.model import Wait, WaitReason
+from fairslice.core.reports.pod_reports import MemoryRefusal, Pace
 from fairslice.core.reports.profiles import Profile
 from fairslice.core.units import GIB, MIB
 from tests.core.explain.builders import NOW, container, holding, report
 
-REFUSAL = Refusal(count=3, size_bytes=2 * GIB, used_bytes=3 * GIB, at=NOW - timedelta(seconds=5))
+REFUSAL = MemoryRefusal(count=3, size_bytes=2 * GIB, used_bytes=3 * GIB, at=NOW - timedelta(seconds=5))
 
 
 def pod(main=None, **fields):
@@ -72,7 +72,7 @@ def test_a_running_container_is_told_what_hinders_it(fields, expected):
     assert causes(pod(), report(container(**fields))) == expected
 
 
-@pytest.mark.parametrize("reason", Reason)
+@pytest.mark.parametrize("reason", WaitReason)
 def test_each_reason_of_the_controller_is_told_as_pool_gang_or_room_with_the_place_in_the_queue(reason):
     conditions = {
         "fairslice.io/Admitted": Condition(False, reason.value, Wait(reason, "research", 3).message),
@@ -80,8 +80,8 @@ def test_each_reason_of_the_controller_is_told_as_pool_gang_or_room_with_the_pla
     }
     (cause,) = explain(pending(conditions=conditions), None, NOW).causes
     pools, gangs = (
-        {Reason.GUARANTEE, Reason.MAXIMUM, Reason.BEHIND},
-        {Reason.GANG_INCOMPLETE, Reason.GANG_MISMATCH},
+        {WaitReason.GUARANTEE, WaitReason.MAXIMUM, WaitReason.BEHIND},
+        {WaitReason.GANG_INCOMPLETE, WaitReason.GANG_MISMATCH},
     )
     assert cause.name == "WaitingFor" + ("Pool" if reason in pools else "Gang" if reason in gangs else "Room")
     assert cause.summary.startswith("Number 3 in its pool's queue")
@@ -157,7 +157,7 @@ def test_after_a_refusal_the_advice_holds_what_was_refused_in_the_spelling_of_th
 
 
 def test_a_quota_too_small_for_a_context_is_named_as_that():
-    refusal = Refusal(count=1, size_bytes=300 * MIB, used_bytes=0)
+    refusal = MemoryRefusal(count=1, size_bytes=300 * MIB, used_bytes=0)
     gpu = holding(refusal=refusal, quota_bytes=256 * MIB, used_bytes=0, peak_bytes=0)
     found = explain(pod(ContainerState("terminated")), report(container(gpu)), NOW)
     assert "Not even a CUDA context fitted" in found.causes[0].summary
@@ -165,7 +165,7 @@ def test_a_quota_too_small_for_a_context_is_named_as_that():
 
 
 def test_the_advice_says_so_when_no_quota_on_this_card_would_do():
-    refusal = Refusal(count=1, size_bytes=20 * GIB, used_bytes=GIB)
+    refusal = MemoryRefusal(count=1, size_bytes=20 * GIB, used_bytes=GIB)
     assert "takes a larger card" in suggest(container(holding(refusal=refusal)), "controller", False).basis
 
 
@@ -203,7 +203,7 @@ def test_a_request_is_lowered_only_once_the_container_is_known_well_and_only_if_
     ],
 )
 def test_a_refusal_that_a_container_has_long_outlived_no_longer_sets_the_advice(state, at, size):
-    refusal = Refusal(count=1, size_bytes=9 * GIB, used_bytes=GIB, at=at)
+    refusal = MemoryRefusal(count=1, size_bytes=9 * GIB, used_bytes=GIB, at=at)
     gpu = holding(refusal=refusal, quota_bytes=8 * GIB, used_bytes=GIB, peak_bytes=2 * GIB)
     figures = report(container(gpu, observed_seconds=86400), mode="controller")
     (suggestion,) = explain(pod(state), figures, NOW).suggestions
@@ -225,7 +225,7 @@ def test_a_smaller_request_is_advised_only_if_the_scheduler_lacks_gpu_room(obsta
     (cause,) = explain(pending(conditions=conditions), None, NOW).causes
     assert (cause.name, bool(cause.cure)) == ("WaitingForRoom" if is_room else "WaitingForNode", is_room)
     assert obstacle in cause.summary
-    conditions["fairslice.io/Admitted"] = Condition(False, Reason.ROOM.value)
+    conditions["fairslice.io/Admitted"] = Condition(False, WaitReason.ROOM.value)
     assert causes(pending(conditions=conditions)) == [cause.name]
 
 

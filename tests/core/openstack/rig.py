@@ -3,12 +3,12 @@
 import itertools
 from datetime import UTC, datetime
 
-from fairslice.core.allocation.plans import PLAN, Place, Plan
+from fairslice.core.allocation.plans import PLAN, Place, PodPlan
 from fairslice.core.placement.placer import POLICIES, Placer
-from fairslice.core.reports.node_reports import GpuReport, Machine, Report
+from fairslice.core.reports.node_reports import GpuReport, NodeReport, OpenStackMachine
 from fairslice.core.requests.pods import Container, Pod
-from fairslice.core.scheduling.cache import Books
-from fairslice.core.scheduling.objects import Host, Workload
+from fairslice.core.scheduling.cache import SchedulerCache
+from fairslice.core.scheduling.objects import NodeInfo, PodInfo
 
 CARD_SLICES = 64
 
@@ -16,24 +16,24 @@ _numbers = itertools.count()
 
 
 def new_books(policy="pack"):
-    return Books(Placer(POLICIES[policy]()))
+    return SchedulerCache(Placer(POLICIES[policy]()))
 
 
-def add_node(books, name, gpus=1, healthy=True, host=None):
+def add_node(cache, name, gpus=1, healthy=True, host=None):
     cards = [
         GpuReport(uuid=f"{name}-{number}", model="NVIDIA T4", slices=CARD_SLICES, healthy=healthy)
         for number in range(gpus)
     ]
-    books.set_host(name, Host(name, 64_000, 65_536, gpus * CARD_SLICES))
-    machine = Machine(host=host) if host else None
-    books.set_report(name, Report(reported_at=datetime.now(UTC), gpus=cards, machine=machine))
+    cache.set_host(name, NodeInfo(name, 64_000, 65_536, gpus * CARD_SLICES))
+    machine = OpenStackMachine(host=host) if host else None
+    cache.set_report(name, NodeReport(reported_at=datetime.now(UTC), gpus=cards, machine=machine))
 
 
-def add_pod(books, namespace, node="", slices=8, time_ppm=None, owner=""):
+def add_pod(cache, namespace, node="", slices=8, time_ppm=None, owner=""):
     """With a node, it is bound to that one's first card. Returns its UID."""
     uid = f"pod-{next(_numbers)}"
     place = Place(containers=["main"], gpus=[f"{node}-0"], slices=slices, time_ppm=time_ppm)
-    annotations = {PLAN: Plan(places=[place]).text()} if node else {}
+    annotations = {PLAN: PodPlan(places=[place]).text()} if node else {}
     pod = Pod(namespace, uid, uid, {"main": Container(slices)}, annotations)
-    books.set_pod(uid, Workload(pod, node, owner=owner))
+    cache.set_pod(uid, PodInfo(pod, node, owner=owner))
     return uid

@@ -8,14 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fairslice.controller.config import Config
+from fairslice.controller.config import ControllerConfig
 from fairslice.core.errors import InputError
-from fairslice.core.openstack.consumption import GPU_MILLI, Inventory, providers
+from fairslice.core.openstack.consumption import GPU_MILLI, ProviderInventory, providers
 from fairslice.core.openstack.entitlements import LIMITS, OWN_LIMITS, PROJECT, Answer, Problem, changes
 from fairslice.core.openstack.machines import describe, instance_id, missing_gpus
 from fairslice.core.pools.policy import read_policy
-from fairslice.core.reports.node_reports import Machine, Report
-from fairslice.core.scheduling.cycle import Choice
+from fairslice.core.reports.node_reports import NodeReport, OpenStackMachine
+from fairslice.core.scheduling.cycle import SchedulingCycle
 from fairslice.files import config_files
 from tests.core.openstack.rig import add_node, add_pod, new_books
 
@@ -99,16 +99,16 @@ def test_a_label_that_cannot_be_a_projects_id_makes_no_pool():
 
 
 def test_what_is_faulty_or_held_for_no_project_does_not_look_free():
-    books = new_books()
-    add_node(books, "shared", gpus=2)
-    add_node(books, "faulty", healthy=False)
-    add_pod(books, "untied", "shared", slices=16)
-    add_pod(books, "vision", "faulty", slices=16)
-    add_pod(books, "vision", slices=16)  # it waits
-    found = providers(books, {"vision": "p"})
+    cache = new_books()
+    add_node(cache, "shared", gpus=2)
+    add_node(cache, "faulty", healthy=False)
+    add_pod(cache, "untied", "shared", slices=16)
+    add_pod(cache, "vision", "faulty", slices=16)
+    add_pod(cache, "vision", slices=16)  # it waits
+    found = providers(cache, {"vision": "p"})
     assert found["shared"].allocations == {}
-    assert found["shared"].inventories[GPU_MILLI] == Inventory(2000, 250, 1)
-    assert found["faulty"].inventories[GPU_MILLI] == Inventory(1000, 750, 1)
+    assert found["shared"].inventories[GPU_MILLI] == ProviderInventory(2000, 250, 1)
+    assert found["faulty"].inventories[GPU_MILLI] == ProviderInventory(1000, 750, 1)
 
 
 def test_a_provider_id_counts_before_the_config_drive():
@@ -133,47 +133,47 @@ def test_a_flavors_gpus_are_counted_and_its_other_devices_are_not(extra_specs, c
 
 def test_a_card_that_is_skipped_or_split_by_mig_counts_once():
     halves = [{"uuid": name, "index": 1, "model": "A100", "slices": 80, "part": 0.5} for name in "ab"]
-    report = Report(
+    report = NodeReport(
         reported_at="2026-01-01T00:00:00Z", gpus=halves, skipped=[{"index": 0, "reason": "excluded"}]
     )
-    assert missing_gpus(Machine(promised_gpus=3), report) == 1
-    books = new_books()
-    books.set_report("node", report)
-    assert providers(books, {})["node"].inventories[GPU_MILLI].total == 1000
+    assert missing_gpus(OpenStackMachine(promised_gpus=3), report) == 1
+    cache = new_books()
+    cache.set_report("node", report)
+    assert providers(cache, {})["node"].inventories[GPU_MILLI].total == 1000
 
 
-def best_node(books, uid):
-    scores = Choice(books, uid, now_ns=0).scores(list(books.nodes))
+def best_node(cache, uid):
+    scores = SchedulingCycle(cache, uid, now_ns=0).scores(list(cache.nodes))
     return max(scores, key=scores.get)
 
 
 def three_hosts(policy):
-    books = new_books(policy)
+    cache = new_books(policy)
     for node in ("a1", "a2", "a3", "b1", "b2", "c1"):
-        add_node(books, node, host=node[0])
-    return books
+        add_node(cache, node, host=node[0])
+    return cache
 
 
 def test_spread_parts_replicas_by_host_even_before_the_first_is_bound():
-    books = three_hosts("spread")
-    hosts = [best_node(books, add_pod(books, "web", owner="one"))[0] for _ in range(6)]
+    cache = three_hosts("spread")
+    hosts = [best_node(cache, add_pod(cache, "web", owner="one"))[0] for _ in range(6)]
     assert Counter(hosts[:3]) == Counter("abc") == Counter(hosts[3:])
 
 
 def test_spread_prefers_a_fuller_card_on_another_host_but_only_for_a_replica():
-    books = three_hosts("spread")
-    add_pod(books, "other", "c1", slices=48)
-    first, _ = (add_pod(books, "web", node, owner="one") for node in ("a1", "b1"))
-    assert best_node(books, add_pod(books, "web", owner="two")) == "a2"
-    assert best_node(books, third := add_pod(books, "web", owner="one")) == "c1"
-    books.set_pod(first, None)
-    assert best_node(books, third) == "a1"
+    cache = three_hosts("spread")
+    add_pod(cache, "other", "c1", slices=48)
+    first, _ = (add_pod(cache, "web", node, owner="one") for node in ("a1", "b1"))
+    assert best_node(cache, add_pod(cache, "web", owner="two")) == "a2"
+    assert best_node(cache, third := add_pod(cache, "web", owner="one")) == "c1"
+    cache.set_pod(first, None)
+    assert best_node(cache, third) == "a1"
 
 
 def test_pack_takes_no_notice_of_hosts():
-    books = three_hosts("pack")
-    add_pod(books, "web", "b1", owner="one")
-    assert best_node(books, add_pod(books, "web", owner="one")) == best_node(books, add_pod(books, "web"))
+    cache = three_hosts("pack")
+    add_pod(cache, "web", "b1", owner="one")
+    assert best_node(cache, add_pod(cache, "web", owner="one")) == best_node(cache, add_pod(cache, "web"))
 
 
 @pytest.mark.parametrize(
@@ -187,7 +187,7 @@ def test_pack_takes_no_notice_of_hosts():
 def test_a_configuration_that_cannot_work_is_refused(tmp_path, text, cure):
     (path := tmp_path / "config.yaml").write_text(f"version: 1\n{text}")
     with pytest.raises(InputError, match=cure):
-        config_files.load(path, Config)
+        config_files.load(path, ControllerConfig)
 
 
 WITHOUT_THE_EXTRA = """

@@ -3,14 +3,14 @@
 import random
 from pathlib import Path
 
-from fairslice.core.placement.model import WHOLE_PPM, Gpu, Node, Placement, Request
+from fairslice.core.placement.model import WHOLE_PPM, GpuCapacity, Node, Placement, Request
 from fairslice.core.placement.placer import POLICIES, Placer
 
 GIB = 4  # slices
 
 
 def node(name: str, *sizes_gib: int, model: str = "T4", cores: int = 64, host_gib: int = 256) -> Node:
-    gpus = tuple(Gpu(f"{name}{index}", model, size * GIB) for index, size in enumerate(sizes_gib))
+    gpus = tuple(GpuCapacity(f"{name}{index}", model, size * GIB) for index, size in enumerate(sizes_gib))
     return Node(name, cores * 1000, host_gib * 1024, gpus)
 
 

@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from fairslice.core.placement.fit import Lack, Refusal
-from fairslice.core.placement.model import WHOLE_PPM, Gpu, Node, Placement, Request
+from fairslice.core.placement.fit import FitFailure, Lack
+from fairslice.core.placement.model import WHOLE_PPM, GpuCapacity, Node, Placement, Request
 from tests.core.placement.builders import GIB, chosen, hold, node, placer_of, pod
 
 
@@ -15,14 +15,14 @@ def test_free_memory_on_two_cards_does_not_add_up_and_the_largest_piece_is_named
     hold(placer, "a0", pod(11))
     hold(placer, "a1", pod(10))
     assert chosen(placer, pod(10)) is None
-    assert placer.refusals(pod(10), ["a"]) == {"a": Refusal(Lack.GPU_MEMORY, 6 * GIB, 375_000)}
+    assert placer.refusals(pod(10), ["a"]) == {"a": FitFailure(Lack.GPU_MEMORY, 6 * GIB, 375_000)}
 
 
 def test_memory_and_time_must_be_free_on_the_same_card():
     placer = placer_of(node("a", 16, 16))
     hold(placer, "a0", pod(2, time=0.9))
     hold(placer, "a1", pod(14, time=0.1))
-    assert placer.refusals(pod(4, time=0.5), ["a"]) == {"a": Refusal(Lack.GPU_TIME, 14 * GIB, 100_000)}
+    assert placer.refusals(pod(4, time=0.5), ["a"]) == {"a": FitFailure(Lack.GPU_TIME, 14 * GIB, 100_000)}
     assert chosen(placer, pod(4, time=0.1)) == ("a0",)
     assert chosen(placer, pod(2, time=0.5)) == ("a1",)
 
@@ -46,7 +46,7 @@ def test_a_refusal_names_what_is_lacking(request_, lack):
 
 def test_an_unknown_node_is_refused_and_left_out_of_the_ranking():
     placer = placer_of(node("a", 16))
-    assert placer.refusals(pod(1), ["z", "a"]) == {"z": Refusal(Lack.NODE, 0, 0)}
+    assert placer.refusals(pod(1), ["z", "a"]) == {"z": FitFailure(Lack.NODE, 0, 0)}
     assert placer.rank(pod(1), 0, placer.cluster.columns(["z", "a"])).names() == ["a"]
     assert chosen(placer_of(), pod(1)) is None
 
@@ -120,7 +120,9 @@ def test_fit_agrees_with_a_plain_count_while_pods_nodes_and_reports_change(polic
         name, event = rng.choice(names), rng.random()
         if event < 0.08:
             uuids = rng.sample(range(5), rng.randint(0, 5))
-            gpus = tuple(Gpu(f"{name}{n}", rng.choice("XY"), rng.choice([0, 61, 64, 95])) for n in uuids)
+            gpus = tuple(
+                GpuCapacity(f"{name}{n}", rng.choice("XY"), rng.choice([0, 61, 64, 95])) for n in uuids
+            )
             nodes[name] = Node(name, rng.choice([8000, 32000]), 1024, gpus)
             placer.cluster.set_node(nodes[name])
         elif event < 0.1:

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 
 from fairslice.core.placement.model import WHOLE_PPM, Request
 from fairslice.core.pools.decide import decide
-from fairslice.core.pools.model import Gang, Terms
+from fairslice.core.pools.model import Gang, PoolLimits
 from fairslice.core.units import SECOND
 from tests.core.pools.rig import FIRM, Cluster, node
 
@@ -41,11 +41,11 @@ class History(Cluster):
         def terms(parent, most):
             guarantee = self.draw.choice([0, 0.5, 1, 1]) * most
             maximum = self.draw.choice([math.inf, math.inf, guarantee + 0.5, guarantee + 2])
-            return Terms(parent, guarantee, self.draw.choice([1, 3]), maximum)
+            return PoolLimits(parent, guarantee, self.draw.choice([1, 3]), maximum)
 
         lab = terms(None, gpus / 2)
         children = {name: terms("lab", lab.guarantee_gpus / 2) for name in "xy"}
-        return {"lab": lab, **children, "z": terms(None, gpus / 2), "default": Terms()}
+        return {"lab": lab, **children, "z": terms(None, gpus / 2), "default": PoolLimits()}
 
     def happen(self):
         """Pods come, end and die."""

@@ -4,9 +4,9 @@ import dataclasses
 import itertools
 from collections import Counter
 
-from fairslice.core.placement.model import Gpu, Node, Placement, Request
+from fairslice.core.placement.model import GpuCapacity, Node, Placement, Request
 from fairslice.core.pools.decide import decide
-from fairslice.core.pools.model import Gang, Pod, Settings, Snapshot
+from fairslice.core.pools.model import Gang, PoolPod, Settings, Snapshot
 from fairslice.core.units import SECOND
 
 CARD = 100  # slices, so that a size in slices reads as a percentage
@@ -14,7 +14,9 @@ LOW, FIRM = 50, 100
 
 
 def node(name, gpus, slices=CARD, model="A", cpus=64):
-    return Node(name, cpus * 1000, 1 << 20, tuple(Gpu(f"{name}/{at}", model, slices) for at in range(gpus)))
+    return Node(
+        name, cpus * 1000, 1 << 20, tuple(GpuCapacity(f"{name}/{at}", model, slices) for at in range(gpus))
+    )
 
 
 def nodes(count, gpus, **more):
@@ -37,7 +39,7 @@ class Cluster:
         gang = Gang(gang, count) if isinstance(gang, str) else gang
         keys = [f"{pool}-{next(self._numbers):04}" for _ in range(count)]
         for key in keys:
-            self.pods[key] = Pod(key, pool, priority, self.now_ns, parts, gang=gang, **fields)
+            self.pods[key] = PoolPod(key, pool, priority, self.now_ns, parts, gang=gang, **fields)
         return keys
 
     def run(self, pool, *gpus, ran_seconds=3600, **fields):

@@ -2,11 +2,11 @@
 
 import pytest
 
-from fairslice.core.pools.model import Cause, Gang, Reason, Terms
+from fairslice.core.pools.model import EvictionCause, Gang, PoolLimits, WaitReason
 from fairslice.core.units import SECOND
 from tests.core.pools.rig import FIRM, LOW, Cluster, nodes, victims
 
-POOLS = {"a": Terms(None, 4), "b": Terms(None, 4)}
+POOLS = {"a": PoolLimits(None, 4), "b": PoolLimits(None, 4)}
 with_and_without_pools = pytest.mark.parametrize("pools", [POOLS, {}], ids=["pools", "no pool"])
 
 
@@ -19,10 +19,10 @@ def test_a_gang_starts_only_when_all_are_there_and_all_fit(pools):
     cluster = Cluster(pools, nodes(3, 1))
     blocker = cluster.run("b", "n0/0")
     gang = cluster.submit("a", 2, gang=Gang("g", 3))
-    assert reasons(cluster.decide()) == {Reason.GANG_INCOMPLETE}
+    assert reasons(cluster.decide()) == {WaitReason.GANG_INCOMPLETE}
     gang += cluster.submit("a", gang=Gang("g", 3))
     decisions = cluster.decide()
-    assert (reasons(decisions), decisions.promises) == ({Reason.ROOM}, {})
+    assert (reasons(decisions), decisions.promises) == ({WaitReason.ROOM}, {})
     cluster.remove(*blocker)
     assert cluster.decide().ready == set(gang)
 
@@ -53,7 +53,7 @@ def test_a_gang_whose_members_disagree_does_not_start(odd):
     member = {"pool": "a", "gang": Gang("g", 2)}
     cluster.submit(**member), cluster.submit(**member | odd)
     decisions = cluster.decide()
-    assert (decisions.ready, reasons(decisions)) == (set(), {Reason.GANG_MISMATCH})
+    assert (decisions.ready, reasons(decisions)) == (set(), {WaitReason.GANG_MISMATCH})
 
 
 def test_members_beyond_the_size_join_once_the_gang_runs():
@@ -118,7 +118,7 @@ def test_a_gang_that_stays_partial_is_evicted_after_the_time_out(pools, priority
     cluster.remove(dead), cluster.decide(), cluster.wait(119)
     assert victims(cluster.decide()) == []
     cluster.wait(1)
-    assert cluster.decide().evictions == [(key, Cause.PARTIAL_GANG, None) for key in survivors]
+    assert cluster.decide().evictions == [(key, EvictionCause.PARTIAL_GANG, None) for key in survivors]
 
 
 def test_a_replacement_goes_first_in_its_pool_and_stops_the_clock():
@@ -146,7 +146,7 @@ def test_an_earlier_run_under_the_same_name_does_not_let_a_part_start():
     cluster = Cluster(POOLS, nodes(1, 3))
     cluster.more["succeeded"] = {"g": 3}
     cluster.submit("a", gang=Gang("g", 3))
-    assert reasons(cluster.decide()) == {Reason.GANG_INCOMPLETE}
+    assert reasons(cluster.decide()) == {WaitReason.GANG_INCOMPLETE}
 
 
 def minutes_until_bound(cluster, large, small, gpus=4, job_minutes=7):
@@ -171,9 +171,9 @@ def minutes_until_bound(cluster, large, small, gpus=4, job_minutes=7):
         (POOLS, {"pool": "a", "count": 4, "gang": "g"}, {"pool": "a"}),
         (POOLS, {"pool": "a", "count": 4, "gang": "g"}, {"pool": "b"}),
         (POOLS, {"pool": "a", "gpus": 2}, {"pool": "b", "slices": 50}),
-        ({"a": Terms(maximum_gpus=3)}, {"pool": "a", "count": 3, "gang": "g"}, {"pool": "a"}),
+        ({"a": PoolLimits(maximum_gpus=3)}, {"pool": "a", "count": 3, "gang": "g"}, {"pool": "a"}),
         (
-            {"a": Terms(None, 3)},
+            {"a": PoolLimits(None, 3)},
             {"pool": "a", "count": 3, "gang": "g", "priority": FIRM},
             {"pool": "a", "priority": FIRM},
         ),
@@ -202,7 +202,7 @@ def test_no_room_is_kept_beside_work_that_does_not_end():
 
 
 def test_no_room_is_kept_for_a_gang_that_other_pools_guarantees_leave_no_room_for():
-    cluster = Cluster({"b": Terms(None, 1)}, nodes(2, 1))
+    cluster = Cluster({"b": PoolLimits(None, 1)}, nodes(2, 1))
     cluster.submit("default", 2, gang="g"), cluster.wait(600)
     small = cluster.submit("b", 2)
     assert cluster.decide().ready == set(small)

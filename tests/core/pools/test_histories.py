@@ -8,7 +8,7 @@ import pytest
 
 from fairslice.core.placement.model import Placement
 from fairslice.core.pools.decide import decide
-from fairslice.core.pools.model import Cause, Reason, Terms
+from fairslice.core.pools.model import EvictionCause, PoolLimits, WaitReason
 from tests.core.pools.history import SETTINGS, STEP_SECONDS, TIMEOUT_SECONDS, History, is_staying
 from tests.core.pools.rig import FIRM, Cluster, nodes
 
@@ -60,7 +60,7 @@ def check_evictions(history, pods, decisions, partial):
     ]
     for key, cause, taker in decisions.evictions:
         victim = pods[key]
-        if cause is Cause.PARTIAL_GANG:
+        if cause is EvictionCause.PARTIAL_GANG:
             assert victim.gang in partial
             continue
         assert victim.priority < FIRM <= pods[taker].priority
@@ -81,7 +81,7 @@ def check_nothing_owed_is_withheld(history, decisions):
     """At rest no lone pod waits that would fit; if it is firm, once its pool's preemptible work is gone."""
     for key, wait in decisions.waits.items():
         pod = history.pods[key]
-        if pod.gang or len(pod.parts) > 1 or wait.reason is Reason.BEHIND or decisions.kept:
+        if pod.gang or len(pod.parts) > 1 or wait.reason is WaitReason.BEHIND or decisions.kept:
             continue
         if pod.pool == "lab" and pod.priority >= FIRM:
             continue  # the reckoning does not know that a parent leaves its children's guarantees alone
@@ -124,7 +124,10 @@ def test_limits_hold_evictions_are_needed_and_end_and_no_gang_stays_partial(seed
     quiet_steps = 0
     for _ in range(200):
         decisions = checked_pass(history)
-        is_busy = {wait.reason for wait in decisions.waits.values()} & {Reason.VICTIMS, Reason.RESTING}
+        is_busy = {wait.reason for wait in decisions.waits.values()} & {
+            WaitReason.VICTIMS,
+            WaitReason.RESTING,
+        }
         is_busy = is_busy or any(pod.leaving_since_ns for pod in history.pods.values())
         quiet_steps = 0 if is_busy or decisions.promises or decisions.evictions else quiet_steps + 1
         if quiet_steps * STEP_SECONDS > TIMEOUT_SECONDS:
@@ -148,7 +151,7 @@ def test_a_pass_does_not_depend_on_the_order_of_the_pods(seed):
 
 
 def preempting_for_a_gang_and_a_pod():
-    cluster = Cluster({"a": Terms(None, 4)}, nodes(3, 2))
+    cluster = Cluster({"a": PoolLimits(None, 4)}, nodes(3, 2))
     cluster.run("default", "n0/0", "n1/0", gang="old", priority=0)
     cluster.run("default", "n0/1", "n1/1", "n2/0", "n2/1")
     return cluster, cluster.submit("a", 3, FIRM, gang="new") + cluster.submit("a", 1, FIRM)

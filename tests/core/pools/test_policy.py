@@ -9,14 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fairslice.core.errors import InputError
-from fairslice.core.pools.model import Terms
-from fairslice.core.pools.policy import Reason, read_policy
+from fairslice.core.pools.model import PoolLimits
+from fairslice.core.pools.policy import WarningReason, read_policy
 from fairslice.core.pools.stored import ACCEPTED_SPEC, read_stored, spec_text
 from tests.core.pools.objects import NOW, policy, pool
 
 
 def guarantees(made, capacity=100, now=NOW):
-    return {name: made.terms(capacity, now)[name].guarantee_gpus for name in made.pools}
+    return {name: made.limits(capacity, now)[name].guarantee_gpus for name in made.pools}
 
 
 @pytest.mark.parametrize(
@@ -24,14 +24,14 @@ def guarantees(made, capacity=100, now=NOW):
     [(30, 30), (0.5, 0.5), ("0.5", 0.5), (" 30 ", 30), ("30%", 2.4), ("12.5 %", 1), (0, 0)],
 )
 def test_a_figure_is_a_number_in_quotes_or_not_or_a_part_of_the_cluster(written, gpus):
-    terms = policy(pool("a", guarantee=written, maximum=written, weight="3")).terms(8, NOW)
-    assert terms["a"] == Terms(None, gpus, 3, gpus)
+    terms = policy(pool("a", guarantee=written, maximum=written, weight="3")).limits(8, NOW)
+    assert terms["a"] == PoolLimits(None, gpus, 3, gpus)
 
 
 @pytest.mark.parametrize("spec", [{}, {"maximum": -1}, {"maximum": "-1"}, {"maximum": None, "parent": ""}])
 def test_a_pool_that_says_nothing_is_like_the_default_one(spec):
-    terms = policy(pool("a", **spec)).terms(8, NOW)
-    assert terms == dict.fromkeys(["a", "default"], Terms(None, 0, 1, math.inf))
+    terms = policy(pool("a", **spec)).limits(8, NOW)
+    assert terms == dict.fromkeys(["a", "default"], PoolLimits(None, 0, 1, math.inf))
 
 
 def during(**schedule):
@@ -114,7 +114,7 @@ def test_any_json_is_either_a_usable_pool_or_a_mistake(value):
     for each in (value, pool("a") | {"spec": value}, pool("a", schedules=[value])):
         made, mistakes = read_policy([each])
         assert bool(made) != bool(mistakes)
-        assert all(0 <= t.guarantee_gpus <= t.maximum_gpus for t in made.terms(8, NOW).values())
+        assert all(0 <= t.guarantee_gpus <= t.maximum_gpus for t in made.limits(8, NOW).values())
 
 
 FAMILY = [
@@ -129,34 +129,36 @@ def test_children_shrink_alike_to_fit_their_parent_and_are_told():
     made = policy(*FAMILY)
     assert guarantees(made) == {"dept": 30, "a": 20, "b": 10, "b1": 10}
     assert {(each.pool, each.reason) for each in made.shortfalls(100, NOW)} == {
-        (name, Reason.GUARANTEE_REDUCED) for name in ("a", "b", "b1")
+        (name, WarningReason.GUARANTEE_REDUCED) for name in ("a", "b", "b1")
     }
 
 
 def test_pools_may_be_created_and_deleted_in_any_order():
     for count in range(len(FAMILY)):
         for some in itertools.combinations(FAMILY, count):
-            terms = policy(*some).terms(100, NOW)
+            terms = policy(*some).limits(100, NOW)
             assert all(each.parent in (None, *terms) for each in terms.values())
 
 
 def test_a_pool_whose_parent_is_gone_stands_alone_with_its_own_figures():
     made = policy(*FAMILY[1:])
-    assert made.terms(100, NOW)["a"] == Terms(None, 40, 1, math.inf)
-    assert [(each.pool, each.reason) for each in made.doubts()] == [(n, Reason.PARENT_MISSING) for n in "ab"]
+    assert made.limits(100, NOW)["a"] == PoolLimits(None, 40, 1, math.inf)
+    assert [(each.pool, each.reason) for each in made.doubts()] == [
+        (n, WarningReason.PARENT_MISSING) for n in "ab"
+    ]
 
 
 def test_a_maximum_wins_over_a_guarantee_in_another_unit():
     made = policy(pool("a", guarantee="50%", maximum=10))
     assert (guarantees(made, 10), guarantees(made, 100)) == ({"a": 5}, {"a": 10})
-    assert [each.reason for each in made.shortfalls(100, NOW)] == [Reason.GUARANTEE_REDUCED]
+    assert [each.reason for each in made.shortfalls(100, NOW)] == [WarningReason.GUARANTEE_REDUCED]
 
 
 def test_guarantees_above_the_capacity_stand_but_are_doubted():
     made = policy(pool("a", guarantee=6), pool("b", guarantee=4), pool("none"))
     assert guarantees(made, 8) == {"a": 6, "b": 4, "none": 0}
     assert [(each.pool, each.reason) for each in made.shortfalls(8, NOW)] == [
-        (name, Reason.OVER_CAPACITY) for name in "ab"
+        (name, WarningReason.OVER_CAPACITY) for name in "ab"
     ]
     assert not list(made.shortfalls(10, NOW))
 
@@ -221,4 +223,4 @@ def test_the_first_schedule_that_holds_applies_and_keeps_the_figures_that_it_doe
         {"timeZone": "UTC", "hours": hours, "weight": n + 2} for n, hours in enumerate(["1-2", "9-18", None])
     ]
     made = policy(pool("a", guarantee=5, maximum=9, schedules=schedules))
-    assert made.terms(100, NOW)["a"] == Terms(None, 5, 3, 9)
+    assert made.limits(100, NOW)["a"] == PoolLimits(None, 5, 3, 9)

@@ -2,10 +2,10 @@
 
 import itertools
 
-from fairslice.core.pools.model import Reason, Terms
+from fairslice.core.pools.model import PoolLimits, WaitReason
 from tests.core.pools.rig import FIRM, Cluster, nodes, victims
 
-POOLS = {"owner": Terms(None, 4), "other": Terms(None, 4), "a": Terms()}
+POOLS = {"owner": PoolLimits(None, 4), "other": PoolLimits(None, 4), "a": PoolLimits()}
 
 
 def preempting(gpus=1):
@@ -37,7 +37,7 @@ def test_the_room_goes_to_the_pod_that_it_was_made_for():
 
 
 def test_a_promise_counts_against_its_pool():
-    cluster = Cluster({"a": Terms(maximum_gpus=1)}, nodes(1, 2))
+    cluster = Cluster({"a": PoolLimits(maximum_gpus=1)}, nodes(1, 2))
     first = cluster.submit("a")
     cluster.decide()
     cluster.submit("a", priority=75)
@@ -77,7 +77,7 @@ def test_a_victim_is_spared_if_its_taker_is_deleted():
 
 def test_a_promise_is_withdrawn_when_its_guarantee_goes():
     cluster, taker, _ = preempting()
-    cluster.pools = POOLS | {"owner": Terms()}
+    cluster.pools = POOLS | {"owner": PoolLimits()}
     decisions = cluster.decide()
     assert (decisions.evictions, decisions.promises) == ([], {taker: None})
 
@@ -96,7 +96,7 @@ def test_after_an_eviction_is_refused_for_the_time_out_another_victim_is_tried()
     cluster, taker, borrowers = preempting(2)
     cluster.wait(120)
     lapsed = cluster.decide()
-    assert (lapsed.evictions, lapsed.waits[taker].reason) == ([], Reason.RESTING)
+    assert (lapsed.evictions, lapsed.waits[taker].reason) == ([], WaitReason.RESTING)
     cluster.wait(60)
     assert victims(cluster.decide()) == borrowers[1:]
 

@@ -4,12 +4,12 @@ import math
 
 import pytest
 
-from fairslice.core.pools.model import Cause, Reason, Terms, Wait
+from fairslice.core.pools.model import EvictionCause, PoolLimits, Wait, WaitReason
 from fairslice.core.shares import Share, divide
 from fairslice.core.units import SECOND
 from tests.core.pools.rig import FIRM, LOW, Cluster, node, nodes
 
-A_AND_B = {"a": Terms(None, 30, 1, 70), "b": Terms(None, 50, 3)}
+A_AND_B = {"a": PoolLimits(None, 30, 1, 70), "b": PoolLimits(None, 50, 3)}
 HOUR = 3600 * SECOND
 
 
@@ -58,7 +58,7 @@ def test_preemptible_work_waits_and_evicts_nothing():
     asked = cluster.submit("a", 5)
     decisions = cluster.settle()
     assert not cluster.evicted
-    assert decisions.waits == {key: Wait(Reason.ROOM, "a", place) for place, key in enumerate(asked, 1)}
+    assert decisions.waits == {key: Wait(WaitReason.ROOM, "a", place) for place, key in enumerate(asked, 1)}
 
 
 def test_a_pool_at_its_maximum_gives_up_its_own_work_even_beside_idle_gpus():
@@ -66,7 +66,7 @@ def test_a_pool_at_its_maximum_gives_up_its_own_work_even_beside_idle_gpus():
     cluster.submit("a", 70)
     cluster.settle(), cluster.wait(3600)
     asked = cluster.submit("a", 2, FIRM)
-    assert [eviction.cause for eviction in cluster.step().evictions] == [Cause.MAXIMUM] * 2
+    assert [eviction.cause for eviction in cluster.step().evictions] == [EvictionCause.MAXIMUM] * 2
     assert not cluster.decide().ready, "the victims still run, so it would pass the maximum"
     cluster.settle()
     assert (cluster.bound(asked), cluster.in_use()) == (asked, {"a": 70})
@@ -84,22 +84,22 @@ def test_a_pool_that_borrowed_everything_yields_as_its_pods_end():
 
 def test_taking_turns_hands_out_what_divide_computes():
     pools = {
-        "a": Terms(None, 10, 1, 12),
-        "b": Terms(None, 0, 2),
-        "c": Terms(None, 25, 5),
-        "d": Terms(None, 30),
+        "a": PoolLimits(None, 10, 1, 12),
+        "b": PoolLimits(None, 0, 2),
+        "c": PoolLimits(None, 25, 5),
+        "d": PoolLimits(None, 30),
     }
     cluster = hundred_gpus(pools)
     wanted = {"a": 100, "b": 100, "c": 100, "d": 7}
     for pool, gpus in wanted.items():
         cluster.submit(pool, gpus * 4, slices=25)
-    standings = cluster.settle().standings
+    statuses = cluster.settle().statuses
     shares = {
         name: Share(terms.guarantee_gpus, terms.weight, min(terms.maximum_gpus, wanted[name]))
         for name, terms in pools.items()
     }
     assert cluster.in_use() == pytest.approx(divide(shares, 100), abs=0.25)
-    assert {name: standings[name].fair_share_gpus for name in pools} == pytest.approx(divide(shares, 100))
+    assert {name: statuses[name].fair_share_gpus for name in pools} == pytest.approx(divide(shares, 100))
 
 
 def test_guarantees_above_the_capacity_shrink_in_proportion():
@@ -110,10 +110,10 @@ def test_guarantees_above_the_capacity_shrink_in_proportion():
 
 
 NESTED = {
-    "lab": Terms(None, 40, 1, 80),
-    "vision": Terms("lab", 10, 3),
-    "speech": Terms("lab", 20, 1),
-    "serving": Terms(None, 40, 1),
+    "lab": PoolLimits(None, 40, 1, 80),
+    "vision": PoolLimits("lab", 10, 3),
+    "speech": PoolLimits("lab", 20, 1),
+    "serving": PoolLimits(None, 40, 1),
 }
 
 
@@ -121,9 +121,9 @@ def test_a_parent_competes_as_one_and_its_children_divide_what_it_gets():
     cluster = hundred_gpus(NESTED)
     for pool in ("vision", "speech", "serving"):
         cluster.submit(pool, 100)
-    standings = cluster.settle().standings
+    statuses = cluster.settle().statuses
     assert cluster.in_use() == {"vision": 25, "speech": 25, "serving": 50}
-    assert (standings["lab"].in_use_gpus, standings["lab"].waiting) == (50, 150)
+    assert (statuses["lab"].in_use_gpus, statuses["lab"].waiting) == (50, 150)
 
 
 def test_a_parents_maximum_binds_its_children_together():
@@ -131,7 +131,7 @@ def test_a_parents_maximum_binds_its_children_together():
     cluster.submit("vision", 60), cluster.submit("speech", 60)
     waits = cluster.settle().waits
     assert sum(cluster.in_use().values()) == 80
-    assert {(wait.reason, wait.pool) for wait in waits.values()} == {(Reason.MAXIMUM, "lab")}
+    assert {(wait.reason, wait.pool) for wait in waits.values()} == {(WaitReason.MAXIMUM, "lab")}
 
 
 def test_a_parents_own_firm_work_leaves_its_childrens_guarantees_alone():
@@ -142,8 +142,8 @@ def test_a_parents_own_firm_work_leaves_its_childrens_guarantees_alone():
 
 
 def test_a_parents_weight_is_divided_among_its_children_for_the_nodes():
-    standings = hundred_gpus(NESTED).decide().standings
-    weights = {name: standings[name].node_weight for name in ("vision", "speech", "serving")}
+    statuses = hundred_gpus(NESTED).decide().statuses
+    weights = {name: statuses[name].node_weight for name in ("vision", "speech", "serving")}
     assert weights == {"vision": 0.75, "speech": 0.25, "serving": 1}
 
 
@@ -151,8 +151,8 @@ def test_work_of_an_unknown_pool_is_in_the_default_one_which_has_no_guarantee():
     cluster = hundred_gpus()
     (firm,), _ = cluster.submit("deleted", 1, FIRM), cluster.submit("deleted", 2)
     decisions = cluster.settle()
-    assert decisions.waits == {firm: Wait(Reason.GUARANTEE, "default", 1)}
-    assert decisions.standings["default"].borrowed_gpus == 2
+    assert decisions.waits == {firm: Wait(WaitReason.GUARANTEE, "default", 1)}
+    assert decisions.statuses["default"].borrowed_gpus == 2
 
 
 def test_with_no_pool_nothing_is_held_back_or_evicted():
@@ -164,14 +164,14 @@ def test_with_no_pool_nothing_is_held_back_or_evicted():
 
 
 def test_a_container_is_charged_the_larger_of_its_memory_and_its_time():
-    cluster = hundred_gpus({"a": Terms(maximum_gpus=2)})
+    cluster = hundred_gpus({"a": PoolLimits(maximum_gpus=2)})
     asked = cluster.submit("a", 10, slices=10, time_ppm=500_000)
-    assert cluster.settle().standings["a"].in_use_gpus == 2
+    assert cluster.settle().statuses["a"].in_use_gpus == 2
     assert len(cluster.bound(asked)) == 4
 
 
 def test_pools_take_turns_by_their_dominant_share():
-    cluster = Cluster({"a": Terms(), "b": Terms()}, nodes(1, 5))
+    cluster = Cluster({"a": PoolLimits(), "b": PoolLimits()}, nodes(1, 5))
     # Pool a is charged 2 GPUs, but holds only 1.1 of memory and 1.1 of time. Pool b holds 1.5 of each.
     (
         cluster.run("a", "n0/0", slices=100, time_ppm=100_000),
@@ -184,7 +184,7 @@ def test_pools_take_turns_by_their_dominant_share():
 
 def test_a_pool_near_its_limit_gets_the_card_on_which_the_pod_costs_less():
     cluster = Cluster(
-        {"a": Terms(maximum_gpus=0.5)}, [node("small", 1, slices=50), node("large", 1, slices=200)]
+        {"a": PoolLimits(maximum_gpus=0.5)}, [node("small", 1, slices=50), node("large", 1, slices=200)]
     )
     asked = cluster.submit("a", 3, slices=50)
     cluster.settle()
@@ -192,14 +192,14 @@ def test_a_pool_near_its_limit_gets_the_card_on_which_the_pod_costs_less():
 
 
 def test_pods_on_a_gpu_that_is_out_of_service_still_count_against_their_pool():
-    cluster = Cluster({"a": Terms(maximum_gpus=1)}, nodes(1, 2))
+    cluster = Cluster({"a": PoolLimits(maximum_gpus=1)}, nodes(1, 2))
     cluster.run("a", "n0/failed", "gone/0", slices=50)
     (asked,) = cluster.submit("a", slices=10)
-    assert cluster.decide().waits[asked].reason is Reason.MAXIMUM
+    assert cluster.decide().waits[asked].reason is WaitReason.MAXIMUM
 
 
 def test_only_as_much_waits_for_room_as_the_pool_could_start():
-    cluster = Cluster({"a": Terms(maximum_gpus=3)}, nodes(1, 1))
+    cluster = Cluster({"a": PoolLimits(maximum_gpus=3)}, nodes(1, 1))
     asked = cluster.submit("a", 5)
     waits = cluster.settle().waits
     assert [waits[key].only_for_room for key in asked[1:]] == [True, True, False, False]
@@ -207,7 +207,7 @@ def test_only_as_much_waits_for_room_as_the_pool_could_start():
 
 
 def test_a_pod_waits_for_room_in_a_cluster_with_no_nodes():
-    cluster = Cluster({"a": Terms(None, 4)}, [])
+    cluster = Cluster({"a": PoolLimits(None, 4)}, [])
     asked = cluster.submit("a", 1, FIRM) + cluster.submit("a", 2, gang="g")
     cluster.wait(3600)
     waits = cluster.decide().waits
@@ -215,7 +215,7 @@ def test_a_pod_waits_for_room_in_a_cluster_with_no_nodes():
 
 
 def test_a_queue_goes_by_priority_and_then_by_age():
-    cluster = Cluster({"a": Terms(None, 1)}, [])
+    cluster = Cluster({"a": PoolLimits(None, 1)}, [])
     old = cluster.submit("a")
     cluster.wait(1)
     young, higher, firm = (
@@ -231,17 +231,17 @@ def test_a_standing_gives_the_figures_of_kubectl_get_pools():
     cluster = running(25, 40, 35)
     cluster.submit("a", 3)
     cluster.more["busy_gpus"] = {"a": 12.5}
-    standings = cluster.decide().standings
-    assert standings["a"] == (30, 70, 65, 65, 35, 12.5, 3, 1)
-    assert standings["b"] == (50, math.inf, 35, 35, 0, 0, 0, 3)
+    statuses = cluster.decide().statuses
+    assert statuses["a"] == (30, 70, 65, 65, 35, 12.5, 3, 1)
+    assert statuses["b"] == (50, math.inf, 35, 35, 0, 0, 0, 3)
 
 
 def test_measured_use_fades_by_half_in_a_half_life():
     cluster = hundred_gpus(NESTED, usage_half_life_ns=HOUR)
     past = {"measured_gpus": {"vision": 8, "lab": 8}, "measured_at_ns": cluster.now_ns - HOUR}
     cluster.more = past | {"busy_gpus": {"speech": 2}}
-    standings = cluster.decide().standings
-    assert [standings[name].measured_gpus for name in ("vision", "speech", "lab")] == [4, 1, 5]
+    statuses = cluster.decide().statuses
+    assert [statuses[name].measured_gpus for name in ("vision", "speech", "lab")] == [4, 1, 5]
 
 
 @pytest.mark.parametrize(
@@ -255,7 +255,9 @@ def test_measured_use_fades_by_half_in_a_half_life():
     ],
 )
 def test_measured_use_lowers_a_claim_on_the_surplus_only(half_life_ns, measured, expected):
-    cluster = hundred_gpus({"a": Terms(None, 20), "b": Terms(None, 20)}, usage_half_life_ns=half_life_ns)
+    cluster = hundred_gpus(
+        {"a": PoolLimits(None, 20), "b": PoolLimits(None, 20)}, usage_half_life_ns=half_life_ns
+    )
     cluster.more = {"measured_gpus": {"a": measured}, "measured_at_ns": cluster.now_ns}
     cluster.submit("a", 100), cluster.submit("b", 100)
     cluster.step()

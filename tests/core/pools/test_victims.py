@@ -4,11 +4,11 @@ import pytest
 
 from fairslice.core.placement.model import Request
 from fairslice.core.pools.decide import MOST_PREEMPTING_PODS
-from fairslice.core.pools.model import Cause, Eviction, Gang, Reason, Terms
+from fairslice.core.pools.model import Eviction, EvictionCause, Gang, PoolLimits, WaitReason
 from fairslice.core.units import SECOND
 from tests.core.pools.rig import FIRM, Cluster, node, nodes, victims
 
-POOLS = {"owner": Terms(None, 4), "a": Terms(), "b": Terms()}
+POOLS = {"owner": PoolLimits(None, 4), "a": PoolLimits(), "b": PoolLimits()}
 
 
 def two_gpus():
@@ -23,7 +23,7 @@ def victims_for(cluster, pool="owner", **fields):
 def test_an_eviction_says_who_takes_the_room_and_why():
     cluster = Cluster(POOLS, nodes(1, 1))
     (victim,), (taker,) = cluster.run("a", "n0/0"), cluster.submit("owner", priority=FIRM)
-    assert cluster.decide().evictions == [Eviction(victim, Cause.ROOM, taker)]
+    assert cluster.decide().evictions == [Eviction(victim, EvictionCause.ROOM, taker)]
 
 
 def test_the_pool_furthest_above_its_fair_share_loses_first_whatever_its_pods_claim():
@@ -43,21 +43,26 @@ def test_a_pool_below_its_fair_share_keeps_its_own_preemptible_work():
 
 
 def test_nobody_outside_takes_what_a_pool_holds_within_its_guarantee():
-    cluster = Cluster({"owner": Terms(None, 2), "a": Terms(None, 2)}, nodes(2, 2))
+    cluster = Cluster({"owner": PoolLimits(None, 2), "a": PoolLimits(None, 2)}, nodes(2, 2))
     cluster.run("a", "n0/0", "n1/0")
     assert victims_for(cluster, gpus=2) == []
 
 
 def test_a_pool_is_not_taken_below_its_guarantee_for_the_sake_of_one_place():
     cluster = Cluster(
-        {"owner": Terms(None, 1), "a": Terms(None, 0.5)}, nodes(1, 1) + nodes(3, 1, model="B")[1:]
+        {"owner": PoolLimits(None, 1), "a": PoolLimits(None, 0.5)}, nodes(1, 1) + nodes(3, 1, model="B")[1:]
     )
     cluster.run("a", *["n0/0"] * 4, slices=25)
     assert victims_for(cluster, models=frozenset("A")) == []
 
 
 def test_a_parents_guarantee_covers_what_one_child_borrows_from_another():
-    pools = {"lab": Terms(None, 2), "x": Terms("lab", 1), "y": Terms("lab", 1), "owner": Terms(None, 2)}
+    pools = {
+        "lab": PoolLimits(None, 2),
+        "x": PoolLimits("lab", 1),
+        "y": PoolLimits("lab", 1),
+        "owner": PoolLimits(None, 2),
+    }
     cluster = Cluster(pools, [node("n0", 2), node("n1", 2, model="B")])
     borrowed = cluster.run("x", "n0/0", "n0/1")
     assert victims_for(cluster, models=frozenset("A")) == []
@@ -212,8 +217,8 @@ def test_a_firm_or_fresh_member_does_not_shield_its_gang(shield):
 
 def test_a_pass_makes_room_for_only_so_many_pods_and_the_next_goes_on():
     count = MOST_PREEMPTING_PODS + 10
-    cluster = Cluster({"owner": Terms(None, count)}, nodes(count, 1))
+    cluster = Cluster({"owner": PoolLimits(None, count)}, nodes(count, 1))
     cluster.run("default", *(f"n{index}/0" for index in range(count)))
     cluster.submit("owner", count, FIRM)
     assert len(cluster.decide().evictions) == MOST_PREEMPTING_PODS
-    assert {wait.reason for wait in cluster.decide().waits.values()} == {Reason.VICTIMS}
+    assert {wait.reason for wait in cluster.decide().waits.values()} == {WaitReason.VICTIMS}

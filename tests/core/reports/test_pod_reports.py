@@ -5,7 +5,7 @@ from collections import Counter
 from datetime import timedelta
 
 from fairslice.core.accounting.trends import Trend
-from fairslice.core.reports.pod_reports import BURST, HEARTBEAT_S, WRITES_PER_S, Backlog, Pace, Refusal
+from fairslice.core.reports.pod_reports import BURST, HEARTBEAT_S, WRITES_PER_S, Backlog, MemoryRefusal, Pace
 from fairslice.core.tenants.usage import Traits, Usage
 from fairslice.core.units import GIB, SECOND
 from tests.core.explain.builders import NOW, container, holding, report
@@ -62,7 +62,7 @@ def test_a_node_of_restless_pods_keeps_to_its_rate_serves_all_and_lets_a_refusal
         [report(container(recent=Pace(busy=busy)), name=f"p{n}") for busy in (0, 0.5, 1)] for n in range(100)
     ]
     refused = report(
-        container(holding(refusal=Refusal(count=1, size_bytes=GIB, used_bytes=GIB))), name="late"
+        container(holding(refusal=MemoryRefusal(count=1, size_bytes=GIB, used_bytes=GIB))), name="late"
     )
 
     made = writes(

@@ -8,10 +8,10 @@ from itertools import groupby
 import pytest
 from pytest import approx
 
-from fairslice.core.reports.node_reports import USE_INTERVAL_S, GpuReport, Report, TenantReport, is_due
+from fairslice.core.reports.node_reports import USE_INTERVAL_S, GpuReport, NodeReport, TenantReport, is_due
 from fairslice.core.reports.pod_reports import Backlog
 from fairslice.core.reports.profiles import IDLE_S, Profile, Profiler
-from fairslice.core.scheduling.profile_store import PROFILE, Recollection
+from fairslice.core.scheduling.profile_store import PROFILE, StoredProfiles
 from fairslice.core.tenants.usage import Histogram, Traits, Usage
 from fairslice.core.units import SECOND
 from hack.cluster.waiting import wait_until
@@ -130,7 +130,9 @@ def test_a_new_category_is_worth_a_write_and_a_drifting_figure_is_not():
 
     def node(profile):
         tenant = TenantReport(slices=1, time_share=0, profile=profile)
-        return Report(reported_at=NOW, gpus=[GpuReport(uuid="a", model="Card", slices=4, tenants=[tenant])])
+        return NodeReport(
+            reported_at=NOW, gpus=[GpuReport(uuid="a", model="Card", slices=4, tenants=[tenant])]
+        )
 
     assert [is_due(node(None), node(first), age_s) for age_s in (3, USE_INTERVAL_S)] == [False, True]
     assert not is_due(node(first), node(first), USE_INTERVAL_S)
@@ -146,7 +148,7 @@ def test_explain_gives_the_remembered_profile_until_there_is_a_measured_one(api)
         return " ".join(fairslice(*words).stdout.partition("\nProfile ")[2].split()), as_json(*words)
 
     known = Profile(category="narrow", demand=0.9, width=0.2)
-    annotation = Recollection(workload="Deployment/web", containers={"main": known, "gone": known}).text()
+    annotation = StoredProfiles(workload="Deployment/web", containers={"main": known, "gone": known}).text()
     text, found = explained(None, annotation)
     assert text == (
         "(container main, remembered from Deployment/web) Narrow: its kernels leave room for others beside "

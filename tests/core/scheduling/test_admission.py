@@ -7,9 +7,9 @@ from collections import Counter
 import pytest
 
 from fairslice.core.errors import InputError
-from fairslice.core.placement.model import CardType
-from fairslice.core.pools.policy import Policy, read_policy
-from fairslice.core.requests.mutable_pod import Draft
+from fairslice.core.placement.model import GpuType
+from fairslice.core.pools.policy import PoolPolicy, read_policy
+from fairslice.core.requests.mutable_pod import MutablePod
 from fairslice.core.requests.pods import Container, Pod
 from fairslice.core.requests.request import POOL, RESOURCE, TICKET
 from fairslice.core.scheduling.admission import admit, admit_beneath_kai
@@ -17,7 +17,7 @@ from fairslice.core.scheduling.demand import demand_of
 from tests.cluster.deciding import ours
 from tests.core.pools.objects import pool
 
-T4, A10, A100 = CardType("Tesla T4", 59), CardType("NVIDIA A10", 89), CardType("NVIDIA A100-SXM4-80GB", 317)
+T4, A10, A100 = GpuType("Tesla T4", 59), GpuType("NVIDIA A10", 89), GpuType("NVIDIA A100-SXM4-80GB", 317)
 CARDS = Counter({T4: 2, A10: 1, A100: 8})
 ALL = ("kai", "hkube", "hami")
 
@@ -26,13 +26,15 @@ def draft(settings=None, foreign=None, labels=None, node="", **containers):
     """A container's kind is in its name."""
     limits = {name: ours(each) for name, each in (containers or {"main": {}}).items()}
     kinds = {name: next((k for k in ("init", "sidecar") if name.startswith(k)), "app") for name in limits}
-    return Draft("team", ours(settings or {}) | (foreign or {}), ours(labels or {}), limits, kinds, node=node)
+    return MutablePod(
+        "team", ours(settings or {}) | (foreign or {}), ours(labels or {}), limits, kinds, node=node
+    )
 
 
 def parts(pod, dialects=ALL, cards=CARDS):
-    admit(pod, dialects, cards, Policy())
+    admit(pod, dialects, cards, PoolPolicy())
     again = copy.deepcopy(pod)
-    admit(again, dialects, cards, Policy())
+    admit(again, dialects, cards, PoolPolicy())
     assert (again.limits, again.annotations) == (pod.limits, pod.annotations), "a second review changed it"
     containers = {
         n: Container(int(each.get(RESOURCE, 0)), kind=pod.kinds[n]) for n, each in pod.limits.items()
@@ -56,7 +58,7 @@ def test_one_nth_of_a_card_fits_n_times_and_only_on_that_size_of_card(count):
 
 
 def test_a_fraction_is_exact_and_of_the_chosen_model():
-    assert parts(draft({"fraction": 0.29}), cards=Counter({CardType("X", 100): 1}))[0].slices == 29
+    assert parts(draft({"fraction": 0.29}), cards=Counter({GpuType("X", 100): 1}))[0].slices == 29
     assert parts(draft({"fraction": 0.5, "gpu-model": "t4"}))[0].slices == 29
 
 
@@ -145,13 +147,13 @@ def test_a_pod_whose_init_container_asks_needs_its_effective_request_on_one_gpu(
 )
 def test_a_mistake_is_named(pod, cause):
     with pytest.raises(InputError) as error:
-        admit(pod, ALL, CARDS, Policy())
+        admit(pod, ALL, CARDS, PoolPolicy())
     assert cause in str(error.value)
 
 
 def test_a_pod_with_only_a_pool_label_is_left_alone_and_a_gangs_launcher_is_not():
     plain, launcher = draft(labels={"pool": "x"}), draft({"gang-size": 2}, labels={"gang": "g"})
-    assert not admit(plain, (), CARDS, Policy()) and not admit(launcher, (), CARDS, Policy())
+    assert not admit(plain, (), CARDS, PoolPolicy()) and not admit(launcher, (), CARDS, PoolPolicy())
     assert (plain.scheduler, plain.gated) == ("default-scheduler", False)
     assert (launcher.scheduler, launcher.gated) == ("fairslice", True)
 
@@ -199,7 +201,7 @@ def test_hamis_limits_and_choice_of_model_are_kept(limits, wanted):
 
 def test_a_dialect_that_is_not_switched_on_is_not_read():
     pod = draft(foreign={"gpu-fraction": "0.5"}, main={"nvidia.com/gpumem": 3000})
-    assert not admit(pod, ["hkube"], CARDS, Policy())
+    assert not admit(pod, ["hkube"], CARDS, PoolPolicy())
     assert pod.limits == {"main": {"nvidia.com/gpumem": "3000"}}
 
 

@@ -46,7 +46,7 @@ def node():
             node.control.run("quit")
 
 
-def standing(program):
+def pool_status(program):
     return [ask(program, ATTRIBUTE.format(name)) for name in (MPS_ENABLED, MULTIPROCESSOR_COUNT)]
 
 
@@ -82,7 +82,7 @@ def test_each_tenant_gets_its_ceiling_and_memory_whatever_its_environment_and_ta
         puppet(node, "--gpu 0 --memory 2Gi --time-share 0.6"),
         puppet(node, "--gpu 1 --memory 2Gi --time-share 0.25"),
     ]
-    assert list(map(standing, programs)) == [[1, 25], [1, 60], [0, 100]]
+    assert list(map(pool_status, programs)) == [[1, 25], [1, 60], [0, 100]]
     getenv = "(f := ctypes.CDLL(None).getenv, setattr(f, 'restype', ctypes.c_char_p), f(b'{}').decode())[2]"
     limit = ask(programs[0], getenv.format("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"))
     assert limit == "0=2048M"
@@ -108,7 +108,7 @@ def test_under_the_hybrid_a_client_has_no_ceiling_and_keeps_its_limits(node):
     assert [sample.labels["sharing"] for sample in node.samples("gpu_info")] == ["hybrid", "turns"]
     assert [sample.value for sample in node.samples("gpu_slices")] == [61, 63]
     program = puppet(node, "--gpu 0 --memory 2Gi --time-share 0.25", CUDA_MPS_PIPE_DIRECTORY="/nonexistent")
-    assert standing(program) == [1, 100]
+    assert pool_status(program) == [1, 100]
     assert ask(program, f"gpu.fill({2 * MIB})") == 2 * GIB - 300 * MIB
     assert canary(node) == {"quota": "pass", "mps": "pass", "time-limit": "pass"}
     assert "MPSMissed" not in node.log_path.read_text()
@@ -128,7 +128,7 @@ def test_clients_outlive_the_agent_and_a_daemon_that_dies_is_replaced(node):
 
     os.kill(daemon, signal.SIGKILL)
     wait_until("there is a new server", lambda: node.control.run("get_server_list").stdout.strip().isdigit())
-    assert standing(puppet(node, "--gpu 0 --memory 2Gi --time-share 0.5")) == [1, 50]
+    assert pool_status(puppet(node, "--gpu 0 --memory 2Gi --time-share 0.5")) == [1, 50]
 
     node.end_programs()
     node.stop_agent()
@@ -154,20 +154,20 @@ def test_a_tenant_that_misses_the_daemon_is_reported_and_held_to_its_share_and_q
     finally:
         hidden.rename(program)
     wait_until("MPS is up", lambda: node.metric("agent_up", part="mps") == 1)
-    assert standing(puppet(node, "--gpu 0 --memory 2Gi --time-share 0.5")) == [1, 50]
+    assert pool_status(puppet(node, "--gpu 0 --memory 2Gi --time-share 0.5")) == [1, 50]
 
 
 def test_the_daemon_serves_only_parts_of_one_gpu_and_leaves_a_faulty_one_after_its_clients(node):
     node.start_agent()
     for flags in ("--gpu 0 --memory 15616Mi", "--gpu 0,1 --memory 1Gi --name spread"):
         program = puppet(node, flags)
-        assert standing(program) == [0, 100]
+        assert pool_status(program) == [0, 100]
         if "spread" in flags:
             logged(node, "do not run under MPS: that serves only containers with one GPU")
         program.end()
 
     client = puppet(node, "--gpu 0 --memory 1Gi")
-    assert standing(client)[0] == 1
+    assert pool_status(client)[0] == 1
     node.machine.raise_xid(0, 48)
     wait_until("it is no longer wanted", lambda: "false" in (node.state_dir / "mps.json").read_text())
     time.sleep(1.5 * INTERVAL_S)
@@ -225,7 +225,7 @@ def test_the_daemon_starts_with_the_options_that_it_has_and_no_user_waits_for_an
     node.start_agent()
     assert node.metric("agent_up", part="mps") == 1, node.log_path.read_text()
     first = puppet(node, "--gpu 0 --memory 2Gi --time-share 0.5")
-    assert standing(first) == [1, 50]
+    assert pool_status(first) == [1, 50]
 
     other = node.tenant("--gpu 0 --memory 1Gi --name other", sys.executable, "-c", AS_NOBODY)
 

@@ -11,8 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from fairslice.core.devices.gpus import Card
-from fairslice.core.reports.node_reports import GpuReport, Report
+from fairslice.core.devices.gpus import Gpu
+from fairslice.core.reports.node_reports import GpuReport, NodeReport
 from fairslice.kube.api import ApiError
 from fairslice.kube.own_node import OwnNode
 from fairslice.kube.pods import NodePods
@@ -70,12 +70,12 @@ class Server:
 async def agent(name, log, restless):
     def report():
         gpu = GpuReport(uuid="GPU", model="T4", slices=64, busy=random.random() if restless else 0.5)
-        return Report(reported_at=datetime.now(UTC), gpus=(gpu,))
+        return NodeReport(reported_at=datetime.now(UTC), gpus=(gpu,))
 
     api, settled = Server(name, log), asyncio.Event()
     settled.set()
     node, observer = OwnNode(api, name), SimpleNamespace(node=report, is_calm=lambda: not restless)
-    inventory = SimpleNamespace(settled=settled, cards={"GPU": Card("GPU", 0, 0, "T4", 1 << 34)})
+    inventory = SimpleNamespace(settled=settled, cards={"GPU": Gpu("GPU", 0, 0, "T4", 1 << 34)})
     await asyncio.gather(
         node.run(), NodePods(api, name).run(lambda: None), report_node(observer, inventory, node)
     )

@@ -2,21 +2,21 @@ from pathlib import Path
 
 import pytest
 
-from fairslice.core.devices.gpus import Card, Instance
+from fairslice.core.devices.gpus import Gpu, Instance
 from fairslice.core.shares import Share
 from fairslice.core.tenants.edits import ContainerEdits, Mount
 from fairslice.core.tenants.tenant import Tenant
 from fairslice.gpu.driver_files import DriverFiles
-from fairslice.node.config import DEFAULTS, Config
+from fairslice.node.config import DEFAULTS, AgentConfig
 from fairslice.node.tenants.injection import add_mps, container_edits
 from fairslice.sim.machine import Machine, parse_cards
 
-CARDS = [Card("GPU-a", 0, 3, "model", 0), Card("GPU-b", 1, 7, "model", 0)]
+CARDS = [Gpu("GPU-a", 0, 3, "model", 0), Gpu("GPU-b", 1, 7, "model", 0)]
 DRIVER = DriverFiles(Path("/driver/lib64"), Path("/driver/bin"), Path("/dev"))
 
 
 def edits(injection):
-    config = Config.model_validate({"version": 1, "injection": injection, "driverRoot": "/driver"})
+    config = AgentConfig.model_validate({"version": 1, "injection": injection, "driverRoot": "/driver"})
     return container_edits(Path("/state/tenants/t"), CARDS, config, DRIVER)
 
 
@@ -54,7 +54,7 @@ def test_host_paths_bring_the_driver_and_the_device_nodes_by_minor_number():
 
 def test_host_paths_give_a_mig_instance_its_cards_file_and_only_its_own_access_files(tmp_path):
     machine = Machine.create(tmp_path, parse_cards("40Gi:1g.5Gi+3g.20Gi"))
-    card = Card(machine.uuids[2], 0, 0, "", 0, instance=Instance(machine.uuids[0], 2, 0, 3 / 7))
+    card = Gpu(machine.uuids[2], 0, 0, "", 0, instance=Instance(machine.uuids[0], 2, 0, 3 / 7))
     given = container_edits(tmp_path, [card], DEFAULTS.with_driver(tmp_path), DriverFiles.find(tmp_path))
     devices = {str(mount.container_path) for mount in given.mounts if mount.container_path.parts[1] == "dev"}
     caps = {f"/dev/nvidia-caps/nvidia-cap{minor}" for minor in (21, 22)}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from fairslice.core.allocation.plans import Place, Plan
+from fairslice.core.allocation.plans import Place, PodPlan
 from fairslice.core.units import GIB
 from fairslice.sim.machine import Card
 from hack.harness.kubernetes_node import CONTAINER, KubernetesNode
@@ -22,7 +22,7 @@ def test_a_plans_pool_weight_divides_the_gpu_even_after_a_restart_with_no_api_se
         node.start_agent()
         gpu, programs = next(iter(node.kubelet.offered)).partition("::")[0], []
         for name, pool, weight in (("a", "crowd", 1), ("b", "crowd", 1), ("c", "lone", 4)):
-            plan = Plan(
+            plan = PodPlan(
                 places=(Place(containers=(CONTAINER,), gpus=(gpu,), slices=4),), pool=pool, pool_weight=weight
             )
             folder = node.admit_pod(name, 4, {"plan": plan.text(), "time-share": 0})

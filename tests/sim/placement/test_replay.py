@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from fairslice.core.errors import InputError
-from fairslice.core.placement.model import Gpu, Node, Request
+from fairslice.core.placement.model import GpuCapacity, Node, Request
 from fairslice.core.placement.placer import Placer
 from fairslice.sim.placement import workload
 from fairslice.sim.placement.baselines import Fgd
@@ -17,7 +17,7 @@ from fairslice.sim.placement.scheduler import Scheduler, Scheduling, sample_size
 from fairslice.sim.placement.trace import gpu_milli, read_nodes, read_pods
 from tests.core.placement.builders import hold, node, placer_of, pod, write_trace
 
-CARD = Node("n", 8000, 1024, (Gpu("0", "T4", 1000),))
+CARD = Node("n", 8000, 1024, (GpuCapacity("0", "T4", 1000),))
 
 
 @pytest.fixture

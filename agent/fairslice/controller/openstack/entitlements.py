@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Mapping
 
-from fairslice.controller.cluster_cache import View
+from fairslice.controller.cluster_cache import ClusterCache
 from fairslice.core.openstack.entitlements import OWN_LIMITS, PROJECT, Answer, Change, Problem, changes
 from fairslice.kube import events
 from fairslice.kube.api import GROUP_VERSION, POOLS, Api, ApiError, Object
@@ -33,25 +33,27 @@ async def ask(service: Service, service_type: str, projects: Mapping[str, str]) 
         return Problem("KeystoneUnavailable", f"the answer is not Keystone's ({error!r}): check auth_url")
 
 
-class Entitlements:
-    def __init__(self, api: Api, view: View, connect: Callable[[], Service], service_type: str) -> None:
-        self._api, self._view, self._connect, self._service_type = api, view, connect, service_type
+class EntitlementSync:
+    def __init__(
+        self, api: Api, cluster: ClusterCache, connect: Callable[[], Service], service_type: str
+    ) -> None:
+        self._api, self._cluster, self._connect, self._service_type = api, cluster, connect, service_type
         self._told: set[tuple[str, str]] = set()  # namespaces and reasons
 
     async def sync(self, projects: Mapping[str, str]) -> list[str]:
         # Keystone may take long to fail, and a namespace has no limit until it has its Pool.
         await self._apply(projects, _NOT_ASKED)
-        answer, view = await ask(self._connect(), self._service_type, projects), self._view
+        answer, cluster = await ask(self._connect(), self._service_type, projects), self._cluster
         found = await self._apply(projects, answer)
-        view.sync_problems = {change.pool: change.problems for change in found if change.spec}
-        view.awaits_keystone = False
+        cluster.sync_problems = {change.pool: change.problems for change in found if change.spec}
+        cluster.awaits_keystone = False
         await self._tell_namespaces([change for change in found if not change.spec])
         problems = [answer] if isinstance(answer, Problem) else []
         return [each.message for each in problems + [each for change in found for each in change.problems]]
 
     async def _apply(self, projects: Mapping[str, str], answer: Answer | Problem) -> list[Change]:
         for _ in range(ATTEMPTS):
-            found = changes(projects, self._view.pools.items.values(), answer)
+            found = changes(projects, self._cluster.pools.items.values(), answer)
             if all([await self._write(change) for change in found if change.verb]):
                 break
             await asyncio.sleep(PAUSE_S)

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection
 
 from fairslice.core.openstack.machines import describe, instance_id, missing_gpus
-from fairslice.core.reports.node_reports import Machine
-from fairslice.core.scheduling.cache import Books
+from fairslice.core.reports.node_reports import OpenStackMachine
+from fairslice.core.scheduling.cache import SchedulerCache
 from fairslice.kube import events
 from fairslice.kube.api import Api, ApiError
 from fairslice.kube.own_node import GPU_NODES
@@ -14,20 +14,20 @@ from fairslice.openstack.service import Json, Service
 Connect = Callable[[], Service] | None
 
 
-class Machines:
+class MachineSync:
     def __init__(
-        self, api: Api, books: Books, nova: Connect, ironic: Connect, gpu_aliases: Collection[str]
+        self, api: Api, cache: SchedulerCache, nova: Connect, ironic: Connect, gpu_aliases: Collection[str]
     ) -> None:
-        self._api, self._books, self._gpu_aliases = api, books, gpu_aliases
+        self._api, self._cache, self._gpu_aliases = api, cache, gpu_aliases
         self._sources = (nova, find_servers), (ironic, find_nodes)
 
     async def sync(self) -> list[str]:
         """A record that cannot be renewed stays. A node that names no instance is not on OpenStack."""
-        books = self._books
+        cache = self._cache
         instances = {
             name: instance
-            for name, host in books.hosts.items()
-            if name in books.reports and (instance := instance_id(host.provider_id, host.announced_instance))
+            for name, host in cache.hosts.items()
+            if name in cache.reports and (instance := instance_id(host.provider_id, host.announced_instance))
         }
         records: list[dict[str, Json]] = [{}, {}]
         for index, (connect, find) in enumerate(self._sources):
@@ -43,8 +43,8 @@ class Machines:
                 problems.append(f"node {name} is instance {instance}, which is gone or hidden from the token")
         return problems
 
-    async def _record(self, name: str, machine: Machine) -> None:
-        if not (report := self._books.reports.get(name)):
+    async def _record(self, name: str, machine: OpenStackMachine) -> None:
+        if not (report := self._cache.reports.get(name)):
             return
         machine = machine.model_copy(update={"missing_gpus": missing_gpus(machine, report)})
         if machine == report.machine:

@@ -1,6 +1,6 @@
 """The metrics of the sync. Every replica names the projects, so that a new leader leaves no gap in a bill."""
 
-from fairslice.core.reports.node_reports import Machine
+from fairslice.core.reports.node_reports import OpenStackMachine
 from fairslice.service.exposition import Row, Table
 
 _PREFIX = "fairslice_openstack_"
@@ -15,7 +15,7 @@ PARTS = Table[list[str]](_PREFIX, ["part"], [
         lambda problems: not problems),
 ])
 
-MACHINES = Table[Machine](_PREFIX, ["node"], [
+MACHINES = Table[OpenStackMachine](_PREFIX, ["node"], [
     Row("missing_gpus", "GPUs that its flavor promises and NVML does not show.", lambda m: m.missing_gpus),
 ])
 # fmt: on

@@ -9,15 +9,15 @@ from collections.abc import Awaitable, Callable, Iterator
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from fairslice.controller.cluster_cache import View
-from fairslice.controller.config import OpenStack
+from fairslice.controller.cluster_cache import ClusterCache
+from fairslice.controller.config import OpenStackConfig
 from fairslice.controller.openstack import metrics
-from fairslice.controller.openstack.entitlements import NAMESPACES, Entitlements, read_tie
-from fairslice.controller.openstack.machines import Machines
+from fairslice.controller.openstack.entitlements import NAMESPACES, EntitlementSync, read_tie
+from fairslice.controller.openstack.machines import MachineSync
 from fairslice.core.openstack.consumption import providers
 from fairslice.core.openstack.entitlements import PROJECT
 from fairslice.kube.api import Api, ApiError
-from fairslice.kube.informer import Mirror
+from fairslice.kube.informer import Informer
 from fairslice.openstack.placement import Tree
 from fairslice.openstack.service import IRONIC, KEYSTONE, NOVA, PLACEMENT, CloudError, Kind, Service
 
@@ -28,11 +28,15 @@ LOOK_AGAIN_S = 0.5
 Part = Callable[[], Awaitable[list[str]]]  # one round, which returns what is wrong
 
 
-class Sync(Collector):
-    def __init__(self, config: OpenStack, api: Api, view: View, leads: Callable[[], bool]) -> None:
-        self._config, self._api, self._view, self._leads = config, api, view, leads
+class OpenStackSync(Collector):
+    def __init__(
+        self, config: OpenStackConfig, api: Api, cluster: ClusterCache, leads: Callable[[], bool]
+    ) -> None:
+        self._config, self._api, self._cluster, self._leads = config, api, cluster, leads
         self._ties_changed = asyncio.Event()
-        self._ties = Mirror(NAMESPACES, read_tie, lambda *_: self._ties_changed.set(), labelSelector=PROJECT)
+        self._ties = Informer(
+            NAMESPACES, read_tie, lambda *_: self._ties_changed.set(), labelSelector=PROJECT
+        )
         self._problems: dict[str, list[str]] = {}  # by part, of its last round
 
     @property
@@ -48,7 +52,7 @@ class Sync(Collector):
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._ties.run(self._api))
             while True:
-                self._view.awaits_keystone = bool(self._config.clouds.keystone)
+                self._cluster.awaits_keystone = bool(self._config.clouds.keystone)
                 while not self._may_act():
                     await asyncio.sleep(LOOK_AGAIN_S)
                 running = [tasks.create_task(self._repeat(name, part)) for name, part in parts.items()]
@@ -59,23 +63,23 @@ class Sync(Collector):
                 self._problems = {}
 
     def _parts(self) -> Iterator[tuple[str, Part]]:
-        config, clouds, api, view = self._config, self._config.clouds, self._api, self._view
+        config, clouds, api, cluster = self._config, self._config.clouds, self._api, self._cluster
 
         def connector(kind: Kind, cloud: str | None) -> Callable[[], Service] | None:
             return functools.partial(Service, kind, config.clouds_file, cloud) if cloud else None
 
         if keystone := connector(KEYSTONE, clouds.keystone):
-            entitlements = Entitlements(api, view, keystone, config.service)
+            entitlements = EntitlementSync(api, cluster, keystone, config.service)
             yield "entitlements", lambda: entitlements.sync(self._projects)
         if (placement := connector(PLACEMENT, clouds.placement)) and config.cluster:
             yield "consumption", functools.partial(self._publish, placement, Tree(config.cluster))
         if clouds.nova or clouds.ironic:
             sources = connector(NOVA, clouds.nova), connector(IRONIC, clouds.ironic)
-            yield "machines", Machines(api, view.books, *sources, config.gpu_aliases).sync
+            yield "machines", MachineSync(api, cluster.cache, *sources, config.gpu_aliases).sync
 
     async def _publish(self, connect: Callable[[], Service], tree: Tree) -> list[str]:
         async with connect() as placement:
-            await tree.publish(placement, providers(self._view.books, self._projects))
+            await tree.publish(placement, providers(self._cluster.cache, self._projects))
         return []
 
     async def _repeat(self, name: str, part: Part) -> None:
@@ -100,7 +104,7 @@ class Sync(Collector):
                     await wake.wait()
 
     def collect(self) -> Iterator[Metric]:
-        reports = self._view.books.reports if self._leads() else {}
+        reports = self._cluster.cache.reports if self._leads() else {}
         yield from metrics.NAMESPACES.collect(dict.fromkeys(self._projects.items()))
         yield from metrics.PARTS.collect({(part,): each for part, each in self._problems.items()})
         yield from metrics.MACHINES.collect({(node,): r.machine for node, r in reports.items() if r.machine})

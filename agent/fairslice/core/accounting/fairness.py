@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 
-from fairslice.core.accounting.meter import Account
+from fairslice.core.accounting.meter import UsageAccount
 from fairslice.core.units import SECOND
 
 # The past fades with this time constant.
@@ -15,9 +15,9 @@ LEAST_ENTITLED_NS = 0.01 * MEMORY_S * SECOND
 
 class Fairness:
     def __init__(self) -> None:
-        self._times_ns: dict[Account, tuple[float, float]] = {}  # received and entitled
+        self._times_ns: dict[UsageAccount, tuple[float, float]] = {}  # received and entitled
 
-    def update(self, fresh_ns: Mapping[Account, tuple[int, int]], elapsed_s: float) -> None:
+    def update(self, fresh_ns: Mapping[UsageAccount, tuple[int, int]], elapsed_s: float) -> None:
         """Takes the times received and entitled since the last call. An account left out has ended."""
         kept, before_ns = math.exp(-elapsed_s / MEMORY_S), self._times_ns
         self._times_ns = {}
@@ -28,7 +28,7 @@ class Fairness:
                 old_entitled_ns * kept + entitled_ns,
             )
 
-    def ratios(self) -> dict[Account, float]:
+    def ratios(self) -> dict[UsageAccount, float]:
         """Received over entitled."""
         return {
             account: received_ns / entitled_ns

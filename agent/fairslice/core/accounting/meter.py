@@ -15,7 +15,7 @@ MAX_ENDED = 1000
 _NOTHING = Usage()
 
 
-class Account(NamedTuple):
+class UsageAccount(NamedTuple):
     """Two tenants can have one account: a pod and its successor of the same name."""
 
     namespace: str
@@ -25,7 +25,7 @@ class Account(NamedTuple):
     gpu: str
 
     @classmethod
-    def of(cls, tenant: Tenant, gpu: str) -> "Account":
+    def of(cls, tenant: Tenant, gpu: str) -> "UsageAccount":
         owner = tenant.owner
         assert owner
         return cls(owner.namespace, owner.pod, owner.container, tenant.pool, gpu)
@@ -44,7 +44,7 @@ class Total:
     gpu: str
     usage: Usage
     tenant: str | None = None
-    account: Account | None = None
+    account: UsageAccount | None = None
 
 
 class Meter:
@@ -54,7 +54,7 @@ class Meter:
         self.kernels: dict[str, Histogram] = defaultdict(Histogram)
         self.changes = 0  # while this stays, so does every figure
         self._live: dict[tuple[str, str], Usage] = {}
-        self._ended: dict[Account, tuple[Usage, float]] = {}
+        self._ended: dict[UsageAccount, tuple[Usage, float]] = {}
 
     def record(self, tenant: Tenant, gpu: str, usage: Usage) -> None:
         last = self.latest(tenant, gpu)
@@ -73,13 +73,13 @@ class Meter:
         for gpu in tenant.quota_bytes:
             usage = self._live.pop((tenant.name, gpu), Usage())
             if tenant.owner:
-                self._add_ended(Account.of(tenant, gpu), usage, now_s)
+                self._add_ended(UsageAccount.of(tenant, gpu), usage, now_s)
 
     def totals(self, tenants: Collection[Tenant]) -> list[Total]:
         totals = [Total(account.gpu, usage, account=account) for account, (usage, _) in self._ended.items()]
         for tenant in tenants:
             for gpu in tenant.quota_bytes:
-                account = Account.of(tenant, gpu) if tenant.owner else None
+                account = UsageAccount.of(tenant, gpu) if tenant.owner else None
                 totals.append(Total(gpu, self.latest(tenant, gpu).ended(), tenant.name, account))
         return totals
 
@@ -91,33 +91,33 @@ class Meter:
             elif total.account:
                 self._add_ended(total.account, total.usage, now_s)
 
-    def _add_ended(self, account: Account, usage: Usage, now_s: float) -> None:
+    def _add_ended(self, account: UsageAccount, usage: Usage, now_s: float) -> None:
         total, _ = self._ended.pop(account, (_NOTHING, now_s))  # so that they stay in order of age
         self._ended[account] = total.beside(usage.ended()), now_s
 
     def expire(self, tenants: Collection[Tenant], now_s: float) -> None:
         """An account that is in use again keeps its past, or its counters would go backwards."""
-        surplus, due = len(self._ended) - MAX_ENDED, set[Account]()
+        surplus, due = len(self._ended) - MAX_ENDED, set[UsageAccount]()
         for account, (_, ended_s) in self._ended.items():
             if len(due) >= surplus and now_s - ended_s < AFTERLIFE_S:
                 break
             due.add(account)
         if due:
-            due -= {Account.of(t, gpu) for t in tenants if t.owner for gpu in t.quota_bytes}
+            due -= {UsageAccount.of(t, gpu) for t in tenants if t.owner for gpu in t.quota_bytes}
         for account in due:
             del self._ended[account]
             self.changes += 1
 
-    def read(self, tenants: Collection[Tenant]) -> dict[Account, Reading]:
+    def read(self, tenants: Collection[Tenant]) -> dict[UsageAccount, Reading]:
         """A tenant whose owner is not yet known is left out, and brings all its past when it is."""
-        readings: dict[Account, Reading] = defaultdict(Reading)
+        readings: dict[UsageAccount, Reading] = defaultdict(Reading)
         for account, (usage, _) in self._ended.items():
             readings[account].usage = usage
         for tenant in tenants:
             if tenant.owner is None:
                 continue
             for gpu in tenant.quota_bytes:
-                reading = readings[Account.of(tenant, gpu)]
+                reading = readings[UsageAccount.of(tenant, gpu)]
                 reading.usage = reading.usage.beside(self.latest(tenant, gpu))
                 if not tenant.finished:
                     reading.tenants.append(tenant)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from fairslice.core.accounting.attribution import Attribution
 from fairslice.core.accounting.bills import Bills, Entry, Payer
 from fairslice.core.accounting.fairness import Fairness
-from fairslice.core.accounting.meter import Account, Meter
+from fairslice.core.accounting.meter import Meter, UsageAccount
 from fairslice.core.allocation.slices import is_instance
-from fairslice.core.devices.gpus import Card
+from fairslice.core.devices.gpus import Gpu
 from fairslice.core.tenants.tenant import Tenant
 from fairslice.core.tenants.usage import Usage
 from fairslice.core.units import SECOND
@@ -18,7 +18,7 @@ _NOTHING = Usage()
 
 
 @dataclass(frozen=True)
-class Arrears:
+class UnbilledUsage:
     """What one agent leaves for the next to bill. This is stored on disk."""
 
     entries: tuple[Entry, ...] = ()
@@ -29,7 +29,7 @@ class Accounting:
     """Its times are Unix times, as a tenant's admission is."""
 
     def __init__(
-        self, meter: Meter, tenants: Collection[Tenant], arrears: Arrears, scrape_interval_s: float
+        self, meter: Meter, tenants: Collection[Tenant], arrears: UnbilledUsage, scrape_interval_s: float
     ) -> None:
         self.bills = Bills(scrape_interval_s)
         self.bills.add(arrears.entries)
@@ -42,14 +42,14 @@ class Accounting:
         self._reserved_until_s = dict.fromkeys((tenant.name for tenant in known), arrears.reserved_until_s)
         self._booked = self._read(known)
 
-    def arrears(self) -> Arrears:
-        return Arrears(tuple(self.bills.owed()), self._updated_s if self._reserved_until_s else 0)
+    def arrears(self) -> UnbilledUsage:
+        return UnbilledUsage(tuple(self.bills.owed()), self._updated_s if self._reserved_until_s else 0)
 
     def note_over(self, names: Collection[str], now_s: float) -> None:
         """These tenants' pods have ended. They are kept a little longer, but not at their own cost."""
         self._over_since_s = {name: self._over_since_s.get(name, now_s) for name in names}
 
-    def update(self, tenants: Collection[Tenant], cards: Collection[Card], now_s: float) -> None:
+    def update(self, tenants: Collection[Tenant], cards: Collection[Gpu], now_s: float) -> None:
         """Call it when the meter is fresh, and before a tenant is dropped."""
         # As in the pools' books, a MIG instance is a part of a GPU.
         sizes_gpus = {card.uuid: card.instance.part for card in cards if card.instance}
@@ -58,12 +58,12 @@ class Accounting:
         self._reserved_until_s = {t.name: self._over_since_s.get(t.name, now_s) for t in known}
 
         before, self._booked = self._booked, self._read(known)
-        received_ns, entitled_ns = Counter[Account](), Counter[Account]()
+        received_ns, entitled_ns = Counter[UsageAccount](), Counter[UsageAccount]()
         charged_ns, running_ns = Counter[str](), Counter[str]()
         for tenant in known:
             for gpu in tenant.quota_bytes:
                 usage, last = self._booked[tenant.name, gpu], before.get((tenant.name, gpu), _NOTHING)
-                account = Account.of(tenant, gpu)
+                account = UsageAccount.of(tenant, gpu)
                 received_ns[account] += usage.gpu_ns - last.gpu_ns
                 entitled_ns[account] += usage.entitled_ns - last.entitled_ns
                 charged_ns[gpu] += usage.gpu_ns - last.gpu_ns

@@ -9,13 +9,13 @@ pod was never known.
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from fairslice.core.allocation.plans import Plan
+from fairslice.core.allocation.plans import PodPlan
 from fairslice.core.errors import InputError
 from fairslice.core.requests.pods import Pod
 from fairslice.core.requests.request import PREFIX, parse_annotations, stated_limit
 from fairslice.core.shares import Share
 from fairslice.core.tenants.tenant import Owner, Tenant
-from fairslice.core.tenants.violations import Complaint
+from fairslice.core.tenants.violations import WarningEvent
 
 # How long a tenant whose pod is unknown is kept, in case the pod is only slow to appear.
 # It exceeds the time for which a dead watch can pass for a live one.
@@ -92,23 +92,23 @@ def by_cgroup(cgroup: str, pods: Collection[Pod]) -> Owner | None:
 
 
 def configure(
-    tenant: Tenant, pod: Pod, container: str, plan: Plan | None = None
-) -> tuple[Tenant, Complaint | None]:
+    tenant: Tenant, pod: Pod, container: str, plan: PodPlan | None = None
+) -> tuple[Tenant, WarningEvent | None]:
     """The tenant with its pod's settings, and what its owner should be told."""
     # Only a scheduler that counts time can promise more than this, or guarantees would add up to over 1.
     granted, source = tenant.memory_part, "its part of the GPU's memory: ask for more slices"
     if plan and container in plan.time_shares and plan.gpus_of(container) == tenant.quota_bytes.keys():
         granted, source = plan.time_shares[container], "what it was scheduled with: make the pod anew"
-    tenant, complaint = apply_settings(tenant, pod, container, granted, source)
+    tenant, warning = apply_settings(tenant, pod, container, granted, source)
     if plan:
         share = replace(tenant.share, pool=plan.pool, pool_weight=plan.pool_weight)
         tenant = replace(tenant, share=share, pool=plan.pool)
-    return tenant, complaint
+    return tenant, warning
 
 
 def apply_settings(
     tenant: Tenant, pod: Pod, container: str, granted: float, source: str
-) -> tuple[Tenant, Complaint | None]:
+) -> tuple[Tenant, WarningEvent | None]:
     """`granted` is the most time that may be guaranteed; `source` says why, and how to get more."""
     part = tenant.memory_part
     try:
@@ -120,17 +120,19 @@ def apply_settings(
             limit = min(part, stated_limit(pod.annotations))
             tenant = replace(tenant, share=Share.of_time(min(part, granted), limit=limit))
             outcome = f"is held to {limit:.3g} of the GPU's time" if limit < 1 else "has its whole GPUs"
-        return tenant, Complaint("InvalidGPUSettings", f"{error}. Until then container {container} {outcome}")
+        return tenant, WarningEvent(
+            "InvalidGPUSettings", f"{error}. Until then container {container} {outcome}"
+        )
 
     updated = replace(tenant, share=request.share(default=part, at_most=granted), configured=True)
     if request.time_share is not None and request.time_share > granted:
-        return updated, Complaint(
+        return updated, WarningEvent(
             "TimeShareReduced",
             f"{PREFIX}time-share is {request.time_share:g}, but container {container} is guaranteed only "
             f"{granted:.3g}, {source}, or ask for a smaller share",
         )
     if updated.intercepted and not tenant.intercepted:
-        return updated, Complaint(
+        return updated, WarningEvent(
             "TimeLimitDelayed",
             f"container {container} began with whole GPUs and no limit, so {PREFIX}time-limit holds only "
             "for processes that start from now on: restart the container",

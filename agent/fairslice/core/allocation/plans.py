@@ -22,7 +22,7 @@ class Place(Message):
     time_ppm: int | None = Field(default=None, ge=0)  # None: its part of the card's memory
 
 
-class Plan(Message):
+class PodPlan(Message):
     """All that counts about a running pod is here, since its owner can change its labels and annotations."""
 
     version: Literal[1] = 1
@@ -34,7 +34,7 @@ class Plan(Message):
     gang_size: int | None = None
 
     @classmethod
-    def of(cls, pod: Pod) -> "Plan | None":
+    def of(cls, pod: Pod) -> "PodPlan | None":
         try:
             return cls.model_validate_json(pod.annotations[PLAN])
         except (KeyError, ValidationError):

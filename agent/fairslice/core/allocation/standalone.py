@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from fairslice.core.allocation.slices import slice_ids
-from fairslice.core.devices.gpus import Card
+from fairslice.core.devices.gpus import Gpu
 from fairslice.core.errors import InputError
 from fairslice.core.requests.request import TimeRequest
 from fairslice.core.shares import Share
@@ -15,7 +15,7 @@ from fairslice.core.units import SLICE_BYTES, format_bytes, slices_for
 _ROUNDING = 1e-9
 
 
-def by_index(gpu_indexes: Collection[int], cards: Collection[Card]) -> list[list[Card]]:
+def by_index(gpu_indexes: Collection[int], cards: Collection[Gpu]) -> list[list[Gpu]]:
     """For each index, its GPU or its MIG instances. With no index, one choice among all."""
     healthy = dict.fromkeys(card.index for card in cards if not card.fault)
     unusable = [index for index in gpu_indexes if index not in healthy]
@@ -33,7 +33,7 @@ def by_index(gpu_indexes: Collection[int], cards: Collection[Card]) -> list[list
 def place(
     memory_bytes: int,
     request: TimeRequest,
-    choices: Sequence[Collection[Card]],
+    choices: Sequence[Collection[Gpu]],
     tenants: Collection[Tenant],
     withheld: Collection[str],
 ) -> tuple[list[str], Share]:
@@ -49,7 +49,7 @@ def place(
 
 
 def stand_ins(
-    quota_bytes: Mapping[str, int], cards: Mapping[str, Card], tenants: Collection[Tenant]
+    quota_bytes: Mapping[str, int], cards: Mapping[str, Gpu], tenants: Collection[Tenant]
 ) -> list[str]:
     """Free slices that make up these quotas, or none. Without a kubelet, one slice is as good as another."""
     taken, ids = {slice_id for tenant in tenants for slice_id in tenant.slices}, []
@@ -63,12 +63,12 @@ def stand_ins(
 
 @dataclass(frozen=True)
 class _Room:
-    card: Card
+    card: Gpu
     free: list[str]
     spare_time: float
 
     @classmethod
-    def of(cls, card: Card, taken: Collection[str], tenants: Collection[Tenant]) -> "_Room":
+    def of(cls, card: Gpu, taken: Collection[str], tenants: Collection[Tenant]) -> "_Room":
         promised = sum(tenant.share.guarantee for tenant in tenants if card.uuid in tenant.quota_bytes)
         free = [each for each in slice_ids(card.uuid, card.slice_count) if each not in taken]
         return cls(card, free, max(0.0, 1 - promised))

@@ -12,7 +12,7 @@ BURST_NS = 50 * MS
 
 
 @dataclass
-class Allowance:
+class CpuBudget:
     _repaid_ns: int = 0
 
     def spend(self, cost_ns: int, now_ns: int) -> int:

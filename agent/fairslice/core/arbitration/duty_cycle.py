@@ -19,7 +19,7 @@ FIRST_SAMPLE_NS, FIRST_IMPRESSION_NS = 5 * MS, 60 * MS
 
 
 @dataclass(slots=True)
-class Density:
+class DutyCycle:
     sparse: bool = False  # it would leave much of a turn empty
     busy_part: float = 1  # of the time, without the gaps that closed its gate
     _seen_ns: float = 0

@@ -1,7 +1,7 @@
 """Carries out the line-up: opens and closes a tenant's gates, and waits for its work to drain."""
 
-from fairslice.core.arbitration.protocol import Gate, Order, Peer, Report
-from fairslice.core.arbitration.tenant_state import ROUND_NS, Drain, Member, Process, Role
+from fairslice.core.arbitration.protocol import Gate, Order, Peer, ProcessReport
+from fairslice.core.arbitration.tenant_state import ROUND_NS, Drain, Phase, Process, TenantState
 from fairslice.core.units import MS, SECOND, US
 
 DEFAULT_WINDOW_NS = 2 * MS
@@ -39,7 +39,7 @@ class Gates:
         self.orders: list[tuple[Peer, Order]] = []
         self._window_ns = window_ns
 
-    def is_heartbeat(self, process: Process, report: Report, now_ns: int) -> bool:
+    def is_heartbeat(self, process: Process, report: ProcessReport, now_ns: int) -> bool:
         """Notes that the process was heard. True if it said only that it still runs, or still waits."""
         process.heard_ns = now_ns
         if report.serial != process.serial:
@@ -48,7 +48,7 @@ class Gates:
             return process.gate is Gate.TURN
         return report.wants and process.wants and not process.busy
 
-    def hear(self, process: Process, report: Report) -> None:
+    def hear(self, process: Process, report: ProcessReport) -> None:
         # A report that crossed our last order describes a state that is over.
         if report.serial != process.serial or process.gate is Gate.FREE:
             return
@@ -60,103 +60,103 @@ class Gates:
         if not report.busy or process.gate is Gate.STEP:
             process.gate = Gate.CLOSED
 
-    def open(self, member: Member, shared: bool, hurried: bool) -> None:
+    def open(self, tenant: TenantState, shared: bool, hurried: bool) -> None:
         """Opens the gates of the processes that have work. If `hurried`, requests wait for their queues."""
-        window_ns = self._window_ns * FULL_WINDOWS // max(FULL_WINDOWS, member.active_processes)
-        if shared and not member.dense:  # it must queue through its company's slices
-            can_repay = SHARED_WINDOWS * window_ns <= member.part * ROUND_NS
+        window_ns = self._window_ns * FULL_WINDOWS // max(FULL_WINDOWS, tenant.active_processes)
+        if shared and not tenant.dense:  # it must queue through its company's slices
+            can_repay = SHARED_WINDOWS * window_ns <= tenant.part * ROUND_NS
             window_ns *= SHARED_WINDOWS if can_repay and not hurried else 1
         elif hurried:
             window_ns = HURRIED_WINDOW_NS
-        terms = max(HURRIED_WINDOW_NS, window_ns), _idle_ns(member)
-        changed = member.role is not Role.SEATED or shared != member.shared or terms != member.terms
-        member.role, member.drain, member.shared, member.terms = Role.SEATED, None, shared, terms
-        for process in member.processes.values():
+        terms = max(HURRIED_WINDOW_NS, window_ns), _idle_ns(tenant)
+        changed = tenant.phase is not Phase.RUNNING or shared != tenant.shared or terms != tenant.terms
+        tenant.phase, tenant.drain, tenant.shared, tenant.terms = Phase.RUNNING, None, shared, terms
+        for process in tenant.processes.values():
             if (process.wants or process.busy) and (changed or process.gate is not Gate.TURN):
                 self._order(process, Gate.TURN, *terms, shared)
 
-    def close(self, member: Member) -> None:
-        member.role, member.drain = (
-            Role.LEAVING,
-            Drain(self.now_ns, self.now_ns + ANSWER_NS, member.running_ns),
+    def close(self, tenant: TenantState) -> None:
+        tenant.phase, tenant.drain = (
+            Phase.DRAINING,
+            Drain(self.now_ns, self.now_ns + ANSWER_NS, tenant.running_ns),
         )
-        quiet_ns = QUIET_NS if len(member.gpus) == 1 else 0  # ranks that wait for a peer must be found soon
+        quiet_ns = QUIET_NS if len(tenant.gpus) == 1 else 0  # ranks that wait for a peer must be found soon
         crowded = (
-            member.shared
-            or len(member.gpus) > 1
-            or sum(process.busy for process in member.processes.values()) > 1
+            tenant.shared
+            or len(tenant.gpus) > 1
+            or sum(process.busy for process in tenant.processes.values()) > 1
         )
-        for process in member.processes.values():
+        for process in tenant.processes.values():
             if process.gate is not Gate.CLOSED:
                 self._order(process, Gate.CLOSED, idle_ns=quiet_ns, shared=crowded)
 
-    def warn_of_company(self, member: Member) -> None:
+    def warn_of_company(self, tenant: TenantState) -> None:
         """Another starts beside the work that it still has, which must then not be timed."""
-        member.shared = True
-        for process in member.processes.values():
+        tenant.shared = True
+        for process in tenant.processes.values():
             if process.busy and process.gate is Gate.CLOSED:
                 self._order(process, Gate.CLOSED, shared=True)
 
-    def set_free(self, member: Member) -> None:
-        member.role, member.drain = Role.FREE, None
-        for process in member.processes.values():
+    def set_free(self, tenant: TenantState) -> None:
+        tenant.phase, tenant.drain = Phase.FREE, None
+        for process in tenant.processes.values():
             if process.gate is not Gate.FREE:
                 self._order(process, Gate.FREE, max(FREE_WINDOW_NS, self._window_ns))
 
-    def set_permits(self, member: Member, permitted: bool) -> None:
-        for process in member.processes.values():
+    def set_permits(self, tenant: TenantState, permitted: bool) -> None:
+        for process in tenant.processes.values():
             if permitted and process.gate is Gate.CLOSED and not (process.wants or process.busy):
-                self._order(process, Gate.PERMIT, self._window_ns, _idle_ns(member))
+                self._order(process, Gate.PERMIT, self._window_ns, _idle_ns(tenant))
             elif not permitted and process.gate is Gate.PERMIT and not process.busy:
                 self._order(process, Gate.CLOSED)
 
-    def free_stuck(self, member: Member) -> None:
+    def free_stuck(self, tenant: TenantState) -> None:
         """Work that is stuck between turns may be waiting for a launch behind the tenant's own gates.
 
         It pays while it spins, so the tenant would never have another turn. While nothing else of the
         tenant's runs, one launch is let through: an idle process's or, now and then, a stuck one's own.
         Only one, because the kernels may just be long, and steps must not keep the GPU for the tenant.
         """
-        processes = member.processes.values()
+        processes = tenant.processes.values()
         if all(process.stuck for process in processes if process.busy):
             rested = (p for p in processes if not p.busy or self.now_ns - p.stepped_ns >= STUCK_STEP_NS)
             if process := min(
                 (p for p in rested if p.wants), key=lambda p: (p.busy, p.stepped_ns), default=None
             ):
                 # With one GPU a kernel has more likely grown, and the process must learn its new length.
-                self._step(process, shared=len(member.gpus) > 1)
+                self._step(process, shared=len(tenant.gpus) > 1)
 
-    def dismiss_silent(self, member: Member) -> bool:
+    def dismiss_silent(self, tenant: TenantState) -> bool:
         found = False
-        for process in member.processes.values():
+        for process in tenant.processes.values():
             if process.busy and self.now_ns - process.heard_ns >= SILENCE_NS:
                 self._order(process, Gate.CLOSED)  # its answer, if it ever wakes, brings it back
                 process.busy, found = False, True
         return found
 
-    def is_drained(self, member: Member, drain: Drain) -> bool:
+    def is_drained(self, tenant: TenantState, drain: Drain) -> bool:
         """True also when it is no use waiting longer."""
-        busy = [process for process in member.processes.values() if process.busy]
+        busy = [process for process in tenant.processes.values() if process.busy]
         if not busy:
             return True
         answered, last_ns = all(process.answered for process in busy), drain.began_ns + LONGEST_DRAIN_NS
-        if len(member.gpus) > 1:
+        if len(tenant.gpus) > 1:
             drain.overdue_ns = last_ns
             if answered and self.now_ns < last_ns:
-                self._level_ranks(member, drain, busy)
+                self._level_ranks(tenant, drain, busy)
         elif answered and not drain.estimated:
             patience_ns = sum(2 * MS + process.remaining_ns * 3 // 2 for process in busy)
             drain.overdue_ns, drain.estimated = min(self.now_ns + patience_ns, last_ns), True
         return self.now_ns >= drain.overdue_ns
 
-    def _level_ranks(self, member: Member, drain: Drain, busy: list[Process]) -> None:
+    def _level_ranks(self, tenant: TenantState, drain: Drain, busy: list[Process]) -> None:
         """A rank in a collective waits for a kernel that is behind a closed gate. Moving on would leave it
         spinning through everyone's turns, so those that are behind catch up, a kernel at a time.
 
         A step too many puts another rank ahead, and the drain begins again. So each round of steps waits
         until all work should have ended, and then asks afresh who is still busy: reports can be late.
         """
-        wanting = [process for process in member.processes.values() if process.wants]
+        wanting = [process for process in tenant.processes.values() if process.wants]
         late_ns = max(process.ends_ns or 0 for process in busy) + PEER_WAIT_NS
         asked, drain.asked = drain.asked, False
         if self.now_ns < late_ns:
@@ -192,9 +192,9 @@ class Gates:
         self.orders.append((process.peer, Order(gate, process.serial, window_ns, idle_ns, shared)))
 
 
-def _idle_ns(member: Member) -> int:
-    if member.share.latency_sensitive and not member.returns_soon:
+def _idle_ns(tenant: TenantState) -> int:
+    if tenant.share.latency_sensitive and not tenant.returns_soon:
         return LATENCY_IDLE_NS
-    if member.concurrent or not member.takes_guests:
+    if tenant.concurrent or not tenant.takes_guests:
         return IDLE_NS
-    return DENSE_IDLE_NS if member.dense or member.urgent else SPARSE_IDLE_NS
+    return DENSE_IDLE_NS if tenant.dense or tenant.urgent else SPARSE_IDLE_NS

@@ -9,8 +9,8 @@ kept behind by the company of those who are not.
 from collections.abc import Iterable, Mapping, Sequence
 
 from fairslice.core.arbitration import sm_demand
-from fairslice.core.arbitration.protocol import Footprint
-from fairslice.core.arbitration.tenant_state import Member
+from fairslice.core.arbitration.protocol import KernelTotals
+from fairslice.core.arbitration.tenant_state import TenantState
 from fairslice.core.units import MS
 
 LEAST_GAIN = 0.1  # that one more must add to the sum of a party's speeds
@@ -23,18 +23,18 @@ BEHIND_NS = 20 * MS
 SLOWEST, FASTEST = 1 / 16, 2
 
 
-def side_by_side(holder: Member, candidates: Sequence[Member]) -> list[Member]:
+def side_by_side(holder: TenantState, candidates: Sequence[TenantState]) -> list[TenantState]:
     rivals = [each for each in candidates if each.concurrent and each.gpus == holder.gpus]
     urgent = holder.urgent  # those that are come first
     anyone_behind = any(rival.behind for rival in rivals)
 
-    def welcomes(guest: Member, slowdown: float) -> bool:
+    def welcomes(guest: TenantState, slowdown: float) -> bool:
         if slowdown > MILD_SLOWDOWN and (urgent or (anyone_behind and not guest.behind)):
             return False
         return guest.behind or not holder.behind
 
     sizes, total = {holder: holder.size}, holder.size
-    for guest in (rival for rival in rivals if rival.appetite.known and holder.appetite.known):
+    for guest in (rival for rival in rivals if rival.sm_demand.known and holder.sm_demand.known):
         if _gains(len(sizes), total, size := guest.size) and welcomes(guest, total + size):
             sizes[guest], total = size, total + size
     party = list(sizes)
@@ -43,71 +43,75 @@ def side_by_side(holder: Member, candidates: Sequence[Member]) -> list[Member]:
             party.remove(guest)
             total -= sizes[guest]
     # A newcomer may be far from its turn, and can join no party until it has been seen alone.
-    newcomer = next((rival for rival in rivals if not rival.appetite.known), None)
+    newcomer = next((rival for rival in rivals if not rival.sm_demand.known), None)
     return [newcomer] if newcomer and not urgent else party
 
 
-def have_room(members: Iterable[Member]) -> bool:
+def have_room(tenants: Iterable[TenantState]) -> bool:
     """Whether they could all run at once and hardly notice."""
     total = 0.0
-    for member in members:
-        if not (member.concurrent and member.appetite.known):
+    for tenant in tenants:
+        if not (tenant.concurrent and tenant.sm_demand.known):
             return False
-        total += member.size
+        total += tenant.size
     return total <= MILD_SLOWDOWN
 
 
-def may_start(member: Member, neighbours: Iterable[Member]) -> bool:
+def may_start(tenant: TenantState, neighbours: Iterable[TenantState]) -> bool:
     """Whether it need not wait for those who leave to drain. A sparse tenant's turns are too short to."""
-    if not member.concurrent:
+    if not tenant.concurrent:
         return False
-    return member.density.sparse or have_room({member, *(each for each in neighbours if each.busy)})
+    return tenant.duty_cycle.sparse or have_room({tenant, *(each for each in neighbours if each.busy)})
 
 
-def finishing_first(ranked: Sequence[Member]) -> Sequence[Member]:
+def finishing_first(ranked: Sequence[TenantState]) -> Sequence[TenantState]:
     """Moves the burst that is nearest its end ahead of those that can wait for it."""
-    begun = [member for member in ranked if member.concurrent and member.bursts.ends_soon]
+    begun = [tenant for tenant in ranked if tenant.concurrent and tenant.bursts.ends_soon]
     if not begun:
         return ranked
-    finisher = min(begun, key=lambda member: member.bursts.usual_ns - member.bursts.ran_ns)
-    order, place = [member for member in ranked if member is not finisher], ranked.index(finisher)
+    finisher = min(begun, key=lambda tenant: tenant.bursts.usual_ns - tenant.bursts.ran_ns)
+    order, place = [tenant for tenant in ranked if tenant is not finisher], ranked.index(finisher)
     while place and _can_wait(order[place - 1], finisher):
         place -= 1
     return [*order[:place], finisher, *order[place:]]
 
 
-def learn(competing: Sequence[Member], parties: Sequence[Sequence[Member]], elapsed_ns: int) -> None:
+def learn(
+    competing: Sequence[TenantState], parties: Sequence[Sequence[TenantState]], elapsed_ns: int
+) -> None:
     """From the span of time that has just been accounted for."""
-    timings: dict[Member, Footprint] = {}
-    for member in competing:
-        if member.concurrent:
-            may_catch_up = member.density.sparse  # in company too
-            member.behind = member.lag_ns > (0 if member.behind and not may_catch_up else BEHIND_NS)
-            if member.busy:
-                timings[member] = member.take_footprint()
-                member.appetite.note_work(elapsed_ns, member.worked_ns, timings[member])
+    timings: dict[TenantState, KernelTotals] = {}
+    for tenant in competing:
+        if tenant.concurrent:
+            may_catch_up = tenant.duty_cycle.sparse  # in company too
+            tenant.behind = tenant.lag_ns > (0 if tenant.behind and not may_catch_up else BEHIND_NS)
+            if tenant.busy:
+                timings[tenant] = tenant.take_kernel_totals()
+                tenant.sm_demand.note_work(elapsed_ns, tenant.worked_ns, timings[tenant])
     for party in parties:
-        if len(party) > 1 and all(member in timings for member in party):
+        if len(party) > 1 and all(tenant in timings for tenant in party):
             _learn_slowdown(party, timings, elapsed_ns)
 
 
-def _learn_slowdown(party: Sequence[Member], timings: Mapping[Member, Footprint], elapsed_ns: int) -> None:
-    speeds: dict[Member, float] = {}
-    for member in party:
-        if member.density.sparse and not member.urgent:  # its gaps may absorb slower kernels
-            speeds[member] = min(max(SLOWEST, member.advanced_ns / elapsed_ns), FASTEST)
-        elif (timing := timings[member]).beside_ns:
-            speeds[member] = min(max(SLOWEST, timing.beside_alone_ns / timing.beside_ns), FASTEST)
+def _learn_slowdown(
+    party: Sequence[TenantState], timings: Mapping[TenantState, KernelTotals], elapsed_ns: int
+) -> None:
+    speeds: dict[TenantState, float] = {}
+    for tenant in party:
+        if tenant.duty_cycle.sparse and not tenant.urgent:  # its gaps may absorb slower kernels
+            speeds[tenant] = min(max(SLOWEST, tenant.advanced_ns / elapsed_ns), FASTEST)
+        elif (timing := timings[tenant]).beside_ns:
+            speeds[tenant] = min(max(SLOWEST, timing.beside_alone_ns / timing.beside_ns), FASTEST)
     if not speeds:
         return
-    urgent = [1 / speed for member, speed in speeds.items() if member.urgent]
+    urgent = [1 / speed for tenant, speed in speeds.items() if tenant.urgent]
     sm_demand.correct(
-        [member.appetite for member in party],
-        total=sum(member.size for member in party),
+        [tenant.sm_demand for tenant in party],
+        total=sum(tenant.size for tenant in party),
         slowdown=max([len(speeds) / sum(speeds.values()), *urgent]),
         bearable=MILD_SLOWDOWN if urgent else len(party),  # beyond that, turns would do more
         for_ns=elapsed_ns,
-        kernels=sum(timings[member].kernels for member in speeds) / len(speeds),
+        kernels=sum(timings[tenant].kernels for tenant in speeds) / len(speeds),
     )
 
 
@@ -116,7 +120,7 @@ def _gains(count: int, total: float, size: float) -> bool:
     return (count + 1) / max(1, total + size) >= (count / max(1, total) if count > 1 else 1) + LEAST_GAIN
 
 
-def _can_wait(member: Member, finisher: Member) -> bool:
+def _can_wait(tenant: TenantState, finisher: TenantState) -> bool:
     """Equals do each other the favour in turn. One with a larger part would only lose it."""
-    part = member.part if member.part > ABOUT_EQUAL * finisher.part else member.share.guarantee
-    return not member.share.latency_sensitive and member.bursts.can_wait(part)
+    part = tenant.part if tenant.part > ABOUT_EQUAL * finisher.part else tenant.share.guarantee
+    return not tenant.share.latency_sensitive and tenant.bursts.can_wait(part)

@@ -29,7 +29,7 @@ REMEMBERED_DIVISIONS = 512
 
 
 @dataclass(eq=False, slots=True)
-class Claim:
+class LagAccount:
     share: Share
     gpus: frozenset[str]
     active: bool = False  # it has work, on the GPU or at the gate
@@ -96,85 +96,91 @@ class Claim:
             self.limit_credit_ns = float(LIMIT_CREDIT_NS)
 
 
-C = TypeVar("C", bound=Claim)
+C = TypeVar("C", bound=LagAccount)
 
 
 class Parts:
     """Dividing takes longer than a hand-over, and the same tenants compete again and again."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[tuple[Claim, bool, bool], ...], list[float]] = {}
+        self._known: dict[tuple[tuple[LagAccount, bool, bool], ...], list[float]] = {}
 
     def forget(self) -> None:
         self._known.clear()
 
-    def assign(self, competing: Sequence[Claim]) -> list[float]:
+    def assign(self, competing: Sequence[LagAccount]) -> list[float]:
         """The rates at which their lags grow. An idle tenant keeps its guarantee until it is level."""
-        key = tuple([(claim, claim.active, claim.active or claim.lag_ns != 0) for claim in competing])
+        key = tuple(
+            [(account, account.active, account.active or account.lag_ns != 0) for account in competing]
+        )
         if (rates := self._known.get(key)) is None:
             if len(self._known) >= REMEMBERED_DIVISIONS:
                 self.forget()
             rates = self._known[key] = _divide(competing)
-        for claim, rate in zip(competing, rates, strict=True):
-            if claim.active:
-                claim.part = rate if rate > LEAST_PART else LEAST_PART
+        for account, rate in zip(competing, rates, strict=True):
+            if account.active:
+                account.part = rate if rate > LEAST_PART else LEAST_PART
         return rates
 
 
-def _divide(claims: Sequence[Claim]) -> list[float]:
+def _divide(accounts: Sequence[LagAccount]) -> list[float]:
     """A tenant with several GPUs has the least of its parts of them, and leaves the rest to the others."""
-    shares = {claim: claim.share if claim.active else _while_idle(claim) for claim in claims}
-    rivals = by_gpu(claims)
+    shares = {account: account.share if account.active else _while_idle(account) for account in accounts}
+    rivals = by_gpu(accounts)
 
-    def least_parts() -> dict[Claim, float]:
-        parts = {gpu: divide({claim: shares[claim] for claim in there}) for gpu, there in rivals.items()}
-        return {claim: min(parts[gpu][claim] for gpu in claim.gpus) for claim in claims}
+    def least_parts() -> dict[LagAccount, float]:
+        parts = {
+            gpu: divide({account: shares[account] for account in there}) for gpu, there in rivals.items()
+        }
+        return {account: min(parts[gpu][account] for gpu in account.gpus) for account in accounts}
 
     parts = least_parts()
-    if spanning := [claim for claim in claims if len(claim.gpus) > 1]:
-        shares |= {claim: replace(shares[claim], limit=parts[claim]) for claim in spanning}
+    if spanning := [account for account in accounts if len(account.gpus) > 1]:
+        shares |= {account: replace(shares[account], limit=parts[account]) for account in spanning}
         parts = least_parts()
     return list(parts.values())
 
 
-def _while_idle(claim: Claim) -> Share:
-    return replace(claim.share, limit=max(claim.share.guarantee, BEST_EFFORT_WEIGHT) if claim.lag_ns else 0)
+def _while_idle(account: LagAccount) -> Share:
+    return replace(
+        account.share, limit=max(account.share.guarantee, BEST_EFFORT_WEIGHT) if account.lag_ns else 0
+    )
 
 
-def balance(claims: Sequence[Claim], elapsed_ns: int) -> None:
+def balance(accounts: Sequence[LagAccount], elapsed_ns: int) -> None:
     """What is owed on a GPU should match the debts there. `elapsed_ns` is the time since the last call.
 
     Time that nobody else was owed is no debt, and is forgiven by parts, so that debtors stay as far apart.
     Time that went to nobody, as in a hand-over, cannot be repaid, and comes out of spare time before it comes
     out of guarantees. Lags then shrink in proportion, which keeps their order.
     """
-    forgiven_ns, kept, short = dict[Claim, float](), dict[Claim, float](), set[Claim]()
-    for there in by_gpu(claims).values():
-        owed_ns = sum([claim.lag_ns for claim in there if claim.lag_ns > 0])
-        debts_ns = -sum([claim.lag_ns for claim in there if claim.lag_ns < 0])
-        debtors_part = sum([claim.part for claim in there if claim.lag_ns < 0])
-        for claim in there:
-            if claim.lag_ns < 0:
-                excess_ns = max(0, debts_ns - owed_ns - UNMATCHED_NS) * claim.part / debtors_part
-                forgiven_ns[claim] = min(forgiven_ns.get(claim, -claim.lag_ns), excess_ns)
-            elif claim.lag_ns and (len(there) > 1 or len(claim.gpus) == 1):
-                kept[claim] = min(kept.get(claim, 1), (debts_ns + UNMATCHED_NS) / owed_ns)
+    forgiven_ns, kept, short = dict[LagAccount, float](), dict[LagAccount, float](), set[LagAccount]()
+    for there in by_gpu(accounts).values():
+        owed_ns = sum([account.lag_ns for account in there if account.lag_ns > 0])
+        debts_ns = -sum([account.lag_ns for account in there if account.lag_ns < 0])
+        debtors_part = sum([account.part for account in there if account.lag_ns < 0])
+        for account in there:
+            if account.lag_ns < 0:
+                excess_ns = max(0, debts_ns - owed_ns - UNMATCHED_NS) * account.part / debtors_part
+                forgiven_ns[account] = min(forgiven_ns.get(account, -account.lag_ns), excess_ns)
+            elif account.lag_ns and (len(there) > 1 or len(account.gpus) == 1):
+                kept[account] = min(kept.get(account, 1), (debts_ns + UNMATCHED_NS) / owed_ns)
         if owed_ns - debts_ns > SHORTAGE_NS and len(there) > 1:
             short.update(there)
-    for claim, part in kept.items():
-        claim.written_off_ns += claim.lag_ns * (1 - part)
-        claim.lag_ns *= part
-    for claim, debt_ns in forgiven_ns.items():
-        claim.lag_ns += debt_ns
-    for claim in claims:
-        claim.short = claim in short
-        if claim.short and claim.active:
-            claim.lag_ns -= max(0, claim.part - claim.share.guarantee) * elapsed_ns
+    for account, part in kept.items():
+        account.written_off_ns += account.lag_ns * (1 - part)
+        account.lag_ns *= part
+    for account, debt_ns in forgiven_ns.items():
+        account.lag_ns += debt_ns
+    for account in accounts:
+        account.short = account in short
+        if account.short and account.active:
+            account.lag_ns -= max(0, account.part - account.share.guarantee) * elapsed_ns
 
 
-def by_gpu(claims: Iterable[C]) -> dict[str, list[C]]:
+def by_gpu(accounts: Iterable[C]) -> dict[str, list[C]]:
     rivals: dict[str, list[C]] = {}
-    for claim in claims:
-        for gpu in claim.gpus:
-            rivals.setdefault(gpu, []).append(claim)
+    for account in accounts:
+        for gpu in account.gpus:
+            rivals.setdefault(gpu, []).append(account)
     return rivals

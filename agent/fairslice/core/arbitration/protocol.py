@@ -28,7 +28,7 @@ class Order:
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class ProcessReport:
     """A process's whole state, so that a lost connection or a crossed message loses nothing."""
 
     serial: int  # of the last order that it obeyed
@@ -46,7 +46,7 @@ class Progress(NamedTuple):
     running_ns: int = 0  # the age of its oldest unfinished launch
 
 
-class Footprint(NamedTuple):
+class KernelTotals(NamedTuple):
     """Running totals, which show how a process would run side by side with others, and how it has."""
 
     sized_ns: int = 0  # GPU time of the kernels whose grids were seen
@@ -65,4 +65,4 @@ class Peer(Protocol):
 
     def progress(self) -> Progress: ...
 
-    def footprint(self) -> Footprint: ...
+    def kernel_totals(self) -> KernelTotals: ...

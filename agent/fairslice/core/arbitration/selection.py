@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 
 from fairslice.core.arbitration import hybrid
 from fairslice.core.arbitration.duty_cycle import FULL
-from fairslice.core.arbitration.tenant_state import Member, Role
+from fairslice.core.arbitration.tenant_state import Phase, TenantState
 from fairslice.core.units import MS, SECOND
 
 SLACK_NS = 20 * MS
@@ -35,145 +35,147 @@ _URGENT, _PROBED, _IN_TURN, _BY_LATENESS = range(4)
 class _Gpu:
     """Those chosen so far, whom any more company must suit."""
 
-    chosen: list[Member] = field(default_factory=list)
-    only: Member | None = None  # it takes no company
+    chosen: list[TenantState] = field(default_factory=list)
+    only: TenantState | None = None  # it takes no company
     has_dense: bool = False
     filled: float = 0  # by the work that they would do alone
-    filled_by: Member | None = None  # the last that it took to reach `FULL`
-    guarded: Member | None = None  # the latest that company could keep from catching up
+    filled_by: TenantState | None = None  # the last that it took to reach `FULL`
+    guarded: TenantState | None = None  # the latest that company could keep from catching up
     kept_from_ns: float = math.inf  # for a gang
 
-    def admits(self, member: Member, alone: bool, now_ns: int) -> bool:
-        if self.only or member.urgent:
-            return member.urgent and not (self.only and self.only.concurrent)
+    def admits(self, tenant: TenantState, alone: bool, now_ns: int) -> bool:
+        if self.only or tenant.urgent:
+            return tenant.urgent and not (self.only and self.only.concurrent)
         if alone and (self.chosen or self.kept_from_ns < math.inf):
             return False
-        if (member.dense and self.has_dense) or now_ns + member.drain_ns >= self.kept_from_ns:
+        if (tenant.dense and self.has_dense) or now_ns + tenant.drain_ns >= self.kept_from_ns:
             return False
-        if self.filled_by and member.late_ns < min(0, self.filled_by.late_ns) - SLACK_NS:
+        if self.filled_by and tenant.late_ns < min(0, self.filled_by.late_ns) - SLACK_NS:
             return False
-        return self.suits(member)
+        return self.suits(tenant)
 
-    def suits(self, member: Member) -> bool:
-        return self.guarded is None or self.guarded.late_ns - max(0, member.late_ns) <= SLACK_NS
+    def suits(self, tenant: TenantState) -> bool:
+        return self.guarded is None or self.guarded.late_ns - max(0, tenant.late_ns) <= SLACK_NS
 
-    def add(self, party: list[Member], alone: bool) -> None:
-        member = party[0]
+    def add(self, party: list[TenantState], alone: bool) -> None:
+        tenant = party[0]
         self.chosen += party
-        self.has_dense |= member.dense
-        self.filled += 1 if member.dense else member.density.busy_part
+        self.has_dense |= tenant.dense
+        self.filled += 1 if tenant.dense else tenant.duty_cycle.busy_part
         if alone:
-            self.only = member
-        if member.short or not member.dense:
-            self.guarded = self.guarded or member
+            self.only = tenant
+        if tenant.short or not tenant.dense:
+            self.guarded = self.guarded or tenant
         if self.filled >= FULL:
-            self.filled_by = self.filled_by or member
+            self.filled_by = self.filled_by or tenant
 
 
 @dataclass(slots=True)
-class Lineup:
-    chosen: list[Member] = field(default_factory=list)
-    parties: list[list[Member]] = field(default_factory=list)  # those of them that run under the hybrid
+class Selection:
+    chosen: list[TenantState] = field(default_factory=list)
+    parties: list[list[TenantState]] = field(default_factory=list)  # those of them that run under the hybrid
     until_ns: float = math.inf  # when one of them must leave, to have drained for a gang
 
 
-def line_up(competing: Sequence[Member], now_ns: int) -> Lineup:
+def select(competing: Sequence[TenantState], now_ns: int) -> Selection:
     ranked = _rank(competing, now_ns)
-    lineup, gpus = Lineup(), dict[str, _Gpu]()
+    selection, gpus = Selection(), dict[str, _Gpu]()
     has_dense = set[frozenset[str]]()  # in a crowd, this alone rules most out
-    for place, member in enumerate(ranked):
-        if member.gpus in has_dense and member.dense and member.active and not member.urgent:
+    for place, tenant in enumerate(ranked):
+        if tenant.gpus in has_dense and tenant.dense and tenant.active and not tenant.urgent:
             continue
-        wanted = [gpus.get(gpu) or gpus.setdefault(gpu, _Gpu()) for gpu in member.gpus]
-        if not member.active:
+        wanted = [gpus.get(gpu) or gpus.setdefault(gpu, _Gpu()) for gpu in tenant.gpus]
+        if not tenant.active:
             for gpu in wanted:
-                gpu.guarded = gpu.guarded or member
+                gpu.guarded = gpu.guarded or tenant
             continue
-        alone = member.urgent or member.needs_solitude or member.probe_until_ns > now_ns
-        if _runs_through_requests(member, wanted, now_ns):
-            lineup.chosen.append(member)
+        alone = tenant.urgent or tenant.needs_solitude or tenant.probe_until_ns > now_ns
+        if _runs_through_requests(tenant, wanted, now_ns):
+            selection.chosen.append(tenant)
             for gpu in wanted:
-                gpu.only = member
+                gpu.only = tenant
             continue
-        if member.is_gang and (ready_ns := _ready_ns(member, wanted, competing, now_ns)):
+        if tenant.is_gang and (ready_ns := _ready_ns(tenant, wanted, competing, now_ns)):
             draining = {gpu for each in competing if each.drain for gpu in each.gpus}
-            for name, gpu in zip(member.gpus, wanted, strict=True):
+            for name, gpu in zip(tenant.gpus, wanted, strict=True):
                 gpu.kept_from_ns = now_ns if name in draining else ready_ns
             continue
-        if not all(gpu.admits(member, alone, now_ns) for gpu in wanted):
+        if not all(gpu.admits(tenant, alone, now_ns) for gpu in wanted):
             continue
-        party = [member]
-        if member.concurrent and not wanted[0].chosen and (member.urgent or not alone):
+        party = [tenant]
+        if tenant.concurrent and not wanted[0].chosen and (tenant.urgent or not alone):
             others = [each for each in ranked[place + 1 :] if each.active and wanted[0].suits(each)]
-            party, alone = hybrid.side_by_side(member, others), True
-            lineup.parties.append(party)
-        lineup.chosen += party
-        if member.dense and not member.is_gang:
-            has_dense.add(member.gpus)
+            party, alone = hybrid.side_by_side(tenant, others), True
+            selection.parties.append(party)
+        selection.chosen += party
+        if tenant.dense and not tenant.is_gang:
+            has_dense.add(tenant.gpus)
         for gpu in wanted:
-            if not member.urgent:
-                lineup.until_ns = min(lineup.until_ns, gpu.kept_from_ns - member.drain_ns)
+            if not tenant.urgent:
+                selection.until_ns = min(selection.until_ns, gpu.kept_from_ns - tenant.drain_ns)
             gpu.add(party, alone)
     for gpu in gpus.values():
         _plan_probe(gpu.chosen, now_ns)
-    return lineup
+    return selection
 
 
-def mark_urgent(contenders: Sequence[Member]) -> None:
+def mark_urgent(contenders: Sequence[TenantState]) -> None:
     """A tenant becomes urgent only while it has no work. Requests on each of a gang's GPUs in turn could keep
     it from ever having them all, so they lose their priority while that breaks its guarantee."""
     starved = [each for each in contenders if each.short and each.late_ns > STARVED_NS and each.is_gang]
-    for member in contenders:
-        member.urgent = (
-            not member.is_plain
-            and member.may_be_urgent
-            and (member.urgent or not member.active)
-            and all(gang is member or gang.gpus.isdisjoint(member.gpus) for gang in starved)
+    for tenant in contenders:
+        tenant.urgent = (
+            not tenant.is_plain
+            and tenant.may_be_urgent
+            and (tenant.urgent or not tenant.active)
+            and all(gang is tenant or gang.gpus.isdisjoint(tenant.gpus) for gang in starved)
         )
 
 
-def _rank(competing: Sequence[Member], now_ns: int) -> Sequence[Member]:
-    places: dict[Member, tuple[int, float, bool]] = {}
-    holders: dict[frozenset[str], Member] = {}
-    for member in competing:
-        late_ns, in_turn, kind = member.late_ns, member.is_in_turn(now_ns), _BY_LATENESS
-        if member.capped and not _finishes_turn(member, now_ns):
+def _rank(competing: Sequence[TenantState], now_ns: int) -> Sequence[TenantState]:
+    places: dict[TenantState, tuple[int, float, bool]] = {}
+    holders: dict[frozenset[str], TenantState] = {}
+    for tenant in competing:
+        late_ns, in_turn, kind = tenant.late_ns, tenant.is_in_turn(now_ns), _BY_LATENESS
+        if tenant.capped and not _finishes_turn(tenant, now_ns):
             continue
-        if not member.active:
+        if not tenant.active:
             if late_ns <= SLACK_NS:
                 continue
-        elif member.urgent:
+        elif tenant.urgent:
             kind = _URGENT
-        elif member.probe_until_ns > now_ns:
+        elif tenant.probe_until_ns > now_ns:
             kind = _PROBED
-        elif in_turn and member.needs_solitude:
+        elif in_turn and tenant.needs_solitude:
             kind = _IN_TURN
         elif in_turn:
-            holders[member.gpus] = member
-        places[member] = kind, -late_ns, True
+            holders[tenant.gpus] = tenant
+        places[tenant] = kind, -late_ns, True
     # Until its turn ends, a dense tenant stands in for those that wait for it.
-    for member, place in places.items() if holders else ():
+    for tenant, place in places.items() if holders else ():
         if (
-            member.active
-            and member.dense
+            tenant.active
+            and tenant.dense
             and place[0] == _BY_LATENESS
-            and (holder := holders.get(member.gpus))
+            and (holder := holders.get(tenant.gpus))
         ):
             places[holder] = min(places[holder], (_BY_LATENESS, place[1], False))
     return hybrid.finishing_first(sorted(places, key=places.__getitem__))
 
 
-def _finishes_turn(member: Member, now_ns: int) -> bool:
+def _finishes_turn(tenant: TenantState, now_ns: int) -> bool:
     """To stop a gang that drains slowly would hardly hasten a request, and would leave its ranks uneven."""
-    return member.is_gang and member.drain_ns > UNKNOWN_WAIT_NS and member.is_in_turn(now_ns)
+    return tenant.is_gang and tenant.drain_ns > UNKNOWN_WAIT_NS and tenant.is_in_turn(now_ns)
 
 
-def _runs_through_requests(member: Member, wanted: Sequence[_Gpu], now_ns: int) -> bool:
-    others = [each for gpu in wanted for each in gpu.chosen] if _finishes_turn(member, now_ns) else []
+def _runs_through_requests(tenant: TenantState, wanted: Sequence[_Gpu], now_ns: int) -> bool:
+    others = [each for gpu in wanted for each in gpu.chosen] if _finishes_turn(tenant, now_ns) else []
     return bool(others) and all(each.urgent and not each.is_gang for each in others)
 
 
-def _ready_ns(gang: Member, wanted: Sequence[_Gpu], competing: Sequence[Member], now_ns: int) -> float:
+def _ready_ns(
+    gang: TenantState, wanted: Sequence[_Gpu], competing: Sequence[TenantState], now_ns: int
+) -> float:
     """When a gang that is next on all its GPUs will have them. 0 if it need not wait, or is not next."""
     times_ns: list[float] = []
     for gpu in wanted:
@@ -181,18 +183,18 @@ def _ready_ns(gang: Member, wanted: Sequence[_Gpu], competing: Sequence[Member],
             times_ns.append(now_ns + UNKNOWN_WAIT_NS)
         elif gpu.chosen or gpu.kept_from_ns < math.inf or not gpu.suits(gang):
             return 0
-    for other in competing if gang.role is not Role.SEATED else ():
+    for other in competing if gang.phase is not Phase.RUNNING else ():
         if other is not gang and not other.gpus.isdisjoint(gang.gpus):
             if other.drain:
                 times_ns += [each.ends_ns or now_ns for each in other.processes.values() if each.busy]
-            if other.drain or (other.role is Role.SEATED and other.busy):
+            if other.drain or (other.phase is Phase.RUNNING and other.busy):
                 times_ns.append(now_ns)
     return max(times_ns, default=0)
 
 
-def _plan_probe(chosen: Sequence[Member], now_ns: int) -> None:
+def _plan_probe(chosen: Sequence[TenantState], now_ns: int) -> None:
     if len(chosen) > 1:
-        stalest = max(chosen, key=lambda member: member.unmeasured_ns)
+        stalest = max(chosen, key=lambda tenant: tenant.unmeasured_ns)
         if stalest.unmeasured_ns >= (due_ns := len(chosen) * PROBE_INTERVAL_NS):
             stalest.probe_until_ns = now_ns + LONGEST_PROBE_NS
             stalest.measured_ns, stalest.unmeasured_ns = 0, due_ns - PROBE_INTERVAL_NS / 2  # in case it fails

@@ -9,7 +9,7 @@ Parties vary, so the blame comes to rest on those who cause it.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fairslice.core.arbitration.protocol import Footprint
+from fairslice.core.arbitration.protocol import KernelTotals
 from fairslice.core.units import MS, SECOND
 
 WIDTH_HALF_LIFE_NS = 100 * MS  # of its work
@@ -28,7 +28,7 @@ LONGEST_RETRY_NS = 8 * SECOND
 
 
 @dataclass(slots=True)
-class Appetite:
+class SmDemand:
     _ran_ns: float = 0
     _work_ns: float = 0
     _sized_ns: float = 0
@@ -47,7 +47,7 @@ class Appetite:
         width = min(1, self._filled_ns / self._sized_ns) if seen else UNSEEN_WIDTH
         return width * busy_part + self._hidden
 
-    def note_work(self, ran_ns: float, work_ns: float, since: Footprint) -> None:
+    def note_work(self, ran_ns: float, work_ns: float, since: KernelTotals) -> None:
         self._ran_ns += ran_ns
         kept = 0.5 ** (max(work_ns, since.sized_ns) / WIDTH_HALF_LIFE_NS)
         self._work_ns = kept * self._work_ns + work_ns
@@ -69,11 +69,11 @@ class Appetite:
 
 
 def correct(
-    party: Sequence[Appetite], total: float, slowdown: float, bearable: float, for_ns: float, kernels: float
+    party: Sequence[SmDemand], total: float, slowdown: float, bearable: float, for_ns: float, kernels: float
 ) -> None:
     """Learns from a party whose sizes add up to `total`. No slowdown beyond `bearable` is tolerated."""
     expected = max(1, total)
     if not expected / TOLERANCE <= slowdown <= min(expected * TOLERANCE, max(expected, bearable)):
         error = (slowdown - total) * min(1, for_ns / CONVINCING_NS, kernels / CONVINCING_KERNELS)
-        for appetite in party:
-            appetite._correct(error / len(party))
+        for sm_demand in party:
+            sm_demand._correct(error / len(party))

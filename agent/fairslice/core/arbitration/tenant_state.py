@@ -5,10 +5,10 @@ import math
 from dataclasses import dataclass, field
 
 from fairslice.core.arbitration.bursts import Bursts
-from fairslice.core.arbitration.duty_cycle import Density
-from fairslice.core.arbitration.lag import UNMATCHED_NS, Claim
-from fairslice.core.arbitration.protocol import Footprint, Gate, Peer
-from fairslice.core.arbitration.sm_demand import Appetite
+from fairslice.core.arbitration.duty_cycle import DutyCycle
+from fairslice.core.arbitration.lag import UNMATCHED_NS, LagAccount
+from fairslice.core.arbitration.protocol import Gate, KernelTotals, Peer
+from fairslice.core.arbitration.sm_demand import SmDemand
 from fairslice.core.tenants.usage import NO_DURATIONS, NO_TRAITS, Histogram, Traits, Usage
 from fairslice.core.units import MS
 
@@ -21,10 +21,10 @@ LONGEST_UNEXPLAINED_NS = 30 * MS
 QUICK_RETURN_NS, HABIT = 2 * MS, 3
 
 
-class Role(enum.Enum):
+class Phase(enum.Enum):
     OUT = enum.auto()  # waiting, idle, or straggling with work that outlasted its drain
-    SEATED = enum.auto()  # its gates are open
-    LEAVING = enum.auto()  # its gates have closed, and its work is draining
+    RUNNING = enum.auto()  # its gates are open
+    DRAINING = enum.auto()  # its gates have closed, and its work is draining
     FREE = enum.auto()  # it has its GPUs to itself
 
 
@@ -32,7 +32,7 @@ class Role(enum.Enum):
 class Process:
     peer: Peer
     work_ns: int  # as last read
-    footprint: Footprint
+    kernel_totals: KernelTotals
     gate: Gate = Gate.CLOSED
     serial: int = 0
     answered: bool = True  # it has reported since the last order
@@ -55,13 +55,13 @@ class Drain:
 
 
 @dataclass(eq=False, slots=True)
-class Member(Claim):
+class TenantState(LagAccount):
     processes: dict[Peer, Process] = field(default_factory=dict)
     takes_guests: bool = True
     busy: bool = False
     slices: int = 0  # that it has in each round of the driver's, on each GPU: one for each busy process
     active_processes: int = 0
-    role: Role = Role.OUT
+    phase: Phase = Phase.OUT
     drain: Drain | None = None  # while LEAVING
     drain_ns: float = 0  # about the longest that its next drain could take
     turn_began_ns: int = 0
@@ -71,7 +71,7 @@ class Member(Claim):
     shared: bool = False  # its processes have been told that they have company
     terms: tuple[int, int] = (0, 0)  # and their window, and how long they may be idle
 
-    density: Density = field(default_factory=Density)
+    duty_cycle: DutyCycle = field(default_factory=DutyCycle)
     alone_for_ns: int = 0  # without a break
     catching_up_ns: int = 0  # so much more time alone shows nothing
     measured_ns: int = 0  # time alone, towards the next `PROBE_NS`
@@ -93,7 +93,7 @@ class Member(Claim):
     # Under the hybrid
     concurrent: bool = False  # all its processes are
     behind: bool = False
-    appetite: Appetite = field(default_factory=Appetite)
+    sm_demand: SmDemand = field(default_factory=SmDemand)
     bursts: Bursts = field(default_factory=Bursts)
 
     # Since its usage was last taken
@@ -108,8 +108,8 @@ class Member(Claim):
     @property
     def dense(self) -> bool:
         """While time is being lost, small gaps are not worth the switches that it takes to fill them."""
-        if self.density.sparse and self.takes_guests:
-            return self.short and self.density.is_nearly_dense
+        if self.duty_cycle.sparse and self.takes_guests:
+            return self.short and self.duty_cycle.is_nearly_dense
         return True
 
     @property
@@ -132,10 +132,10 @@ class Member(Claim):
 
     @property
     def size(self) -> float:
-        return self.appetite.size(self.density.busy_part)
+        return self.sm_demand.size(self.duty_cycle.busy_part)
 
     def is_in_turn(self, now_ns: int) -> bool:
-        return self.role is Role.SEATED and self.turn_ends_ns > now_ns and self.dense
+        return self.phase is Phase.RUNNING and self.turn_ends_ns > now_ns and self.dense
 
     def set_active(self, active: bool, now_ns: int) -> None:
         if self.active and not active:
@@ -164,15 +164,15 @@ class Member(Claim):
         self.running_ns = max(self.running_ns, self.unexplained_ns - LONGEST_UNEXPLAINED_NS)
         self.unbilled_ns += max(most_ns, all_ns / len(self.gpus))
 
-    def take_footprint(self) -> Footprint:
+    def take_kernel_totals(self) -> KernelTotals:
         """Since the last call."""
-        changes = [Footprint()]
+        changes = [KernelTotals()]
         for process in self.processes.values():
-            before, process.footprint = process.footprint, process.peer.footprint()
+            before, process.kernel_totals = process.kernel_totals, process.peer.kernel_totals()
             changes.append(
-                Footprint(*(max(0, b - a) for a, b in zip(before, process.footprint, strict=True)))
+                KernelTotals(*(max(0, b - a) for a, b in zip(before, process.kernel_totals, strict=True)))
             )
-        return Footprint(*map(sum, zip(*changes, strict=True)))
+        return KernelTotals(*map(sum, zip(*changes, strict=True)))
 
     def note_time_alone(self, elapsed_ns: int) -> None:
         self.alone_for_ns += elapsed_ns
@@ -187,7 +187,7 @@ class Member(Claim):
         self.together_work_ns += self.advanced_ns
 
     def note_demand(self, elapsed_ns: int) -> None:
-        self.appetite.age(elapsed_ns)
+        self.sm_demand.age(elapsed_ns)
         if self.busy:
             self.bursts.ran_ns += elapsed_ns
         else:
@@ -196,8 +196,8 @@ class Member(Claim):
     def take_usage(self) -> Usage:
         """It was entitled to its work and to what it is short of. What would take a counter down is kept."""
         billed_ns, waited_ns = round(self.billed_ns), max(0, round(self.waited_ns))
-        lost_ns = self.written_off_ns * self.density.busy_part
-        owed_ns = min(self.lag_ns, self.lag_ns * self.density.busy_part)  # it would have had gaps
+        lost_ns = self.written_off_ns * self.duty_cycle.busy_part
+        owed_ns = min(self.lag_ns, self.lag_ns * self.duty_cycle.busy_part)  # it would have had gaps
         shortfall_ns = lost_ns + owed_ns - self._shortfall_ns
         entitled_ns = max(0, round(billed_ns + shortfall_ns))
         together_work_ns = min(self.together_ns, round(self.together_work_ns))

@@ -47,7 +47,7 @@ class Sensors:
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     """A whole card, or a MIG instance, which has the `index` and `minor` of its parent."""
 
     uuid: str
@@ -80,11 +80,11 @@ class Card:
     def __str__(self) -> str:
         return f"GPU {self.index} ({self.uuid})"
 
-    def less_host(self, taken_bytes: int) -> "Card":
+    def less_host(self, taken_bytes: int) -> "Gpu":
         """Rounded down, or a few stray pages would keep a whole GPU from being given out."""
         return replace(self, host_bytes=max(0, taken_bytes) // SLICE_BYTES * SLICE_BYTES)
 
-    def beside_server(self, sharing: Sharing, server: int | None) -> "Card":
+    def beside_server(self, sharing: Sharing, server: int | None) -> "Gpu":
         """What its MPS server leaves. Only what that takes beyond its allowance still shows as in use."""
         card = replace(self, sharing=sharing, usable_bytes=max(0, self.usable_bytes - MPS_SERVER_BYTES))
         if server is None or self.processes is None:

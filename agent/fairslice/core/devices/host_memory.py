@@ -1,10 +1,10 @@
 """What an administrator must know of a GPU that shares memory with its host."""
 
-from fairslice.core.devices.gpus import Card
+from fairslice.core.devices.gpus import Gpu
 from fairslice.core.units import SLICE_BYTES, format_bytes
 
 
-def host_memory_caution(card: Card) -> tuple[str, str] | None:
+def host_memory_caution(card: Gpu) -> tuple[str, str] | None:
     """The risk and its fix, if the GPU has one."""
     if card.integrated:
         size = format_bytes(card.slice_count * SLICE_BYTES)

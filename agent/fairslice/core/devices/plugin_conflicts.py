@@ -3,14 +3,14 @@
 import re
 from collections.abc import Collection, Mapping
 
-from fairslice.core.devices.gpus import Card
+from fairslice.core.devices.gpus import Gpu
 
 # NVIDIA's plugin and those made from it put the UUID in each ID; GKE's names the device file.
 _CARD_NAME = re.compile(r"(?:GPU|MIG)-[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|^nvidia[0-9]+(?=/|$)")
 
 
 def find(
-    cards: Collection[Card], offered: Mapping[str, Collection[str]], held: Mapping[str, Collection[str]]
+    cards: Collection[Gpu], offered: Mapping[str, Collection[str]], held: Mapping[str, Collection[str]]
 ) -> dict[str, str]:
     """By GPU, who else has it. The maps give the IDs of other resources."""
     rivals: dict[str, str] = {}

@@ -7,7 +7,7 @@ command would run on fewer GPUs than were asked for.
 import re
 from collections.abc import Collection, Sequence
 
-from fairslice.core.devices.gpus import Card, Skipped
+from fairslice.core.devices.gpus import Gpu, Skipped
 from fairslice.core.errors import InputError, quoted
 
 VARIABLE = "CUDA_VISIBLE_DEVICES"
@@ -33,8 +33,8 @@ def parse(text: str) -> list[str]:
 
 
 def resolve(
-    entries: Sequence[str], cards: Collection[Card], skipped: Collection[Skipped], in_bus_order: bool
-) -> list[list[Card]]:
+    entries: Sequence[str], cards: Collection[Gpu], skipped: Collection[Skipped], in_bus_order: bool
+) -> list[list[Gpu]]:
     """For each entry, the devices that it may mean: one, or the MIG instances of one GPU.
 
     `in_bus_order` says that CUDA numbers the GPUs as NVML does. Otherwise it puts the fastest first.
@@ -54,7 +54,7 @@ def resolve(
     return choices
 
 
-def _named(entry: str, cards: Collection[Card], skipped: Collection[Skipped]) -> list[Card]:
+def _named(entry: str, cards: Collection[Gpu], skipped: Collection[Skipped]) -> list[Gpu]:
     found = [card for card in cards if _names_gpu(entry, card.index, card.whole_uuid)]
     instances = [card for card in cards if _names_instance(entry, card)]
     unused = [each for each in skipped if _names_gpu(entry, each.index, each.uuid or "")]
@@ -75,7 +75,7 @@ def _names_gpu(entry: str, index: int, uuid: str) -> bool:
     return int(entry) == index if _INDEX.fullmatch(entry) else _begins(entry, uuid)
 
 
-def _names_instance(entry: str, card: Card) -> bool:
+def _names_instance(entry: str, card: Gpu) -> bool:
     if not card.instance:
         return False
     if path := _INSTANCE_PATH.fullmatch(entry):

@@ -1,7 +1,7 @@
 """HAMi's requests, which are all in a container's limits but for the choice of model."""
 
 from fairslice.core.errors import InputError, quoted
-from fairslice.core.requests.mutable_pod import NVIDIA_GPU, Draft
+from fairslice.core.requests.mutable_pod import NVIDIA_GPU, MutablePod
 from fairslice.core.requests.request import MAX_GPUS, MEMORY_RESOURCE
 from fairslice.core.units import MIB, parse_quantity
 
@@ -12,7 +12,7 @@ _BY_UUID = ("nvidia.com/use-gpuuuid", "nvidia.com/nouse-gpuuuid")
 _MOST_MIB = 1 << 20
 
 
-def translate(draft: Draft) -> None:
+def translate(draft: MutablePod) -> None:
     if not any(
         each.keys() & {_MEMORY_MIB, _MEMORY_PERCENT, _CORES_PERCENT} for each in draft.limits.values()
     ):
@@ -29,7 +29,7 @@ def translate(draft: Draft) -> None:
     draft.adopt(_USE, _AVOID)
 
 
-def _translate_container(draft: Draft, name: str, limits: dict[str, str]) -> None:
+def _translate_container(draft: MutablePod, name: str, limits: dict[str, str]) -> None:
     def take(key: str, highest: int, unit: str) -> int:
         """HAMi reads 0 as no value."""
         text = limits.pop(key, "0")

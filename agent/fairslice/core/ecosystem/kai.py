@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from fairslice.core.errors import InputError, quoted
-from fairslice.core.requests.mutable_pod import NVIDIA_GPU, Draft
+from fairslice.core.requests.mutable_pod import NVIDIA_GPU, MutablePod
 from fairslice.core.requests.pods import Pod
 from fairslice.core.requests.request import (
     LOWEST_LIMIT,
@@ -52,7 +52,7 @@ def parse(annotations: Mapping[str, str], containers: Sequence[str], default: st
     return KaiRequest(container, fraction, memory_mib and memory_mib * MIB, devices)
 
 
-def translate(draft: Draft, dialects: Collection[str]) -> None:
+def translate(draft: MutablePod, dialects: Collection[str]) -> None:
     """For the dialects `kai` and `hkube`."""
     from_hkube = "hkube" in dialects and HKUBE_CONTAINER in draft.limits
     if not (from_hkube or "kai" in dialects):
@@ -76,7 +76,7 @@ def translate(draft: Draft, dialects: Collection[str]) -> None:
     draft.adopt(*ANNOTATIONS)
 
 
-def add_ticket(draft: Draft) -> None:
+def add_ticket(draft: MutablePod) -> None:
     """Beneath KAI: has the interposer brought into the container to which KAI will give the GPU."""
     if not (request := parse(draft.annotations, list(draft.limits), draft.first_container)):
         return

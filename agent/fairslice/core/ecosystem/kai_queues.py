@@ -1,6 +1,6 @@
 """A Queue of KAI Scheduler."""
 
-from fairslice.core.ecosystem.pool_drafts import Draft, warn_of_the_rest
+from fairslice.core.ecosystem.pool_drafts import PoolDraft, warn_of_the_rest
 from fairslice.core.pools.spec import pool_name
 from fairslice.core.requests.fields import Field, number
 
@@ -13,7 +13,7 @@ def is_queue(root: Field) -> bool:
     return root["apiVersion"].value == "scheduling.run.ai/v2"
 
 
-def draft(root: Field) -> Draft:
+def draft(root: Field) -> PoolDraft:
     if root["kind"].value != "Queue":
         root["kind"].refuse("write Queue")
     name = root["metadata"]["name"].read(pool_name, if_missing="give the queue a name")
@@ -36,7 +36,7 @@ def draft(root: Field) -> Draft:
             resource.warn("is not carried over: pools count only GPUs, so use a ResourceQuota")
 
     gpu, parent = spec["resources"]["gpu"], spec["parentQueue"]
-    return Draft(
+    return PoolDraft(
         root,
         name or "",
         *(gpu["quota"], gpu["overQuotaWeight"], gpu["limit"]),

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from fairslice.core.allocation.slices import slice_ids
-from fairslice.core.devices.gpus import Card
+from fairslice.core.devices.gpus import Gpu
 from fairslice.core.ecosystem import kai
 from fairslice.core.errors import InputError
 from fairslice.core.requests.pods import Pod
@@ -18,7 +18,7 @@ def redeem(
     tenant: Tenant,
     pod: Pod,
     neighbours: Collection[Pod],
-    cards: Mapping[str, Card],
+    cards: Mapping[str, Gpu],
     reservation_namespace: str,
 ) -> Tenant:
     """Gives the tenant its quota. That is done once, since a pod's owner can change its annotations."""

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from fairslice.core.ecosystem.pool_drafts import UNLIMITED, Draft, warn_of_the_rest
+from fairslice.core.ecosystem.pool_drafts import UNLIMITED, PoolDraft, warn_of_the_rest
 from fairslice.core.errors import InputError
 from fairslice.core.pools.spec import namespace_name, pool_name
 from fairslice.core.requests.fields import Field, shown
@@ -12,7 +12,7 @@ _MARKS = ("backend", "platforms", "default_platform", "resources")
 _MOST_POOLS = 5000
 
 
-def drafts(root: Field) -> Iterator[Draft]:
+def drafts(root: Field) -> Iterator[PoolDraft]:
     """There are none if the document is not OSMO's."""
     # As `osmo config show POOL` prints it, and as the two layouts of OSMO's Helm values hold it.
     sections = (root, root["services"]["configs"], root["configuration"])
@@ -29,7 +29,7 @@ def drafts(root: Field) -> Iterator[Draft]:
         namespace = section["backends"][backend or ""]["k8s_namespace"].read(namespace_name)
         gpu = pool["resources"]["gpu"]
         gpu.entries(("guarantee", "weight", "maximum"))
-        yield Draft(
+        yield PoolDraft(
             pool,
             name,
             *(gpu["guarantee"], gpu["weight"], gpu["maximum"]),

@@ -13,7 +13,7 @@ UNLIMITED = -1
 
 
 @dataclass
-class Draft:
+class PoolDraft:
     source: Field
     name: str
     guarantee: Field
@@ -25,7 +25,7 @@ class Draft:
     namespaces: Sequence[str] = ()
 
 
-def finish(drafts: Sequence[Draft], namespaces: Sequence[str]) -> list[dict[str, Any]]:
+def finish(drafts: Sequence[PoolDraft], namespaces: Sequence[str]) -> list[dict[str, Any]]:
     """Pool objects. Those with no children are opened to these namespaces, as only they took work."""
     names = {draft.name for draft in drafts}
     parents = {str(draft.parent.value) for draft in drafts if draft.parent}
@@ -52,7 +52,7 @@ def finish(drafts: Sequence[Draft], namespaces: Sequence[str]) -> list[dict[str,
     return pools
 
 
-def _figures(draft: Draft, is_parent: bool) -> dict[str, float | str]:
+def _figures(draft: PoolDraft, is_parent: bool) -> dict[str, float | str]:
     written = draft.guarantee.read(_gpus), draft.weight.read(_weight), draft.maximum.read(_gpus)
     guarantee, weight, maximum = (
         default if each is None else each for each, default in zip(written, draft.defaults, strict=True)

@@ -4,7 +4,7 @@ import math
 from datetime import datetime
 
 from fairslice.core.explain.model import Suggestion
-from fairslice.core.reports.pod_reports import ContainerReport, Holding, Mode
+from fairslice.core.reports.pod_reports import ContainerReport, GpuUsage, Mode
 from fairslice.core.requests.request import MEMORY_RESOURCE, PREFIX, RESOURCE
 from fairslice.core.units import MIB, SLICE_BYTES, format_bytes, format_duration, slices_for
 
@@ -19,7 +19,7 @@ OUTLIVED_S = 3600
 
 
 def without_old_refusals(container: ContainerReport, now: datetime) -> ContainerReport:
-    def recent(gpu: Holding) -> Holding:
+    def recent(gpu: GpuUsage) -> GpuUsage:
         at = gpu.refusal.at if gpu.refusal else None
         # One with no time is from before the agent began to observe.
         age_s = (now - at).total_seconds() if at else container.observed_seconds

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from fairslice.core.messages import Message
 from fairslice.core.reports.pod_reports import ContainerReport
 from fairslice.core.reports.profiles import Profile
-from fairslice.core.scheduling.profile_store import Recollection
+from fairslice.core.scheduling.profile_store import StoredProfiles
 
 CauseName = Literal[
     "WaitingForPool",
@@ -72,7 +72,7 @@ class PodState:
     containers: Mapping[str, ContainerState] = field(default_factory=dict)
     gpu_containers: tuple[str, ...] = ()  # those that ask for slices or a ticket
     events: tuple[Event, ...] = ()  # fairslice's latest warning of each kind
-    remembered: Recollection | None = None
+    remembered: StoredProfiles | None = None
 
 
 class Cause(Message):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from fairslice.core.explain.model import Cause, CauseName
-from fairslice.core.reports.pod_reports import ContainerReport, Holding, Pace
+from fairslice.core.reports.pod_reports import ContainerReport, GpuUsage, Pace
 from fairslice.core.tenants.violations import SLACK_BYTES
 from fairslice.core.units import format_bytes, format_duration
 
@@ -40,7 +40,7 @@ def causes(container: ContainerReport, is_running: bool, now: datetime) -> Itera
         yield Cause(name=name, container=container.name, summary=summary, cure=cure)
 
 
-def _of_gpu(gpu: Holding, is_running: bool, now: datetime) -> Iterator[_Finding]:
+def _of_gpu(gpu: GpuUsage, is_running: bool, now: datetime) -> Iterator[_Finding]:
     card, quota = f"GPU {gpu.index}", format_bytes(gpu.quota_bytes)
     if refusal := gpu.refusal:
         when = f", {format_duration((now - refusal.at).total_seconds())} ago" if refusal.at else ""

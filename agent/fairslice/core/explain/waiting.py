@@ -3,7 +3,7 @@
 import re
 
 from fairslice.core.explain.model import Cause, CauseName, PodState
-from fairslice.core.pools.model import Reason
+from fairslice.core.pools.model import WaitReason
 from fairslice.core.requests.request import POOL, SCHEDULER
 from fairslice.core.scheduling.objects import ADMITTED
 
@@ -12,17 +12,20 @@ _SMALLER = "Wait, or ask for less memory or a smaller time-share: they must fit 
 _LACKS_GPU = re.compile(r"GPU|not offered by fairslice|Insufficient (fairslice\.io|nvidia\.com)/")
 
 _BY_REASON: dict[str, tuple[CauseName, str | None]] = {
-    Reason.GUARANTEE.value: (
+    WaitReason.GUARANTEE.value: (
         "WaitingForPool",
         "Lower its priority, or wait for the pool's other work to end.",
     ),
-    Reason.MAXIMUM.value: ("WaitingForPool", "End other work of the pool, or have its maximum raised."),
-    Reason.BEHIND.value: ("WaitingForPool", "Wait for its turn, or give it a higher priority."),
-    Reason.GANG_INCOMPLETE.value: ("WaitingForGang", "Create the other members, or correct the gang-size."),
-    Reason.GANG_MISMATCH.value: ("WaitingForGang", None),
-    Reason.ROOM.value: ("WaitingForRoom", _SMALLER),
-    Reason.VICTIMS.value: ("WaitingForRoom", None),
-    Reason.RESTING.value: ("WaitingForRoom", None),
+    WaitReason.MAXIMUM.value: ("WaitingForPool", "End other work of the pool, or have its maximum raised."),
+    WaitReason.BEHIND.value: ("WaitingForPool", "Wait for its turn, or give it a higher priority."),
+    WaitReason.GANG_INCOMPLETE.value: (
+        "WaitingForGang",
+        "Create the other members, or correct the gang-size.",
+    ),
+    WaitReason.GANG_MISMATCH.value: ("WaitingForGang", None),
+    WaitReason.ROOM.value: ("WaitingForRoom", _SMALLER),
+    WaitReason.VICTIMS.value: ("WaitingForRoom", None),
+    WaitReason.RESTING.value: ("WaitingForRoom", None),
     "InvalidRequest": ("InvalidRequest", None),
 }
 
@@ -39,7 +42,7 @@ def why_waiting(pod: PodState) -> Cause:
         # The stock scheduler goes on to say why its own preemption would not help.
         obstacle = sentence(scheduled.message.partition(" preemption: ")[0].partition(" no new claims")[0])
         # To the controller, a pod that no node would take also lacks room.
-        is_past_pool = not admitted or admitted.holds or admitted.reason == Reason.ROOM.value
+        is_past_pool = not admitted or admitted.holds or admitted.reason == WaitReason.ROOM.value
         if is_past_pool and not _LACKS_GPU.search(obstacle):
             return Cause(name="WaitingForNode", summary=obstacle)
     if admitted and not admitted.holds:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fairslice.core.placement.model import WHOLE_MILLI
 from fairslice.core.reports.node_reports import GpuReport
-from fairslice.core.scheduling.cache import Books
+from fairslice.core.scheduling.cache import SchedulerCache
 from fairslice.core.units import MIB, SLICE_BYTES
 
 _CUSTOM = "CUSTOM_FAIRSLICE_"
@@ -18,7 +18,7 @@ MODEL_TRAIT = _CUSTOM + "MODEL_"
 Amounts = Mapping[str, int]  # by resource class; none is 0
 
 
-class Inventory(NamedTuple):
+class ProviderInventory(NamedTuple):
     """Placement refuses allocations above (total - reserved) * allocation_ratio."""
 
     total: int
@@ -27,17 +27,17 @@ class Inventory(NamedTuple):
 
 
 class Provider(NamedTuple):
-    inventories: Mapping[str, Inventory]  # by resource class
+    inventories: Mapping[str, ProviderInventory]  # by resource class
     traits: frozenset[str]
     allocations: Mapping[str, Amounts]  # by project
 
 
-def providers(books: Books, projects: Mapping[str, str]) -> dict[str, Provider]:
+def providers(cache: SchedulerCache, projects: Mapping[str, str]) -> dict[str, Provider]:
     """By node. `projects` is by namespace."""
-    cards = {(node, gpu.uuid): gpu for node, report in books.reports.items() for gpu in report.gpus}
+    cards = {(node, gpu.uuid): gpu for node, report in cache.reports.items() for gpu in report.gpus}
     held = defaultdict[str, dict[str | None, Counter[str]]](lambda: defaultdict(Counter))
-    for uid, placements in books.placements.items():
-        if (workload := books.pods.get(uid)) and workload.node:
+    for uid, placements in cache.placements.items():
+        if (workload := cache.pods.get(uid)) and workload.node:
             for request, node, uuids in placements:
                 for card in (cards.get((node, gpu)) for gpu in uuids):
                     if card and card.slices:
@@ -45,7 +45,7 @@ def providers(books: Books, projects: Mapping[str, str]) -> dict[str, Provider]:
                         held[node][projects.get(workload.pod.namespace)] += amounts
     return {
         node: _provider(gpus, held[node])
-        for node, report in books.reports.items()
+        for node, report in cache.reports.items()
         if (gpus := [gpu for gpu in report.gpus if gpu.slices])
     }
 
@@ -60,7 +60,7 @@ def _provider(gpus: list[GpuReport], held: Mapping[str | None, Counter[str]]) ->
         # and of time, so the charges on one card can add up to two. Placement must take both as they are.
         used = sum(amounts.get(kind, 0) for amounts in allocations.values())
         reserved, ratio = max(0, min(closed[kind], total - used)), max(1, math.ceil(used / total))
-        inventories[kind] = Inventory(total, reserved, ratio)
+        inventories[kind] = ProviderInventory(total, reserved, ratio)
     models = {re.sub("[^A-Z0-9]+", "_", gpu.model.upper()).strip("_")[:200] for gpu in gpus}
     return Provider(inventories, frozenset(MODEL_TRAIT + model for model in models), allocations)
 

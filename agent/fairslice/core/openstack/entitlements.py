@@ -24,16 +24,20 @@ OWN_LIMITS = PREFIX + "openstack-limits"
 UNLIMITED = -1
 
 
-class Limit(NamedTuple):
+class ProjectLimit(NamedTuple):
     figure: str  # in a Pool's spec
     default: int
     description: str
 
 
 LIMITS = {
-    "gpu_guarantee_milli": Limit("guarantee", 0, "Thousandths of a GPU that nobody can take from a project"),
-    "gpu_maximum_milli": Limit("maximum", UNLIMITED, "The most thousandths of a GPU that a project may hold"),
-    "gpu_weight": Limit("weight", 1, "A project's claim on spare GPUs, against the others'"),
+    "gpu_guarantee_milli": ProjectLimit(
+        "guarantee", 0, "Thousandths of a GPU that nobody can take from a project"
+    ),
+    "gpu_maximum_milli": ProjectLimit(
+        "maximum", UNLIMITED, "The most thousandths of a GPU that a project may hold"
+    ),
+    "gpu_weight": ProjectLimit("weight", 1, "A project's claim on spare GPUs, against the others'"),
 }
 
 

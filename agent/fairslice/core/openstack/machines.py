@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 
-from fairslice.core.reports.node_reports import Machine, Report
+from fairslice.core.reports.node_reports import NodeReport, OpenStackMachine
 from fairslice.core.scheduling.constraints import Json
 
 _UUID = "[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
@@ -19,14 +19,14 @@ def instance_id(provider_id: str, from_config_drive: str) -> str | None:
     return match[1] if match else None
 
 
-def describe(server: Json | None, ironic_node: Json | None, gpu_aliases: Collection[str]) -> Machine:
+def describe(server: Json | None, ironic_node: Json | None, gpu_aliases: Collection[str]) -> OpenStackMachine:
     """From Nova's and Ironic's records, of which there may be either or both."""
     server, node = server or {}, ironic_node or {}
     flavor, accelerators = server.get("flavor", {}), (node.get("properties") or {}).get("accelerators") or ()
     inspected = sum(each.get("vendor_id") == _NVIDIA for each in accelerators)
     # `hostId` needs no special right, but is the same for all the bare metal behind one compute service.
     host = node.get("uuid") or server.get("OS-EXT-SRV-ATTR:hypervisor_hostname") or server.get("hostId")
-    return Machine(
+    return OpenStackMachine(
         instance=server.get("id"),
         ironic_node=node.get("uuid"),
         flavor=flavor.get("original_name") or node.get("resource_class"),
@@ -51,7 +51,7 @@ def _count(text: str) -> int:
     return int(text) if re.fullmatch("[0-9]{1,4}", text.strip()) else 0
 
 
-def missing_gpus(machine: Machine, report: Report) -> int:
+def missing_gpus(machine: OpenStackMachine, report: NodeReport) -> int:
     """NVML shows a card that the agent skips, or that is out of service. MIG instances share an index."""
     return max(
         0, machine.promised_gpus - len({g.index for g in report.gpus} | {g.index for g in report.skipped})

@@ -13,8 +13,8 @@ from fairslice.core.placement.model import (
     WHOLE_MILLI,
     WHOLE_PPM,
     Bools,
-    CardType,
     Floats,
+    GpuType,
     Ints,
     Load,
     Node,
@@ -28,7 +28,7 @@ NOWHERE = 0
 class Cluster:
     def __init__(self) -> None:
         self.nodes: list[Node | None] = [None]  # by column
-        self.card_types: list[CardType] = []  # only grows, so an index into it stays valid
+        self.card_types: list[GpuType] = []  # only grows, so an index into it stays valid
 
         self.cpu_milli: Ints = np.full(1, -1)
         self.host_memory_mib: Ints = np.full(1, -1)
@@ -83,7 +83,7 @@ class Cluster:
         for row, gpu in enumerate(node.gpus):
             if gpu.slices < 1:
                 continue
-            card = CardType(gpu.model, gpu.slices, gpu.part_ppm)
+            card = GpuType(gpu.model, gpu.slices, gpu.part_ppm)
             if card not in self.card_types:
                 self.card_types.append(card)
             self.card_type[row, column] = self.card_types.index(card)

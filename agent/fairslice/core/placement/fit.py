@@ -42,7 +42,7 @@ class Lack(enum.Enum):
     HOST_MEMORY = "too little free host memory"
 
 
-class Refusal(NamedTuple):
+class FitFailure(NamedTuple):
     """`slices` and `time_ppm` are the largest free piece: what is free on the best acceptable GPU.
 
     For a request of n GPUs it is the nth best. GPUs with enough memory come first, the most time first
@@ -82,7 +82,7 @@ def find_candidates(cluster: Cluster, request: Request, among: Ints | None = Non
     return Candidates(cluster, request, columns, gpu_fits, card_type, room, room_after)
 
 
-def find_refusals(cluster: Cluster, request: Request, columns: Ints) -> list[Refusal | None]:
+def find_fit_failures(cluster: Cluster, request: Request, columns: Ints) -> list[FitFailure | None]:
     """For each of these nodes, why the request does not fit, or None if it does."""
     card_type = cluster.card_type[:, columns]
     slices, time_ppm = cluster.free_slices[:, columns], cluster.free_time_ppm[:, columns]
@@ -110,9 +110,9 @@ def find_refusals(cluster: Cluster, request: Request, columns: Ints) -> list[Ref
 
     # Most nodes share a few refusals. An object for each would set off full garbage collections.
     @functools.cache
-    def refusal(index: int, piece_slices: int, piece_ppm: int) -> Refusal | None:
+    def refusal(index: int, piece_slices: int, piece_ppm: int) -> FitFailure | None:
         lack = lacks[index]
-        return Refusal(lack, piece_slices, piece_ppm) if lack else None
+        return FitFailure(lack, piece_slices, piece_ppm) if lack else None
 
     return list(map(refusal, first.tolist(), *pieces))
 

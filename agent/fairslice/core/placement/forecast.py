@@ -46,8 +46,8 @@ class Forecast:
         self.scarcity: Floats = np.minimum(usable @ (choosy * demand * cards.sum() / supply), 1)
         """By type of card: the part of such cards that is wanted by pods which cannot go just anywhere."""
 
-        self.cpu = Appetite(np.array([request.cpu_milli for request in requests]) / gpus, demand)
-        self.host_memory = Appetite(
+        self.cpu = HostDemand(np.array([request.cpu_milli for request in requests]) / gpus, demand)
+        self.host_memory = HostDemand(
             np.array([request.host_memory_mib for request in requests]) / gpus, demand
         )
         self.large_pods = LargePods(cluster, dict(zip(requests, demand.tolist(), strict=True)))
@@ -76,7 +76,7 @@ def _room_worth(sizes_milli: list[int], counts: Floats) -> Floats:
     return worth
 
 
-class Appetite:
+class HostDemand:
     """How much CPU, or host memory, pods want with each GPU."""
 
     def __init__(self, per_gpu: Floats, demand: Floats) -> None:

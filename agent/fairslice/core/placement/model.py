@@ -16,7 +16,7 @@ WHOLE_PPM = 1_000_000
 WHOLE_MILLI = 1_000
 
 
-class CardType(NamedTuple):
+class GpuType(NamedTuple):
     model: str
     slices: int
     part_ppm: int = WHOLE_PPM  # of a whole GPU; less for a MIG instance
@@ -31,7 +31,7 @@ class CardType(NamedTuple):
         return self.slices * WHOLE_PPM // self.part_ppm
 
 
-class Gpu(NamedTuple):
+class GpuCapacity(NamedTuple):
     uuid: str
     model: str
     slices: int
@@ -51,7 +51,7 @@ class Node:
     name: str
     cpu_milli: int
     host_memory_mib: int
-    gpus: tuple[Gpu, ...]  # only those that may take new pods
+    gpus: tuple[GpuCapacity, ...]  # only those that may take new pods
 
 
 class Request(NamedTuple):
@@ -66,7 +66,7 @@ class Request(NamedTuple):
     card_slices: frozenset[int] = frozenset()  # the sizes of card that will do; empty: any
     latency_sensitive: bool = False
 
-    def accepts(self, card: CardType) -> bool:
+    def accepts(self, card: GpuType) -> bool:
         if self.gpus > 1 and not card.is_whole:  # CUDA uses a MIG instance only by itself
             return False
         return card.model in (self.models or {card.model}) and card.slices in (

@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fairslice.core.placement.cluster import Cluster
-from fairslice.core.placement.fit import Refusal, find_candidates, find_refusals
+from fairslice.core.placement.fit import FitFailure, find_candidates, find_fit_failures
 from fairslice.core.placement.model import Floats, Ints, Node, Placement, Request
 from fairslice.core.placement.pack import Pack
-from fairslice.core.placement.policy import Policy, Spread
+from fairslice.core.placement.policy import PlacementPolicy, Spread
 from fairslice.core.reports.profiles import Profile
 
-POLICIES: dict[str, Callable[[], Policy]] = {"pack": Pack, "spread": Spread}
+POLICIES: dict[str, Callable[[], PlacementPolicy]] = {"pack": Pack, "spread": Spread}
 
 TOP_SCORE = 10  # the most that the scheduler takes from an extender
 _TRIAL = object()
@@ -71,7 +71,7 @@ class Ranking:
 class Placer:
     """Tell `cluster` of nodes, reports and pods that run or leave; ask the placer about pods that wait."""
 
-    def __init__(self, policy: Policy | None = None, cluster: Cluster | None = None) -> None:
+    def __init__(self, policy: PlacementPolicy | None = None, cluster: Cluster | None = None) -> None:
         self.policy = policy or Pack()
         self.cluster = cluster or Cluster()
 
@@ -79,9 +79,9 @@ class Placer:
         """Let the policy learn from a pod: once, however often the scheduler asks about it."""
         self.policy.observe(request)
 
-    def refusals(self, request: Request, names: Sequence[str]) -> dict[str, Refusal]:
+    def refusals(self, request: Request, names: Sequence[str]) -> dict[str, FitFailure]:
         """Those of these nodes that the request does not fit, each with its reason."""
-        found = find_refusals(self.cluster, request, self.cluster.columns(names))
+        found = find_fit_failures(self.cluster, request, self.cluster.columns(names))
         return {name: refusal for name, refusal in zip(names, found, strict=True) if refusal}
 
     def fitting(self, request: Request, among: Ints) -> Ints:

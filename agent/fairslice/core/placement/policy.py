@@ -26,7 +26,7 @@ class Choices(NamedTuple):
     positions: Ints  # of the GPUs to take: one row for each GPU requested, one column for each candidate
 
 
-class Policy(Protocol):
+class PlacementPolicy(Protocol):
     def observe(self, request: Request) -> None:
         """A pod has arrived, whether or not it will fit."""
 

@@ -8,19 +8,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from fairslice.core.placement.model import Floats
-from fairslice.core.pools.capacity import Room
-from fairslice.core.pools.resource_requests import NEVER, Ask, Cards
+from fairslice.core.pools.capacity import FreeCapacity
+from fairslice.core.pools.resource_requests import NEVER, GpuNeeds, ResourceRequest
 from fairslice.core.pools.work import Job
 
 
-class Outlook:
+class CapacityAfterEviction:
     """Its tables are indexed by memory or compute, then by node, then by host or GPU, as `Space.cell` is."""
 
-    def __init__(self, room: Room, jobs: Sequence[Job]) -> None:
-        self._shape = len(room.machines), room.width
-        self._cells = np.array([space.cell for space in room.spaces], np.int64)
+    def __init__(self, capacity: FreeCapacity, jobs: Sequence[Job]) -> None:
+        self._shape = len(capacity.machines), capacity.width
+        self._cells = np.array([resources.cell for resources in capacity.all_resources], np.int64)
         cards = np.full(self._shape, -1)
-        cards.put(self._cells, [space.card for space in room.spaces])
+        cards.put(self._cells, [resources.card for resources in capacity.all_resources])
         self.card_types = cards[:, 1:]
         claims = [claim for job in jobs for claim in job.claims]
         self._claim_jobs = np.repeat(
@@ -45,23 +45,25 @@ class Outlook:
         return np.array(sums, float).reshape(2, *self._shape)
 
 
-class Prospect:
+class FreeTable:
     """A table of what would be free."""
 
-    def __init__(self, outlook: Outlook, free: Floats) -> None:
-        self.free, self._card_types = free, outlook.card_types
-        self._on_gpus: dict[Cards, Floats] = {}
+    def __init__(self, after_eviction: CapacityAfterEviction, free: Floats) -> None:
+        self.free, self._card_types = free, after_eviction.card_types
+        self._on_gpus: dict[GpuNeeds, Floats] = {}
 
-    def copies(self, ask: Ask) -> Floats:
+    def copies(self, pod_request: ResourceRequest) -> Floats:
         """For each node, at most how many such pods fit."""
-        if ask.cards not in self._on_gpus:
-            self._on_gpus[ask.cards] = self._copies_on_gpus(ask.cards)
+        if pod_request.cards not in self._on_gpus:
+            self._on_gpus[pod_request.cards] = self._copies_on_gpus(pod_request.cards)
         memory, compute = self.free[:, :, 0]
-        on_host = np.minimum(_times(memory, ask.host_memory_mib), _times(compute, ask.cpu_milli))
-        copies: Floats = np.minimum(on_host, self._on_gpus[ask.cards]) * ask.nodes
+        on_host = np.minimum(
+            _times(memory, pod_request.host_memory_mib), _times(compute, pod_request.cpu_milli)
+        )
+        copies: Floats = np.minimum(on_host, self._on_gpus[pod_request.cards]) * pod_request.nodes
         return copies
 
-    def _copies_on_gpus(self, cards: Cards) -> Floats:
+    def _copies_on_gpus(self, cards: GpuNeeds) -> Floats:
         memory, compute = self.free[:, :, 1:]
         most = np.full(len(memory), np.inf)
         for index in cards.order:

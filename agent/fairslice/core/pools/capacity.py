@@ -9,19 +9,19 @@ import enum
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from fairslice.core.placement.model import WHOLE_PPM, CardType, Node, Placement, Request
+from fairslice.core.placement.model import WHOLE_PPM, GpuType, Node, Placement, Request
 
 
-class Tense(enum.Enum):
+class Horizon(enum.Enum):
     NOW = enum.auto()
     LATER = enum.auto()
     BOTH = enum.auto()
 
 
-NOW, LATER, BOTH = Tense
+NOW, LATER, BOTH = Horizon
 
 
-class Space:
+class FreeResources:
     """A GPU's slices and time, or a node's host memory and CPU: the same rules serve both."""
 
     __slots__ = ("card", "cell", "later_compute", "later_memory", "node", "now_compute", "now_memory", "uuid")
@@ -42,13 +42,13 @@ class Space:
     def free_later(self) -> tuple[int, int]:
         return self.later_memory, self.later_compute
 
-    def overdrawn(self, tense: Tense) -> bool:
-        now = tense is not LATER and (self.now_memory < 0 or self.now_compute < 0)
-        return now or (tense is not NOW and (self.later_memory < 0 or self.later_compute < 0))
+    def overdrawn(self, horizon: Horizon) -> bool:
+        now = horizon is not LATER and (self.now_memory < 0 or self.now_compute < 0)
+        return now or (horizon is not NOW and (self.later_memory < 0 or self.later_compute < 0))
 
 
 # So much memory and so much compute of one space.
-Claim = tuple[Space, int, int]
+Claim = tuple[FreeResources, int, int]
 
 
 class Charge(NamedTuple):
@@ -63,7 +63,7 @@ def total_of(charges: Iterable[Charge]) -> Charge:
     return Charge(*map(sum, zip(*charges, strict=True)))
 
 
-class Berth(NamedTuple):
+class Reservation(NamedTuple):
     """A pod's place, with what it takes of the room and of its pool."""
 
     placements: tuple[Placement, ...]
@@ -71,53 +71,59 @@ class Berth(NamedTuple):
     charge: Charge
 
 
-class Machine(NamedTuple):
+class NodeCapacity(NamedTuple):
     name: str
-    host: Space
-    gpus: dict[str, Space]  # by UUID
+    host: FreeResources
+    gpus: dict[str, FreeResources]  # by UUID
 
 
-class Room:
+class FreeCapacity:
     def __init__(self, nodes: Sequence[Node], other_load: Mapping[str, Request]) -> None:
         self.width = 1 + max((len(node.gpus) for node in nodes), default=0)
-        self.machines: list[Machine] = []
+        self.machines: list[NodeCapacity] = []
         card_index: dict[tuple[str, int, int], int] = {}
         for row, node in enumerate(nodes):
             other, first = other_load.get(node.name, Request()), row * self.width
             memory_mib = node.host_memory_mib - other.host_memory_mib
-            machine = Machine(node.name, Space(row, first, memory_mib, node.cpu_milli - other.cpu_milli), {})
+            machine = NodeCapacity(
+                node.name, FreeResources(row, first, memory_mib, node.cpu_milli - other.cpu_milli), {}
+            )
             for cell, (uuid, model, slices, part_ppm) in enumerate(node.gpus, first + 1):
                 if slices > 0:
                     card = card_index.setdefault((model, slices, part_ppm), len(card_index))
-                    machine.gpus[uuid] = Space(row, cell, slices, WHOLE_PPM, card, uuid)
+                    machine.gpus[uuid] = FreeResources(row, cell, slices, WHOLE_PPM, card, uuid)
             self.machines.append(machine)
-        self.cards = [CardType(*card) for card in card_index]
+        self.cards = [GpuType(*card) for card in card_index]
         self.by_name = {machine.name: machine for machine in self.machines}
-        self.spaces = [space for each in self.machines for space in (each.host, *each.gpus.values())]
-        self.whole = [space.free_later() for space in self.spaces]  # before any pod is booked
-        self.capacity_ppm = sum(self.cards[space.card].part_ppm for space in self.spaces if space.card >= 0)
+        self.all_resources = [
+            resources for each in self.machines for resources in (each.host, *each.gpus.values())
+        ]
+        self.whole = [resources.free_later() for resources in self.all_resources]  # before any pod is booked
+        self.capacity_ppm = sum(
+            self.cards[resources.card].part_ppm for resources in self.all_resources if resources.card >= 0
+        )
         self.largest_card_slices = max((card.slices for card in self.cards), default=1)
         # Nodes, in order, for those who cache what they found. Only a release can make a misfit fit.
         self.changed: list[int] = []
         self.released: list[int] = []
 
-    def book(self, claims: Iterable[Claim], tense: Tense, sign: int) -> None:
+    def book(self, claims: Iterable[Claim], horizon: Horizon, sign: int) -> None:
         """Take room, or with sign -1 give it back. Fit is not checked: a running pod is a fact."""
         node = -1
-        for space, memory, compute in claims:
-            if tense is not LATER:
-                space.now_memory -= sign * memory
-                space.now_compute -= sign * compute
-            if tense is not NOW:
-                space.later_memory -= sign * memory
-                space.later_compute -= sign * compute
-            if space.node != node:
-                node = space.node
+        for resources, memory, compute in claims:
+            if horizon is not LATER:
+                resources.now_memory -= sign * memory
+                resources.now_compute -= sign * compute
+            if horizon is not NOW:
+                resources.later_memory -= sign * memory
+                resources.later_compute -= sign * compute
+            if resources.node != node:
+                node = resources.node
                 self.changed.append(node)
                 if sign < 0:
                     self.released.append(node)
 
-    def berth(self, placements: tuple[Placement, ...]) -> Berth:
+    def reservation(self, placements: tuple[Placement, ...]) -> Reservation:
         """A GPU or a node that is out of service has no room to claim, but its pods still cost their pool."""
         claims: list[Claim] = []
         total_ppm = memory_ppm = time_ppm = 0
@@ -137,9 +143,9 @@ class Room:
                 total_ppm += memory if memory > time else time
                 memory_ppm += memory
                 time_ppm += time
-        return Berth(placements, claims, Charge(total_ppm, memory_ppm, time_ppm))
+        return Reservation(placements, claims, Charge(total_ppm, memory_ppm, time_ppm))
 
-    def _likely_card_slices(self, request: Request, machine: Machine | None) -> int:
+    def _likely_card_slices(self, request: Request, machine: NodeCapacity | None) -> int:
         neighbours = [self.cards[gpu.card].slices for gpu in machine.gpus.values()] if machine else []
         likely = max(request.card_slices or neighbours, default=self.largest_card_slices)
         return max(likely, request.slices)

@@ -8,26 +8,26 @@ from collections import Counter, defaultdict
 
 from fairslice.core.placement.model import WHOLE_PPM
 from fairslice.core.pools import fairness
-from fairslice.core.pools.accounts import Account, Accounts
-from fairslice.core.pools.capacity import BOTH, Room, Space
+from fairslice.core.pools.accounts import PoolAccount, PoolAccounts
+from fairslice.core.pools.capacity import BOTH, FreeCapacity, FreeResources
 from fairslice.core.pools.draining import Drains
-from fairslice.core.pools.fit_finder import Sieve
+from fairslice.core.pools.fit_finder import FitFinder
 from fairslice.core.pools.model import (
-    Cause,
     Decisions,
     Eviction,
-    Pod,
+    EvictionCause,
+    PoolPod,
+    PoolStatus,
     Promise,
-    Reason,
     Snapshot,
-    Standing,
     Wait,
+    WaitReason,
 )
 from fairslice.core.pools.preemption import Preemptor
 from fairslice.core.pools.promises import Promises
-from fairslice.core.pools.resource_requests import Asks
+from fairslice.core.pools.resource_requests import ResourceRequests
 from fairslice.core.pools.victims import Victims
-from fairslice.core.pools.work import Job, Unit, gather
+from fairslice.core.pools.work import Job, PendingGroup, gather
 
 # A pass stops preempting once it has made room for this many pods, and the next goes on. No gang is split.
 MOST_PREEMPTING_PODS = 200
@@ -39,12 +39,12 @@ def decide(snapshot: Snapshot) -> Decisions:
     # 2. Work out each pool's fair share from what all of them hold and want.
     this.apportion()
     # 3. Honour the promises of earlier passes, before anybody else can take their room.
-    this.promises.honour(this.work.units)
+    this.promises.honour(this.work.groups)
     # 4. Serve firm work within its guarantee, evicting where there is no room, and no more than it takes.
-    this.serve(firm=True)
+    this.serve(non_preemptible=True)
     this.victims.spare_the_needless()
     # 5. Give preemptible work what is still free.
-    this.serve(firm=False)
+    this.serve(non_preemptible=False)
     # 6. Evict the gangs that have been partial for too long.
     for jobs, completion in this.work.gangs:
         this.watch_gang(jobs, completion)
@@ -55,64 +55,82 @@ def decide(snapshot: Snapshot) -> Decisions:
 class _Pass:
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
-        self.room = room = Room(snapshot.nodes, snapshot.other_load)
+        self.capacity = capacity = FreeCapacity(snapshot.nodes, snapshot.other_load)
         for placement in snapshot.withheld:
-            room.book(room.berth((placement,)).claims, BOTH, +1)
-        self.accounts = Accounts(snapshot.pools)
-        self.asks = asks = Asks(room)
-        self.work = gather(snapshot, room, self.accounts, asks)
+            capacity.book(capacity.reservation((placement,)).claims, BOTH, +1)
+        self.accounts = PoolAccounts(snapshot.pools)
+        self.pod_requests = pod_requests = ResourceRequests(capacity)
+        self.work = gather(snapshot, capacity, self.accounts, pod_requests)
         self.in_use_ppm = {account: account.now.total_ppm for account in self.accounts.downwards()}
-        self.at_once = Sieve(room, asks, Space.free_at_once)
-        self.victims = Victims(snapshot, room, self.work.jobs)
-        self.promises = Promises(snapshot, room, asks, self.at_once, self.victims, self.work.jobs)
-        self.drains = Drains(snapshot, room, self.accounts, asks, self.work.jobs)
-        self.queue_lengths: Counter[Account] = Counter()
+        self.at_once = FitFinder(capacity, pod_requests, FreeResources.free_at_once)
+        self.victims = Victims(snapshot, capacity, self.work.jobs)
+        self.promises = Promises(snapshot, capacity, pod_requests, self.at_once, self.victims, self.work.jobs)
+        self.drains = Drains(snapshot, capacity, self.accounts, pod_requests, self.work.jobs)
+        self.queue_lengths: Counter[PoolAccount] = Counter()
         self.preempting_pods = 0
         self.decisions = Decisions()
 
     def apportion(self) -> None:
         fairness.measure(self.accounts, self.snapshot)
         by_past_use = bool(self.snapshot.settings.usage_half_life_ns)
-        fairness.apportion(self.accounts, self.work.units, self.room.capacity_ppm, by_past_use)
+        fairness.apportion(self.accounts, self.work.groups, self.capacity.capacity_ppm, by_past_use)
 
-    def serve(self, firm: bool) -> None:
+    def serve(self, non_preemptible: bool) -> None:
         """Pools take turns by dominant share. Work that cannot start does not stop the work behind it."""
-        units = [unit for unit in self.work.units if unit.firm == firm and not (unit.promises or unit.wait)]
+        groups = [
+            group
+            for group in self.work.groups
+            if group.non_preemptible == non_preemptible and not (group.promises or group.wait)
+        ]
         queues = defaultdict(list)
-        for unit in sorted(units, key=_place_in_queue):
-            queues[unit.account].append(unit)
-        for unit in fairness.turns(self.accounts.root, queues):
-            if not (_joins_a_victim(unit) or self.promises.start(unit) or (firm and self._preempt(unit))):
-                self._make_wait(unit)
+        for group in sorted(groups, key=_place_in_queue):
+            queues[group.account].append(group)
+        for group in fairness.turns(self.accounts.root, queues):
+            if not (
+                _joins_a_victim(group)
+                or self.promises.start(group)
+                or (non_preemptible and self._preempt(group))
+            ):
+                self._make_wait(group)
 
-    def _preempt(self, unit: Unit) -> bool:
+    def _preempt(self, group: PendingGroup) -> bool:
         if self.preempting_pods >= MOST_PREEMPTING_PODS:
             return False
-        left_ppm = unit.account.guarantee_left_ppm()
-        if unit.least_ppm > left_ppm:
+        left_ppm = group.account.guarantee_left_ppm()
+        if group.least_ppm > left_ppm:
             return False
-        plan = self._preemptor.plan(unit, self.asks.within(unit.pods, unit.asks, left_ppm), unit.past.refused)
+        plan = self._preemptor.plan(
+            group, self.pod_requests.within(group.pods, group.pod_requests, left_ppm), group.past.refused
+        )
         if plan:
             self.promises.make(plan)
-            self.preempting_pods += len(unit.pods)
+            self.preempting_pods += len(group.pods)
         return bool(plan)
 
     @functools.cached_property
     def _preemptor(self) -> Preemptor:
-        sieves = self.at_once, Sieve(self.room, self.asks, Space.free_later)
-        firm_pods = sum(len(unit.pods) for unit in self.work.units if unit.firm and not unit.promises)
-        return Preemptor(self.room, self.asks, self.victims, sieves, min(firm_pods, MOST_PREEMPTING_PODS))
+        finders = self.at_once, FitFinder(self.capacity, self.pod_requests, FreeResources.free_later)
+        non_preemptible_pods = sum(
+            len(group.pods) for group in self.work.groups if group.non_preemptible and not group.promises
+        )
+        return Preemptor(
+            self.capacity,
+            self.pod_requests,
+            self.victims,
+            finders,
+            min(non_preemptible_pods, MOST_PREEMPTING_PODS),
+        )
 
-    def _make_wait(self, unit: Unit) -> None:
+    def _make_wait(self, group: PendingGroup) -> None:
         """Only as much waits for room as the pool could start, or an autoscaler would add nodes in vain."""
-        reason, limiting = unit.account.obstacle(unit.least_ppm, unit.firm)
-        self.queue_lengths[unit.account] += 1
-        unit.wait = Wait(reason, limiting.name, self.queue_lengths[unit.account])
-        if not self.drains.keep_for(unit, reason) and reason is Reason.ROOM:
-            for account in unit.account.path:
-                account.queued.add(unit.least_ppm, unit.firm)
+        reason, limiting = group.account.obstacle(group.least_ppm, group.non_preemptible)
+        self.queue_lengths[group.account] += 1
+        group.wait = Wait(reason, limiting.name, self.queue_lengths[group.account])
+        if not self.drains.keep_for(group, reason) and reason is WaitReason.ROOM:
+            for account in group.account.path:
+                account.queued.add(group.least_ppm, group.non_preemptible)
 
-    def watch_gang(self, jobs: list[Job], completion: Unit | None) -> None:
+    def watch_gang(self, jobs: list[Job], completion: PendingGroup | None) -> None:
         """The clock runs from when a gang is partial with no places for the rest, until it is whole."""
         members = [pod for job in jobs for pod in job.pods]
         marks = {pod.key: pod.promise for pod in members if pod.promise and not pod.promise.placements}
@@ -124,12 +142,14 @@ class _Pass:
                 self._store(pod, Promise((), since_ns))
             if self.snapshot.now_ns - since_ns >= self.snapshot.settings.gang_timeout_ns:
                 overdue = (pod for job in jobs if not job.doom for pod in job.pods)
-                self.decisions.evictions += [Eviction(pod.key, Cause.PARTIAL_GANG, None) for pod in overdue]
+                self.decisions.evictions += [
+                    Eviction(pod.key, EvictionCause.PARTIAL_GANG, None) for pod in overdue
+                ]
 
     def conclude(self) -> Decisions:
-        decisions, waiting = self.decisions, Counter[Account]()
+        decisions, waiting = self.decisions, Counter[PoolAccount]()
 
-        def settle(pod: Pod, promise: Promise | None, wait: Wait | None) -> None:
+        def settle(pod: PoolPod, promise: Promise | None, wait: Wait | None) -> None:
             self._store(pod, promise)
             if wait:
                 decisions.waits[pod.key] = wait
@@ -137,19 +157,19 @@ class _Pass:
             else:
                 decisions.ready.add(pod.key)
 
-        for unit in self.work.units:
-            if _joins_a_victim(unit):
-                unit.promises, unit.wait = (), Wait(Reason.GANG_INCOMPLETE, unit.account.name)
-            past = unit.past if unit.past.lapses else None
-            for index, pod in enumerate(unit.pods):
-                settle(pod, unit.promises[index] if unit.promises else past, unit.wait)
+        for group in self.work.groups:
+            if _joins_a_victim(group):
+                group.promises, group.wait = (), Wait(WaitReason.GANG_INCOMPLETE, group.account.name)
+            past = group.past if group.past.lapses else None
+            for index, pod in enumerate(group.pods):
+                settle(pod, group.promises[index] if group.promises else past, group.wait)
         for pod, reason in self.work.aside:
             settle(pod, None, reason and Wait(reason, self.accounts.of(pod.pool).name))
         for job in self.work.jobs:
             if job.doom:
                 decisions.evictions += [Eviction(pod.key, *job.doom) for pod in job.pods]
         decisions.kept = self.drains.placements
-        decisions.standings = self._standings(waiting)
+        decisions.statuses = self._statuses(waiting)
         decisions.borrowed_gpus = {
             job.pods[0].key: job.charge.total_ppm / WHOLE_PPM * (1 - job.account.guarantee_ppm / in_use_ppm)
             for job in self.work.jobs
@@ -157,17 +177,17 @@ class _Pass:
         }
         return decisions
 
-    def _store(self, pod: Pod, promise: Promise | None) -> None:
+    def _store(self, pod: PoolPod, promise: Promise | None) -> None:
         if promise != pod.promise:
             self.decisions.promises[pod.key] = promise
 
-    def _standings(self, waiting_in_leaf: Counter[Account]) -> dict[str, Standing]:
-        waiting = Counter[Account]()
+    def _statuses(self, waiting_in_leaf: Counter[PoolAccount]) -> dict[str, PoolStatus]:
+        waiting = Counter[PoolAccount]()
         for leaf, count in waiting_in_leaf.items():
             waiting.update(dict.fromkeys(leaf.path, count))
         weights = fairness.node_weights(self.accounts)
         return {
-            name: Standing(
+            name: PoolStatus(
                 guarantee_gpus=account.guarantee_ppm / WHOLE_PPM,
                 maximum_gpus=account.maximum_ppm / WHOLE_PPM,
                 fair_share_gpus=account.fair_ppm / WHOLE_PPM,
@@ -181,12 +201,12 @@ class _Pass:
         }
 
 
-def _place_in_queue(unit: Unit) -> tuple[bool, int, int, int, str, str]:
+def _place_in_queue(group: PendingGroup) -> tuple[bool, int, int, int, str, str]:
     """What makes a gang whole is first, but only in its own pool. Then by priority, then by age."""
-    completes_a_gang = bool(unit.joins) and unit.joins[0].partial
-    first = unit.pods[0]  # a shorter name goes first, so that worker-9 is before worker-10
-    return not completes_a_gang, -first.priority, unit.created_ns, len(first.name), first.name, first.key
+    completes_a_gang = bool(group.joins) and group.joins[0].partial
+    first = group.pods[0]  # a shorter name goes first, so that worker-9 is before worker-10
+    return not completes_a_gang, -first.priority, group.created_ns, len(first.name), first.name, first.key
 
 
-def _joins_a_victim(unit: Unit) -> bool:
-    return bool(unit.joins) and any(job.doom for job in unit.joins)
+def _joins_a_victim(group: PendingGroup) -> bool:
+    return bool(group.joins) and any(job.doom for job in group.joins)

@@ -4,16 +4,16 @@ import heapq
 from collections.abc import Iterator, Mapping, Sequence
 
 from fairslice.core.placement.model import WHOLE_PPM
-from fairslice.core.pools.accounts import Account, Accounts
+from fairslice.core.pools.accounts import PoolAccount, PoolAccounts
 from fairslice.core.pools.model import Snapshot
-from fairslice.core.pools.work import Unit
+from fairslice.core.pools.work import PendingGroup
 from fairslice.core.shares import Share, divide
 
 # Past use lowers a weight at most a thousandfold, so that no pool is shut out of the surplus.
 _MOST_HALVINGS = 10
 
 
-def measure(accounts: Accounts, snapshot: Snapshot) -> None:
+def measure(accounts: PoolAccounts, snapshot: Snapshot) -> None:
     """Fold the GPUs that are busy now into an average in which the past halves with each half-life."""
     half_life_ns = snapshot.settings.usage_half_life_ns
     past = 0.5 ** (max(snapshot.now_ns - snapshot.measured_at_ns, 0) / half_life_ns) if half_life_ns else 0.0
@@ -29,9 +29,11 @@ def measure(accounts: Accounts, snapshot: Snapshot) -> None:
             own.measured_ppm = max(account.measured_ppm - below_ppm, 0)
 
 
-def apportion(accounts: Accounts, units: Sequence[Unit], capacity_ppm: int, by_past_use: bool) -> None:
+def apportion(
+    accounts: PoolAccounts, groups: Sequence[PendingGroup], capacity_ppm: int, by_past_use: bool
+) -> None:
     """Set each pool's fair share: its guarantee as far as it wants it, and the rest by weight."""
-    _sum_demand(accounts, units)
+    _sum_demand(accounts, groups)
     accounts.root.fair_ppm = capacity_ppm
     for parent in accounts.downwards():
         wanting = [child for child in parent.children if child.demand_ppm > 0]
@@ -50,22 +52,22 @@ def apportion(accounts: Accounts, units: Sequence[Unit], capacity_ppm: int, by_p
             child.fair_ppm = round(fair_ppm)
 
 
-def _sum_demand(accounts: Accounts, units: Sequence[Unit]) -> None:
+def _sum_demand(accounts: PoolAccounts, groups: Sequence[PendingGroup]) -> None:
     """A pool wants what it holds and what waits in it, as far as its limits would let that start."""
-    firm_ppm: dict[Account, int] = {}
-    for unit in units:
-        if unit.firm:
-            firm_ppm[unit.account] = firm_ppm.get(unit.account, 0) + unit.least_ppm
+    non_preemptible_ppm: dict[PoolAccount, int] = {}
+    for group in groups:
+        if group.non_preemptible:
+            non_preemptible_ppm[group.account] = non_preemptible_ppm.get(group.account, 0) + group.least_ppm
         else:
-            unit.account.demand_ppm += unit.least_ppm
-    for account, amount_ppm in firm_ppm.items():
+            group.account.demand_ppm += group.least_ppm
+    for account, amount_ppm in non_preemptible_ppm.items():
         account.demand_ppm += min(amount_ppm, max(account.guarantee_left_ppm(), 0))
     for account in reversed(list(accounts.downwards())):
         more_ppm = sum(child.demand_ppm for child in account.children) or account.later.total_ppm
         account.demand_ppm = min(account.demand_ppm + more_ppm, account.maximum_ppm)
 
 
-def _lower_weights(siblings: Sequence[Account], surplus_ppm: float) -> None:
+def _lower_weights(siblings: Sequence[PoolAccount], surplus_ppm: float) -> None:
     """A pool's weight halves for each of its own portions of the surplus that it has been keeping busy.
 
     Pools that used the surplus in proportion to their weights all lose alike, which changes nothing.
@@ -78,7 +80,7 @@ def _lower_weights(siblings: Sequence[Account], surplus_ppm: float) -> None:
         each.claim_weight = each.weight * 0.5 ** min(halvings, _MOST_HALVINGS)
 
 
-def level(account: Account, held_ppm: float) -> float:
+def level(account: PoolAccount, held_ppm: float) -> float:
     """From -1 to 0 as a pool fills its guarantee; from there on, what it borrows for each unit of weight.
 
     Always serving the lowest level hands out what `divide` computes, one pod at a time.
@@ -88,11 +90,13 @@ def level(account: Account, held_ppm: float) -> float:
     return (held_ppm - account.guarantee_ppm) / account.claim_weight
 
 
-def held_at_level(account: Account, at: float) -> float:
+def held_at_level(account: PoolAccount, at: float) -> float:
     return account.guarantee_ppm + at * (account.guarantee_ppm if at < 0 else account.claim_weight)
 
 
-def turns(account: Account, queues: Mapping[Account, Sequence[Unit]]) -> Iterator[Unit]:
+def turns(
+    account: PoolAccount, queues: Mapping[PoolAccount, Sequence[PendingGroup]]
+) -> Iterator[PendingGroup]:
     """The waiting work below an account, always next from the child whose dominant share is lowest.
 
     Book what one unit gets before asking for the next. Among equals, the work that came first goes first.
@@ -101,23 +105,23 @@ def turns(account: Account, queues: Mapping[Account, Sequence[Unit]]) -> Iterato
         yield from queues.get(account, ())
         return
     lines = [turns(child, queues) for child in account.children]
-    heads: list[tuple[float, int, int, Unit]] = []
+    heads: list[tuple[float, int, int, PendingGroup]] = []
 
     def advance(index: int) -> None:
-        if unit := next(lines[index], None):
+        if group := next(lines[index], None):
             child = account.children[index]
             dominant_ppm = max(child.memory_ppm, child.time_ppm)
-            heapq.heappush(heads, (level(child, dominant_ppm), unit.created_ns, index, unit))
+            heapq.heappush(heads, (level(child, dominant_ppm), group.created_ns, index, group))
 
     for index in range(len(lines)):
         advance(index)
     while heads:
-        _, _, index, unit = heapq.heappop(heads)
-        yield unit
+        _, _, index, group = heapq.heappop(heads)
+        yield group
         advance(index)
 
 
-def node_weights(accounts: Accounts) -> dict[Account, float]:
+def node_weights(accounts: PoolAccounts) -> dict[PoolAccount, float]:
     """A GPU knows no tree, so a parent's weight is divided among its children, by theirs.
 
     A parent's own pods count as a child only while it has some.

@@ -16,11 +16,11 @@ from fairslice.core.units import SECOND
 # Takes the pods of any pool that has no terms. It has no guarantee unless it is given terms itself.
 DEFAULT_POOL = "default"
 # From this priority up work is firm: it stays within its pool's guarantee, and is never preempted.
-FIRM_PRIORITY = 100
+NON_PREEMPTIBLE_PRIORITY = 100
 
 
 @dataclass(frozen=True)
-class Terms:
+class PoolLimits:
     """A pool's figures at one moment. Those of a parent bind the sum of all the pools below it."""
 
     parent: str | None = None
@@ -62,7 +62,7 @@ class Promise(NamedTuple):
     refused: tuple[str, ...] = ()  # victims of those that could not be evicted, and are now tried last
 
 
-class Pod(NamedTuple):
+class PoolPod(NamedTuple):
     """A pod that waits or is bound. Leave out those that have ended, or were deleted before they bound."""
 
     key: str
@@ -89,9 +89,9 @@ class Pod(NamedTuple):
 @dataclass(frozen=True)
 class Snapshot:
     now_ns: int
-    pools: Mapping[str, Terms]  # empty if no Pool is defined; parents exist, and form no cycle
+    pools: Mapping[str, PoolLimits]  # empty if no Pool is defined; parents exist, and form no cycle
     nodes: Sequence[Node]
-    pods: Sequence[Pod]
+    pods: Sequence[PoolPod]
     settings: Settings = Settings()
     # By node: the CPU and host memory of the pods that are not in `pods`.
     other_load: Mapping[str, Request] = field(default_factory=dict)
@@ -100,12 +100,12 @@ class Snapshot:
     succeeded: Mapping[str, int] = field(default_factory=dict)  # by gang: members that have Succeeded
     # By pool: the GPUs that its own pods keep busy now.
     busy_gpus: Mapping[str, float] = field(default_factory=dict)
-    # By pool: `Standing.measured_gpus` from the pass at `measured_at_ns`.
+    # By pool: `PoolStatus.measured_gpus` from the pass at `measured_at_ns`.
     measured_gpus: Mapping[str, float] = field(default_factory=dict)
     measured_at_ns: int = 0
 
 
-class Reason(enum.Enum):
+class WaitReason(enum.Enum):
     """Why a pod waits. The values are fit for a condition's reason."""
 
     ROOM = "NoRoom"
@@ -119,27 +119,29 @@ class Reason(enum.Enum):
 
 
 _WAITS = {
-    Reason.ROOM: "no node has room for it",
-    Reason.VICTIMS: "a place is held for it, which other pods have yet to leave",
-    Reason.GUARANTEE: "non-preemptible work would exceed the guarantee of pool {pool}; "
-    f"with a priority below {FIRM_PRIORITY} it could borrow",
-    Reason.MAXIMUM: "it would exceed the maximum of pool {pool}",
-    Reason.BEHIND: "what is left to pool {pool} is for work that is ahead of it",
-    Reason.GANG_INCOMPLETE: "the rest of its gang is not there yet",
-    Reason.GANG_MISMATCH: "the members of its gang differ in pool, priority or gang-size: make them agree",
-    Reason.RESTING: "it did not start in the place that was held for it, and will be tried again",
+    WaitReason.ROOM: "no node has room for it",
+    WaitReason.VICTIMS: "a place is held for it, which other pods have yet to leave",
+    WaitReason.GUARANTEE: "non-preemptible work would exceed the guarantee of pool {pool}; "
+    f"with a priority below {NON_PREEMPTIBLE_PRIORITY} it could borrow",
+    WaitReason.MAXIMUM: "it would exceed the maximum of pool {pool}",
+    WaitReason.BEHIND: "what is left to pool {pool} is for work that is ahead of it",
+    WaitReason.GANG_INCOMPLETE: "the rest of its gang is not there yet",
+    WaitReason.GANG_MISMATCH: (
+        "the members of its gang differ in pool, priority or gang-size: make them agree"
+    ),
+    WaitReason.RESTING: "it did not start in the place that was held for it, and will be tried again",
 }
 
 
 class Wait(NamedTuple):
-    reason: Reason
+    reason: WaitReason
     pool: str  # the pool whose limit is in the way, which may be a parent; else the pod's own
     place: int | None = None  # in its own pool's queue, from 1; a gang has one place. None: not in the queue
 
     @property
     def only_for_room(self) -> bool:
         """Whether another node would let it start."""
-        return self.reason is Reason.ROOM
+        return self.reason is WaitReason.ROOM
 
     @property
     def message(self) -> str:
@@ -147,7 +149,7 @@ class Wait(NamedTuple):
         return cause if self.place is None else f"number {self.place} in its pool's queue: {cause}"
 
 
-class Cause(enum.Enum):
+class EvictionCause(enum.Enum):
     """Why a pod is evicted. The values complete a sentence."""
 
     ROOM = "non-preemptible work within its pool's guarantee needs the room"
@@ -157,11 +159,11 @@ class Cause(enum.Enum):
 
 class Eviction(NamedTuple):
     victim: str
-    cause: Cause
+    cause: EvictionCause
     taker: str | None  # the pod whose promise names it; None for a partial gang
 
 
-class Standing(NamedTuple):
+class PoolStatus(NamedTuple):
     """A pool's figures, with those of the pools below it."""
 
     guarantee_gpus: float
@@ -193,6 +195,6 @@ class Decisions:
     waits: dict[str, Wait] = field(default_factory=dict)
     # Room, partly still in use, that is left to drain for large work. Each pass says it anew.
     kept: list[Placement] = field(default_factory=list)
-    standings: dict[str, Standing] = field(default_factory=dict)  # for each pool, and the default one
+    statuses: dict[str, PoolStatus] = field(default_factory=dict)  # for each pool, and the default one
     # By bound pod, or a gang's first: its part, by size, of what its pool holds above its guarantee.
     borrowed_gpus: dict[str, float] = field(default_factory=dict)

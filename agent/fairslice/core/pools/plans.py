@@ -2,31 +2,31 @@
 
 from dataclasses import dataclass, field
 
-from fairslice.core.pools.capacity import LATER, NOW, Berth, Room, Space, Tense
-from fairslice.core.pools.model import Cause
+from fairslice.core.pools.capacity import LATER, NOW, FreeCapacity, FreeResources, Horizon, Reservation
+from fairslice.core.pools.model import EvictionCause
 from fairslice.core.pools.victims import Victims
-from fairslice.core.pools.work import Job, Unit
+from fairslice.core.pools.work import Job, PendingGroup
 
 
 @dataclass(eq=False)
-class Plan:
-    unit: Unit
-    room: Room
+class PreemptionPlan:
+    group: PendingGroup
+    capacity: FreeCapacity
     victims: Victims
-    berths: list[Berth] = field(default_factory=list)  # in the order of the unit's pods
-    doomed: dict[Job, tuple[Cause, str]] = field(default_factory=dict)  # each with its `doom`
+    reservations: list[Reservation] = field(default_factory=list)  # in the order of the unit's pods
+    doomed: dict[Job, tuple[EvictionCause, str]] = field(default_factory=dict)  # each with its `doom`
 
-    def add(self, berth: Berth) -> None:
-        self.berths.append(berth)
-        self.unit.book(self.room, berth, LATER, +1)
+    def add(self, reservation: Reservation) -> None:
+        self.reservations.append(reservation)
+        self.group.book(self.capacity, reservation, LATER, +1)
 
-    def doom(self, job: Job, cause: Cause, taker: str) -> None:
+    def doom(self, job: Job, cause: EvictionCause, taker: str) -> None:
         self.doomed[job] = cause, taker
         self.victims.doom(job, cause, taker)
 
-    def book(self, tense: Tense, sign: int) -> None:
-        for berth in self.berths:
-            self.unit.book(self.room, berth, tense, sign)
+    def book(self, horizon: Horizon, sign: int) -> None:
+        for reservation in self.reservations:
+            self.group.book(self.capacity, reservation, horizon, sign)
 
     def undo(self) -> None:
         self.book(LATER, -1)
@@ -38,11 +38,11 @@ class Plan:
         for job, (cause, taker) in self.doomed.items():
             self.victims.doom(job, cause, taker)
 
-    def fits(self, tense: Tense) -> bool:
+    def fits(self, horizon: Horizon) -> bool:
         """Whether, booked as it is, it overdraws neither room nor pool."""
         return not (
-            self.unit.account.overdrawn(self.unit.firm, tense)
-            or any(space.overdrawn(tense) for space in self._spaces())
+            self.group.account.overdrawn(self.group.non_preemptible, horizon)
+            or any(resources.overdrawn(horizon) for resources in self._all_resources())
         )
 
     def arrive(self) -> bool:
@@ -54,15 +54,17 @@ class Plan:
 
     def spare_the_needless(self) -> None:
         """Nothing is evicted in vain: spare each victim that it can do without, the last chosen first."""
-        spaces = self._spaces()
+        all_resources = self._all_resources()
         for job, (_, taker) in reversed(list(self.doomed.items())):
             self.victims.spare(job)
-            if any(space in spaces and space.overdrawn(LATER) for space, _, _ in job.claims):
-                self.doom(job, Cause.ROOM, taker)
-            elif self.unit.account.overdrawn(self.unit.firm, LATER):
-                self.doom(job, Cause.MAXIMUM, taker)
+            if any(
+                resources in all_resources and resources.overdrawn(LATER) for resources, _, _ in job.claims
+            ):
+                self.doom(job, EvictionCause.ROOM, taker)
+            elif self.group.account.overdrawn(self.group.non_preemptible, LATER):
+                self.doom(job, EvictionCause.MAXIMUM, taker)
             else:
                 del self.doomed[job]
 
-    def _spaces(self) -> set[Space]:
-        return {space for berth in self.berths for space, _, _ in berth.claims}
+    def _all_resources(self) -> set[FreeResources]:
+        return {resources for reservation in self.reservations for resources, _, _ in reservation.claims}

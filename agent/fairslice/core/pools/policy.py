@@ -1,7 +1,7 @@
 """All the Pools of a cluster: who may use which, and what each is owed at a given moment.
 
 A cluster's Pools change one at a time and in any order, so every state on the way from one sound policy to
-another must have a meaning. Only a cycle has none. Whatever else is odd between pools is a `Doubt`.
+another must have a meaning. Only a cycle has none. Whatever else is odd between pools is a `PolicyWarning`.
 """
 
 import enum
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from fairslice.core.errors import InputError, quoted
-from fairslice.core.pools.model import DEFAULT_POOL, Terms
+from fairslice.core.pools.model import DEFAULT_POOL, PoolLimits
 from fairslice.core.pools.spec import Pool, read_pool
 from fairslice.core.requests.fields import Field, FieldPath, spelt
 
@@ -20,7 +20,7 @@ _ROUNDING_GPUS = 1e-6
 
 
 @dataclass(frozen=True)
-class Mistake:
+class PolicyError:
     place: int  # of the object, among those read
     pool: str  # empty if it has no name
     path: FieldPath
@@ -30,7 +30,7 @@ class Mistake:
         return f"{spelt(self.path)}: {self.cause}"
 
 
-class Reason(enum.StrEnum):
+class WarningReason(enum.StrEnum):
     PARENT_MISSING = "ParentMissing"
     NAMESPACE_AMBIGUOUS = "NamespaceAmbiguous"
     GUARANTEE_REDUCED = "GuaranteeReduced"
@@ -38,11 +38,11 @@ class Reason(enum.StrEnum):
 
 
 @dataclass(frozen=True)
-class Doubt:
+class PolicyWarning:
     """Something that has a meaning, but perhaps not the one intended."""
 
     pool: str
-    reason: Reason
+    reason: WarningReason
     path: FieldPath
     cause: str
 
@@ -50,7 +50,7 @@ class Doubt:
         return f"{spelt(self.path)}: {self.cause}"
 
 
-class Policy:
+class PoolPolicy:
     """Immutable, and falsy if there is no Pool. Make it with `read_policy`."""
 
     def __init__(self, pools: Iterable[Pool] = ()) -> None:
@@ -84,63 +84,71 @@ class Policy:
         evident = usable if len(usable) == 1 else (namespace, DEFAULT_POOL)
         return next((name for name in evident if name in usable), "")
 
-    def terms(self, capacity_gpus: float, now: datetime) -> dict[str, Terms]:
+    def limits(self, capacity_gpus: float, now: datetime) -> dict[str, PoolLimits]:
         """Parents come before their children, whose guarantees shrink alike if they do not fit inside."""
-        asked, terms = self._asked_gpus(capacity_gpus, now), dict[str, Terms]()
+        asked, limits = self._asked_gpus(capacity_gpus, now), dict[str, PoolLimits]()
 
         def grant(parent: str | None, part: float) -> None:
             for name in self._children[parent]:
                 figures, guarantee = self._all[name].figures(now), asked[name] * part
-                terms[name] = Terms(parent, guarantee, figures.weight, figures.maximum.gpus(capacity_gpus))
+                limits[name] = PoolLimits(
+                    parent, guarantee, figures.weight, figures.maximum.gpus(capacity_gpus)
+                )
                 wanted = sum(asked[child] for child in self._children[name])
                 grant(name, guarantee / wanted if wanted > guarantee + _ROUNDING_GPUS else 1)
 
         grant(None, 1)
-        return terms
+        return limits
 
     def _asked_gpus(self, capacity_gpus: float, now: datetime) -> dict[str, float]:
         asked = {}
 
-        def ask(name: str) -> float:
-            figures, below = self._all[name].figures(now), sum(map(ask, self._children[name]), 0.0)
+        def pod_request(name: str) -> float:
+            figures, below = self._all[name].figures(now), sum(map(pod_request, self._children[name]), 0.0)
             stated = figures.guarantee.gpus(capacity_gpus) if figures.guarantee else below
             asked[name] = min(stated, figures.maximum.gpus(capacity_gpus))
             return asked[name]
 
         for name in self._children[None]:
-            ask(name)
+            pod_request(name)
         return asked
 
-    def doubts(self) -> Iterator[Doubt]:
+    def doubts(self) -> Iterator[PolicyWarning]:
         """Those that depend on neither the time nor the cluster's size."""
         for pool in self.pools.values():
             if pool.parent and pool.parent not in self._all:
                 cause = f"there is no pool {quoted(pool.parent)}: create it, or name another"
-                yield Doubt(pool.name, Reason.PARENT_MISSING, ("spec", "parent"), cause)
+                yield PolicyWarning(pool.name, WarningReason.PARENT_MISSING, ("spec", "parent"), cause)
             if unclear := [each for each in pool.namespaces if not self._unlabelled(each)]:
                 cause = (
                     f"other pools also name {_either(unclear, 'and')}, "
                     "so pods there are refused unless they have the label fairslice.io/pool"
                 )
-                yield Doubt(pool.name, Reason.NAMESPACE_AMBIGUOUS, ("spec", "namespaces"), cause)
+                yield PolicyWarning(
+                    pool.name, WarningReason.NAMESPACE_AMBIGUOUS, ("spec", "namespaces"), cause
+                )
 
-    def shortfalls(self, capacity_gpus: float, now: datetime, unit: str = " GPUs") -> Iterator[Doubt]:
+    def shortfalls(
+        self, capacity_gpus: float, now: datetime, group: str = " GPUs"
+    ) -> Iterator[PolicyWarning]:
         """Guarantees that cannot be kept as they are written."""
-        terms, asked = self.terms(capacity_gpus, now), self._asked_gpus(capacity_gpus, now)
+        limits, asked = self.limits(capacity_gpus, now), self._asked_gpus(capacity_gpus, now)
         total, path = sum(asked[name] for name in self._children[None]), ("spec", "guarantee")
         for name, pool in self.pools.items():
-            stated, granted = pool.figures(now).guarantee, terms[name].guarantee_gpus
+            stated, granted = pool.figures(now).guarantee, limits[name].guarantee_gpus
             if granted < asked[name] - _ROUNDING_GPUS:
-                cause = f"is cut to {granted:g}{unit}, to fit with its siblings' in that of {pool.parent}"
-                yield Doubt(name, Reason.GUARANTEE_REDUCED, path, cause)
+                cause = f"is cut to {granted:g}{group}, to fit with its siblings' in that of {pool.parent}"
+                yield PolicyWarning(name, WarningReason.GUARANTEE_REDUCED, path, cause)
             elif stated and granted < stated.gpus(capacity_gpus) - _ROUNDING_GPUS:
-                yield Doubt(name, Reason.GUARANTEE_REDUCED, path, f"is cut to its maximum, {granted:g}{unit}")
+                yield PolicyWarning(
+                    name, WarningReason.GUARANTEE_REDUCED, path, f"is cut to its maximum, {granted:g}{group}"
+                )
             if granted and total > capacity_gpus + _ROUNDING_GPUS:
-                cause = f"the guarantees add up to {total:g}{unit}, and there are {capacity_gpus:g}{unit}"
-                yield Doubt(name, Reason.OVER_CAPACITY, path, cause)
+                cause = f"the guarantees add up to {total:g}{group}, and there are {capacity_gpus:g}{group}"
+                yield PolicyWarning(name, WarningReason.OVER_CAPACITY, path, cause)
 
 
-def read_policy(objects: Iterable[object]) -> tuple[Policy, list[Mistake]]:
+def read_policy(objects: Iterable[object]) -> tuple[PoolPolicy, list[PolicyError]]:
     """The policy of those Pool objects that are sound, and every mistake in the others."""
     roots = [Field(each) for each in objects]
     pools = [read_pool(root) for root in roots]
@@ -153,11 +161,11 @@ def read_policy(objects: Iterable[object]) -> tuple[Policy, list[Mistake]]:
         if cause := _bad_ancestry(pool, parents):
             root["spec"]["parent"].refuse(cause)
     mistakes = [
-        Mistake(place, pool.name, path, cause)
+        PolicyError(place, pool.name, path, cause)
         for place, (root, pool) in enumerate(zip(roots, pools, strict=True))
         for path, cause in root.mistakes
     ]
-    return Policy(pool for root, pool in zip(roots, pools, strict=True) if not root.mistakes), mistakes
+    return PoolPolicy(pool for root, pool in zip(roots, pools, strict=True) if not root.mistakes), mistakes
 
 
 def _bad_ancestry(pool: Pool, parents: Mapping[str, str | None]) -> str | None:

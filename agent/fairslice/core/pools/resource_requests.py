@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fairslice.core.placement.model import WHOLE_PPM, Bools, CardType, Placement, Request
-from fairslice.core.pools.capacity import Berth, Machine, Room, Space
-from fairslice.core.pools.model import Pod
+from fairslice.core.placement.model import WHOLE_PPM, Bools, GpuType, Placement, Request
+from fairslice.core.pools.capacity import FreeCapacity, FreeResources, NodeCapacity, Reservation
+from fairslice.core.pools.model import PoolPod
 
 NEVER = WHOLE_PPM + 1
 
 
-class Part(NamedTuple):
+class ContainerNeeds(NamedTuple):
     """What one container needs of GPUs."""
 
     gpus: int
@@ -22,10 +22,10 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Cards:
+class GpuNeeds:
     """The side of an ask that concerns GPUs, which many asks share."""
 
-    parts: tuple[Part, ...]
+    parts: tuple[ContainerNeeds, ...]
     order: tuple[int, ...]  # of the parts that need a GPU, the largest first
     least_ppm: int  # what it costs its pool on the largest cards that will do
     most_ppm: int  # and on the smallest
@@ -33,57 +33,63 @@ class Cards:
 
 
 @dataclass(frozen=True, eq=False)
-class Ask:
+class ResourceRequest:
     requests: tuple[Request, ...]
-    cards: Cards
+    cards: GpuNeeds
     host_memory_mib: int
     cpu_milli: int
     nodes: Bools  # those that it may use, and that have the cards
 
 
-class Asks:
-    def __init__(self, room: Room) -> None:
-        self._room = room
-        self._card_sizes = sorted({card.slices_per_gpu for card in room.cards})
-        self._card_counts = np.zeros((len(room.machines), len(room.cards)))
-        for space in room.spaces:
-            if space.card >= 0:
-                self._card_counts[space.node, space.card] += 1
-        self._asks: dict[object, Ask] = {}
-        self._cards: dict[object, Cards] = {}
+class ResourceRequests:
+    def __init__(self, capacity: FreeCapacity) -> None:
+        self._capacity = capacity
+        self._card_sizes = sorted({card.slices_per_gpu for card in capacity.cards})
+        self._card_counts = np.zeros((len(capacity.machines), len(capacity.cards)))
+        for resources in capacity.all_resources:
+            if resources.card >= 0:
+                self._card_counts[resources.node, resources.card] += 1
+        self._pod_requests: dict[object, ResourceRequest] = {}
+        self._cards: dict[object, GpuNeeds] = {}
         self._allowed: dict[frozenset[str], Bools] = {}
 
-    def of(self, pod: Pod, smallest_card_slices: int = 0) -> Ask:
+    def of(self, pod: PoolPod, smallest_card_slices: int = 0) -> ResourceRequest:
         key = pod.parts, pod.nodes, smallest_card_slices
-        if (ask := self._asks.get(key)) is None:
+        if (pod_request := self._pod_requests.get(key)) is None:
             cards = self._cards_of(pod.parts, smallest_card_slices)
             nodes = cards.nodes if pod.nodes is None else cards.nodes & self._mask(pod.nodes)
             memory_mib = sum(part.host_memory_mib for part in pod.parts)
             cpu_milli = sum(part.cpu_milli for part in pod.parts)
-            ask = self._asks[key] = Ask(pod.parts, cards, memory_mib, cpu_milli, nodes)
-        return ask
+            pod_request = self._pod_requests[key] = ResourceRequest(
+                pod.parts, cards, memory_mib, cpu_milli, nodes
+            )
+        return pod_request
 
-    def within(self, pods: Sequence[Pod], asks: list[Ask], headroom_ppm: float) -> list[Ask]:
+    def within(
+        self, pods: Sequence[PoolPod], pod_requests: list[ResourceRequest], headroom_ppm: float
+    ) -> list[ResourceRequest]:
         """The same slices cost more on a smaller card, so a pool near its limit affords only large ones."""
         for size in self._card_sizes[1:]:
-            if sum(ask.cards.most_ppm for ask in asks) <= headroom_ppm:
+            if sum(pod_request.cards.most_ppm for pod_request in pod_requests) <= headroom_ppm:
                 break
-            asks = [self.of(pod, size) for pod in pods]
-        return asks
+            pod_requests = [self.of(pod, size) for pod in pods]
+        return pod_requests
 
-    def berth(self, ask: Ask, machine: Machine, gpus: Sequence[Sequence[Space]]) -> Berth:
+    def reservation(
+        self, pod_request: ResourceRequest, machine: NodeCapacity, gpus: Sequence[Sequence[FreeResources]]
+    ) -> Reservation:
         placements = [
             Placement(request, machine.name, tuple([gpu.uuid for gpu in chosen]))
-            for request, chosen in zip(ask.requests, gpus, strict=True)
+            for request, chosen in zip(pod_request.requests, gpus, strict=True)
         ]
-        return self._room.berth(tuple(placements))
+        return self._capacity.reservation(tuple(placements))
 
     def _mask(self, names: frozenset[str]) -> Bools:
         if names not in self._allowed:
-            self._allowed[names] = np.array([each.name in names for each in self._room.machines], bool)
+            self._allowed[names] = np.array([each.name in names for each in self._capacity.machines], bool)
         return self._allowed[names]
 
-    def _cards_of(self, requests: tuple[Request, ...], smallest_card_slices: int) -> Cards:
+    def _cards_of(self, requests: tuple[Request, ...], smallest_card_slices: int) -> GpuNeeds:
         key = (
             smallest_card_slices,
             *((r.gpus, r.slices, r.time_ppm, r.models, r.card_slices) for r in requests),
@@ -91,30 +97,34 @@ class Asks:
         if key in self._cards:
             return self._cards[key]
         parts, least_ppm, most_ppm = [], 0, 0
-        nodes = np.ones(len(self._room.machines), bool)
+        nodes = np.ones(len(self._capacity.machines), bool)
         for request in requests:
             usable = [
-                card for card in self._room.cards if request.accepts(card) and card.slices >= request.slices
+                card
+                for card in self._capacity.cards
+                if request.accepts(card) and card.slices >= request.slices
             ]
             # With no such card in the cluster the cost is a guess, which only colours the reason for waiting.
-            guess = CardType("", max(request.card_slices or (self._room.largest_card_slices, request.slices)))
+            guess = GpuType(
+                "", max(request.card_slices or (self._capacity.largest_card_slices, request.slices))
+            )
             largest = max(card.slices_per_gpu for card in usable or [guess])
             usable = [card for card in usable if card.slices_per_gpu >= min(smallest_card_slices, largest)]
             costs_ppm = {card: _cost_ppm(request, card) for card in usable or [guess]}
             least_ppm += max(cost for card, cost in costs_ppm.items() if card.slices_per_gpu == largest)
             most_ppm += max(costs_ppm.values())
             times = [
-                request.time_ppm_on(card.slices) if card in usable else NEVER for card in self._room.cards
+                request.time_ppm_on(card.slices) if card in usable else NEVER for card in self._capacity.cards
             ]
-            parts.append(Part(request.gpus, request.slices, tuple(times)))
+            parts.append(ContainerNeeds(request.gpus, request.slices, tuple(times)))
             nodes &= self._card_counts @ (np.array(times) < NEVER) >= request.gpus
         order = sorted(
             (index for index, part in enumerate(parts) if part.gpus), key=lambda index: -parts[index].slices
         )
-        cards = self._cards[key] = Cards(tuple(parts), tuple(order), least_ppm, most_ppm, nodes)
+        cards = self._cards[key] = GpuNeeds(tuple(parts), tuple(order), least_ppm, most_ppm, nodes)
         return cards
 
 
-def _cost_ppm(request: Request, card: CardType) -> int:
+def _cost_ppm(request: Request, card: GpuType) -> int:
     time_ppm = (request.time_ppm or 0) * card.part_ppm // WHOLE_PPM
     return request.gpus * max(request.slices * card.part_ppm // card.slices, time_ppm)

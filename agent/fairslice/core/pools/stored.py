@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fairslice.core.pools.policy import Mistake, Policy, read_policy
+from fairslice.core.pools.policy import PolicyError, PoolPolicy, read_policy
 from fairslice.core.pools.spec import API_VERSION
 
 # In a Pool's status. It is text, as a merge patch would keep the keys that a map has lost.
@@ -27,9 +27,9 @@ def accepted_text(pool: Json) -> str:
     return str((pool.get("status") or {}).get(ACCEPTED_SPEC, ""))
 
 
-def read_stored(pools: Sequence[Json]) -> tuple[Policy, list[Mistake]]:
+def read_stored(pools: Sequence[Json]) -> tuple[PoolPolicy, list[PolicyError]]:
     """The mistakes are those of the Pools as they are written."""
-    in_force, steps_back, told = dict(enumerate(pools)), [0] * len(pools), list[Mistake]()
+    in_force, steps_back, told = dict(enumerate(pools)), [0] * len(pools), list[PolicyError]()
     while True:
         places = list(in_force)
         policy, mistakes = read_policy(in_force.values())

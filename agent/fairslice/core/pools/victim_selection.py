@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fairslice.core.pools.accounts import Account
-from fairslice.core.pools.capacity import Machine, Space
-from fairslice.core.pools.resource_requests import NEVER, Ask
+from fairslice.core.pools.accounts import PoolAccount
+from fairslice.core.pools.capacity import FreeResources, NodeCapacity
+from fairslice.core.pools.resource_requests import NEVER, ResourceRequest
 from fairslice.core.pools.victims import Loss, Rank, Victims
 from fairslice.core.pools.work import Job
 
@@ -15,29 +15,29 @@ Cost = tuple[Rank, Loss]
 _FREE: Cost = (), (0, 0, 0, 0)
 
 
-class Clearing(NamedTuple):
+class VictimSet(NamedTuple):
     cost: Cost
     victims: list[Job]
-    machine: Machine
-    gpus: list[list[Space]]  # for each of the pod's parts
+    machine: NodeCapacity
+    gpus: list[list[FreeResources]]  # for each of the pod's parts
 
 
 @dataclass
-class Clearer:
+class VictimSelector:
     """It books nothing, and is good until something is booked."""
 
     victims: Victims
-    taker: Account
-    ranks: Mapping[Account, Rank]  # of the pools that may lose
+    taker: PoolAccount
+    ranks: Mapping[PoolAccount, Rank]  # of the pools that may lose
     barred: Collection[Job]
 
-    def clear(self, ask: Ask, machine: Machine) -> Clearing | None:
+    def select(self, pod_request: ResourceRequest, machine: NodeCapacity) -> VictimSet | None:
         """Free the cheapest GPUs for each container in turn, and then the host."""
         chosen: list[Job] = []
-        taken: dict[Space, tuple[int, int]] = {}
-        gpus: list[list[Space]] = [[] for _ in ask.requests]
-        for index in ask.cards.order:
-            count, slices, time_ppm = ask.cards.parts[index]
+        taken: dict[FreeResources, tuple[int, int]] = {}
+        gpus: list[list[FreeResources]] = [[] for _ in pod_request.requests]
+        for index in pod_request.cards.order:
+            count, slices, time_ppm = pod_request.cards.parts[index]
             options = []
             for gpu in machine.gpus.values():
                 memory, compute = taken.get(gpu, (0, 0))
@@ -52,8 +52,8 @@ class Clearer:
                     gpus[index].append(gpu)
             if len(gpus[index]) < count:
                 return None
-        jobs = self._free(machine.host, (ask.host_memory_mib, ask.cpu_milli), chosen)
-        return None if jobs is None else Clearing(self.cost(chosen + jobs), chosen + jobs, machine, gpus)
+        jobs = self._free(machine.host, (pod_request.host_memory_mib, pod_request.cpu_milli), chosen)
+        return None if jobs is None else VictimSet(self.cost(chosen + jobs), chosen + jobs, machine, gpus)
 
     def cost(self, jobs: Sequence[Job]) -> Cost:
         if len(jobs) < 2:
@@ -84,9 +84,9 @@ class Clearer:
                 return several if several and self.cost(several) < self._cost_of(job) else [job]
         return several
 
-    def _free(self, space: Space, need: tuple[int, int], chosen: list[Job]) -> list[Job] | None:
-        held = self.victims.by_space[space]
-        memory, compute = need[0] - space.later_memory, need[1] - space.later_compute
+    def _free(self, resources: FreeResources, need: tuple[int, int], chosen: list[Job]) -> list[Job] | None:
+        held = self.victims.by_resources[resources]
+        memory, compute = need[0] - resources.later_memory, need[1] - resources.later_compute
         for job in chosen:
             if job in held:
                 memory, compute = memory - held[job][0], compute - held[job][1]

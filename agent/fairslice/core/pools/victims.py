@@ -4,9 +4,9 @@ import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from fairslice.core.pools.accounts import Account
-from fairslice.core.pools.capacity import LATER, Room, Space
-from fairslice.core.pools.model import Cause, Snapshot
+from fairslice.core.pools.accounts import PoolAccount
+from fairslice.core.pools.capacity import LATER, FreeCapacity, FreeResources
+from fairslice.core.pools.model import EvictionCause, Snapshot
 from fairslice.core.pools.work import Job
 
 NEARLY_FINISHED = 0.9
@@ -18,19 +18,21 @@ Loss = tuple[int, int, int, int]
 Rank = tuple[float, ...]
 
 
-def rank(account: Account) -> Rank:
+def rank(account: PoolAccount) -> Rank:
     """Pools furthest above their fair share come first. Nothing that a tenant writes has a say in it."""
     return tuple([each.fair_ppm - each.later.total_ppm for each in reversed(account.path)])
 
 
 def is_in_the_way(job: Job) -> bool:
     """Whether a job that is booked to stay overdraws its room or its pool, as promises stand."""
-    return job.account.overdrawn(False, LATER) or any(space.overdrawn(LATER) for space, _, _ in job.claims)
+    return job.account.overdrawn(False, LATER) or any(
+        resources.overdrawn(LATER) for resources, _, _ in job.claims
+    )
 
 
 class Victims:
-    def __init__(self, snapshot: Snapshot, room: Room, jobs: Sequence[Job]) -> None:
-        self._snapshot, self._room, self._jobs = snapshot, room, jobs
+    def __init__(self, snapshot: Snapshot, capacity: FreeCapacity, jobs: Sequence[Job]) -> None:
+        self._snapshot, self._capacity, self._jobs = snapshot, capacity, jobs
         self._allowed = Counter(snapshot.budgets)
 
     @functools.cached_property
@@ -41,13 +43,13 @@ class Victims:
         return {
             job: _loss(job, now_ns)
             for job in self._jobs
-            if not (job.firm or job.stuck or job.started_ns > started_by_ns)
+            if not (job.non_preemptible or job.stuck or job.started_ns > started_by_ns)
             # The Eviction API refuses a pod that has two budgets.
             and all(len(pod.budgets) < 2 for pod in job.pods)
         }
 
     @functools.cached_property
-    def by_account(self) -> dict[Account, list[Job]]:
+    def by_account(self) -> dict[PoolAccount, list[Job]]:
         """Each pool's, the cheapest first."""
         found = defaultdict(list)
         for job in sorted(self.losses, key=lambda job: (self.losses[job], job.pods[0].key)):
@@ -55,17 +57,17 @@ class Victims:
         return found
 
     @functools.cached_property
-    def by_space(self) -> dict[Space, dict[Job, tuple[int, int]]]:
+    def by_resources(self) -> dict[FreeResources, dict[Job, tuple[int, int]]]:
         """What each holds of each space."""
-        found: dict[Space, dict[Job, tuple[int, int]]] = defaultdict(dict)
+        found: dict[FreeResources, dict[Job, tuple[int, int]]] = defaultdict(dict)
         for job in self.losses:
-            for space, memory, compute in job.claims:
-                held = found[space]
+            for resources, memory, compute in job.claims:
+                held = found[resources]
                 before = held.get(job)
                 held[job] = (before[0] + memory, before[1] + compute) if before else (memory, compute)
         return found
 
-    def is_open(self, account: Account, taker: Account, along_with: Sequence[Job] = ()) -> bool:
+    def is_open(self, account: PoolAccount, taker: PoolAccount, along_with: Sequence[Job] = ()) -> bool:
         """What a pool holds within its guarantee, nobody outside it can take. That holds at every level."""
         for each in account.path:
             if each in taker.path:
@@ -86,7 +88,7 @@ class Victims:
             before[name] + count <= self._allowed[name] for name, count in Counter(_budgets([job])).items()
         )
 
-    def may_take(self, job: Job, taker: Account, along_with: Sequence[Job] = ()) -> bool:
+    def may_take(self, job: Job, taker: PoolAccount, along_with: Sequence[Job] = ()) -> bool:
         return (
             not job.doom
             and job in self.losses
@@ -94,7 +96,7 @@ class Victims:
             and self.within_budgets(job, along_with)
         )
 
-    def doom(self, job: Job, cause: Cause, taker: str) -> None:
+    def doom(self, job: Job, cause: EvictionCause, taker: str) -> None:
         job.doom = cause, taker
         self._book(job, -1)
 
@@ -113,8 +115,8 @@ class Victims:
                 self.doom(job, cause, taker)
 
     def _book(self, job: Job, sign: int) -> None:
-        self._room.book(job.claims, LATER, sign)
-        job.account.book(job.charge, job.firm, LATER, sign)
+        self._capacity.book(job.claims, LATER, sign)
+        job.account.book(job.charge, job.non_preemptible, LATER, sign)
         for name in _budgets([job]):
             self._allowed[name] += sign
 

@@ -4,10 +4,27 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from fairslice.core.pools.accounts import Account, Accounts
-from fairslice.core.pools.capacity import BOTH, NOW, Berth, Charge, Claim, Room, Tense, total_of
-from fairslice.core.pools.model import FIRM_PRIORITY, Cause, Pod, Promise, Reason, Snapshot, Wait
-from fairslice.core.pools.resource_requests import Ask, Asks
+from fairslice.core.pools.accounts import PoolAccount, PoolAccounts
+from fairslice.core.pools.capacity import (
+    BOTH,
+    NOW,
+    Charge,
+    Claim,
+    FreeCapacity,
+    Horizon,
+    Reservation,
+    total_of,
+)
+from fairslice.core.pools.model import (
+    NON_PREEMPTIBLE_PRIORITY,
+    EvictionCause,
+    PoolPod,
+    Promise,
+    Snapshot,
+    Wait,
+    WaitReason,
+)
+from fairslice.core.pools.resource_requests import ResourceRequest, ResourceRequests
 
 _NO_PAST = Promise((), 0)
 
@@ -20,25 +37,25 @@ class Job:
     Joining a gang then shields nobody.
     """
 
-    pods: list[Pod]
-    account: Account
-    firm: bool
+    pods: list[PoolPod]
+    account: PoolAccount
+    non_preemptible: bool
     claims: list[Claim]
     charge: Charge
     started_ns: int  # of its oldest member, or a fresh member would renew the minimum run time
     stuck: bool = False  # it was told to leave long ago
     partial: bool = False  # its gang lacks members
-    doom: tuple[Cause, str] | None = None  # why, and for which pod, it is to be evicted
+    doom: tuple[EvictionCause, str] | None = None  # why, and for which pod, it is to be evicted
 
 
 @dataclass(eq=False, slots=True)
-class Unit:
+class PendingGroup:
     """A waiting pod, or the members that a gang lacks: what starts together."""
 
-    pods: list[Pod]
-    asks: list[Ask]
-    account: Account
-    firm: bool
+    pods: list[PoolPod]
+    pod_requests: list[ResourceRequest]
+    account: PoolAccount
+    non_preemptible: bool
     created_ns: int  # of its last member
     least_ppm: int
     joins: Sequence[Job] = ()  # what already runs of its gang
@@ -48,36 +65,38 @@ class Unit:
     promises: Sequence[Promise] = ()
     wait: Wait | None = None
 
-    def book(self, room: Room, berth: Berth, tense: Tense, sign: int) -> None:
-        room.book(berth.claims, tense, sign)
-        self.account.book(berth.charge, self.firm, tense, sign)
+    def book(self, capacity: FreeCapacity, reservation: Reservation, horizon: Horizon, sign: int) -> None:
+        capacity.book(reservation.claims, horizon, sign)
+        self.account.book(reservation.charge, self.non_preemptible, horizon, sign)
 
 
 @dataclass
 class Work:
     jobs: list[Job] = field(default_factory=list)
-    units: list[Unit] = field(default_factory=list)
+    groups: list[PendingGroup] = field(default_factory=list)
     # Each gang that has bound members: those, and the unit that would make it whole.
-    gangs: list[tuple[list[Job], Unit | None]] = field(default_factory=list)
+    gangs: list[tuple[list[Job], PendingGroup | None]] = field(default_factory=list)
     # Waiting pods that are in no unit, and why. None: nothing holds it back.
-    aside: list[tuple[Pod, Reason | None]] = field(default_factory=list)
+    aside: list[tuple[PoolPod, WaitReason | None]] = field(default_factory=list)
 
 
-def gather(snapshot: Snapshot, room: Room, accounts: Accounts, asks: Asks) -> Work:
+def gather(
+    snapshot: Snapshot, capacity: FreeCapacity, accounts: PoolAccounts, pod_requests: ResourceRequests
+) -> Work:
     """Book every bound pod, and sort the rest into units."""
-    return _Gatherer(snapshot, room, accounts, asks).gather()
+    return _Gatherer(snapshot, capacity, accounts, pod_requests).gather()
 
 
 @dataclass
 class _Gatherer:
     snapshot: Snapshot
-    room: Room
-    accounts: Accounts
-    asks: Asks
+    capacity: FreeCapacity
+    accounts: PoolAccounts
+    pod_requests: ResourceRequests
     work: Work = field(default_factory=Work)
 
     def gather(self) -> Work:
-        gangs: dict[str, list[Pod]] = defaultdict(list)
+        gangs: dict[str, list[PoolPod]] = defaultdict(list)
         stuck_before_ns = self.snapshot.now_ns - self.snapshot.settings.longest_grace_ns
         for pod in self.snapshot.pods:
             if pod.placements and pod.leaving_since_ns is not None:
@@ -90,77 +109,81 @@ class _Gatherer:
             elif pod.placements:
                 self._add_job([pod])
             elif self.snapshot.pools:
-                self._add_unit([pod])
+                self._add_group([pod])
             else:
                 self.work.aside.append((pod, None))
         for name, members in gangs.items():
             self._add_gang(members, self.snapshot.succeeded.get(name, 0))
         return self.work
 
-    def _add_gang(self, members: list[Pod], succeeded: int) -> None:
+    def _add_gang(self, members: list[PoolPod], succeeded: int) -> None:
         # Bound members first, then those with a place, so that latecomers change nothing for either.
         members.sort(
             key=lambda p: (not p.placements, not (p.promise and p.promise.placements), p.created_ns, p.key)
         )
         waiting = [pod for pod in members if not pod.placements]
-        kinds: dict[tuple[Account, bool], list[Pod]] = defaultdict(list)
+        kinds: dict[tuple[PoolAccount, bool], list[PoolPod]] = defaultdict(list)
         for pod in members[: len(members) - len(waiting)]:
-            kinds[self.accounts.of(pod.pool), self._is_firm(pod)].append(pod)
+            kinds[self.accounts.of(pod.pool), self._is_non_preemptible(pod)].append(pod)
         jobs = [self._add_job(pods) for pods in kinds.values()]
 
         assert members[0].gang
         size = max(members[0].gang.size, 1)
         # With none running, each full set of finished members was an earlier run under the same name.
         missing = size - (len(members) - len(waiting)) - (succeeded if jobs else succeeded % size)
-        unit = None
+        group = None
         if len({(self.accounts.of(pod.pool), pod.priority, pod.gang) for pod in members}) > 1:
-            self.work.aside += [(pod, Reason.GANG_MISMATCH) for pod in waiting]
+            self.work.aside += [(pod, WaitReason.GANG_MISMATCH) for pod in waiting]
         elif missing <= 0:
             for pod in waiting:  # members beyond the size join one by one
-                self._add_unit([pod], jobs)
+                self._add_group([pod], jobs)
         else:
             if len(waiting) >= missing:
-                unit, waiting = self._add_unit(waiting[:missing], jobs), waiting[missing:]
-            self.work.aside += [(pod, Reason.GANG_INCOMPLETE) for pod in waiting]
+                group, waiting = self._add_group(waiting[:missing], jobs), waiting[missing:]
+            self.work.aside += [(pod, WaitReason.GANG_INCOMPLETE) for pod in waiting]
         for job in jobs:
             job.partial = missing > 0
         if jobs:
-            self.work.gangs.append((jobs, unit))
+            self.work.gangs.append((jobs, group))
 
-    def _add_job(self, pods: list[Pod]) -> Job:
+    def _add_job(self, pods: list[PoolPod]) -> Job:
         first = pods[0]
         _, claims, charge = self._book(first, BOTH)
         started_ns = first.started_ns
         if others := pods[1:]:
-            berths = [self._book(pod, BOTH) for pod in others]
-            claims += [claim for berth in berths for claim in berth.claims]
-            charge = total_of([charge, *(berth.charge for berth in berths)])
+            reservations = [self._book(pod, BOTH) for pod in others]
+            claims += [claim for reservation in reservations for claim in reservation.claims]
+            charge = total_of([charge, *(reservation.charge for reservation in reservations)])
             started_ns = min(pod.started_ns for pod in pods)
-        job = Job(pods, self.accounts.of(first.pool), self._is_firm(first), claims, charge, started_ns)
+        job = Job(
+            pods, self.accounts.of(first.pool), self._is_non_preemptible(first), claims, charge, started_ns
+        )
         self.work.jobs.append(job)
         return job
 
-    def _add_unit(self, pods: list[Pod], joins: Sequence[Job] = ()) -> Unit:
+    def _add_group(self, pods: list[PoolPod], joins: Sequence[Job] = ()) -> PendingGroup:
         if len(pods) > 1:
             pods.sort(key=self._ease_of_placing)
-        asks, created_ns, least_ppm = [], pods[0].created_ns, 0
+        pod_requests, created_ns, least_ppm = [], pods[0].created_ns, 0
         for pod in pods:
-            asks.append(ask := self.asks.of(pod))
-            least_ppm += ask.cards.least_ppm
+            pod_requests.append(pod_request := self.pod_requests.of(pod))
+            least_ppm += pod_request.cards.least_ppm
             if pod.created_ns > created_ns:
                 created_ns = pod.created_ns
-        account, firm = self.accounts.of(pods[0].pool), self._is_firm(pods[0])
-        self.work.units.append(unit := Unit(pods, asks, account, firm, created_ns, least_ppm, joins))
-        return unit
+        account, non_preemptible = self.accounts.of(pods[0].pool), self._is_non_preemptible(pods[0])
+        self.work.groups.append(
+            group := PendingGroup(pods, pod_requests, account, non_preemptible, created_ns, least_ppm, joins)
+        )
+        return group
 
-    def _ease_of_placing(self, pod: Pod) -> tuple[int, int]:
-        return -self.asks.of(pod).cards.least_ppm, len(pod.nodes or self.room.machines)
+    def _ease_of_placing(self, pod: PoolPod) -> tuple[int, int]:
+        return -self.pod_requests.of(pod).cards.least_ppm, len(pod.nodes or self.capacity.machines)
 
-    def _book(self, pod: Pod, tense: Tense) -> Berth:
-        berth = self.room.berth(pod.placements)
-        self.room.book(berth.claims, tense, +1)
-        self.accounts.of(pod.pool).book(berth.charge, self._is_firm(pod), tense, +1)
-        return berth
+    def _book(self, pod: PoolPod, horizon: Horizon) -> Reservation:
+        reservation = self.capacity.reservation(pod.placements)
+        self.capacity.book(reservation.claims, horizon, +1)
+        self.accounts.of(pod.pool).book(reservation.charge, self._is_non_preemptible(pod), horizon, +1)
+        return reservation
 
-    def _is_firm(self, pod: Pod) -> bool:
-        return pod.priority >= FIRM_PRIORITY and bool(self.snapshot.pools)
+    def _is_non_preemptible(self, pod: PoolPod) -> bool:
+        return pod.priority >= NON_PREEMPTIBLE_PRIORITY and bool(self.snapshot.pools)

@@ -6,7 +6,7 @@ from datetime import datetime
 
 from pydantic import Field
 
-from fairslice.core.devices.gpus import Card
+from fairslice.core.devices.gpus import Gpu
 from fairslice.core.messages import Message
 from fairslice.core.reports.profiles import Profile
 from fairslice.core.units import MIB, SLICE_BYTES, format_bytes
@@ -19,7 +19,7 @@ HEARTBEAT_S = 60.0
 NOTABLE = 0.1
 
 
-class Machine(Message):
+class OpenStackMachine(Message):
     """What OpenStack says of a node."""
 
     instance: str | None = None
@@ -88,14 +88,14 @@ class SkippedGpu(Message):
     reason: str
 
 
-class Report(Message):
+class NodeReport(Message):
     reported_at: datetime
     # Empty and not None, so that a merge patch clears them.
     driver_version: str = ""
     driver_problem: str = ""
     gpus: tuple[GpuReport, ...] = ()
     skipped: tuple[SkippedGpu, ...] = ()
-    machine: Machine | None = Field(default=None, exclude=True)  # the controller writes it
+    machine: OpenStackMachine | None = Field(default=None, exclude=True)  # the controller writes it
 
     def is_stale(self, now: datetime) -> bool:
         return (now - self.reported_at).total_seconds() > 3 * HEARTBEAT_S
@@ -120,7 +120,7 @@ class Report(Message):
         }
 
 
-def is_due(written: Report | None, new: Report, age_s: float) -> bool:
+def is_due(written: NodeReport | None, new: NodeReport, age_s: float) -> bool:
     """`age_s` is the time since `written` was."""
     if written is None or age_s >= HEARTBEAT_S:
         return True
@@ -137,7 +137,7 @@ def differ(before: Iterable[float], after: Iterable[float], notable: float) -> b
 
 
 def labels_to_set(
-    cards: Collection[Card], labels: Mapping[str, str], ours: Mapping[str, str]
+    cards: Collection[Gpu], labels: Mapping[str, str], ours: Mapping[str, str]
 ) -> dict[str, str]:
     """NVIDIA's usual node labels, but for those that another has set. `ours` are those we set before.
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from datetime import datetime
 
 from fairslice.core.messages import Message
-from fairslice.core.reports.node_reports import Report
+from fairslice.core.reports.node_reports import NodeReport
 from fairslice.core.reports.pod_reports import Pace, PodReport
 from fairslice.core.reports.profiles import Profile
 from fairslice.core.units import SLICE_BYTES
@@ -72,7 +72,7 @@ class Overview(Message):
 
 
 def overview(
-    nodes: Mapping[str, Report],
+    nodes: Mapping[str, NodeReport],
     pools: Collection[PoolLine],
     pods: Collection[PodReport],
     now: datetime,
@@ -101,7 +101,7 @@ def overview(
     )
 
 
-def _gpu_lines(node: str, report: Report, now: datetime) -> list[GpuLine]:
+def _gpu_lines(node: str, report: NodeReport, now: datetime) -> list[GpuLine]:
     return [
         GpuLine(
             node=node,

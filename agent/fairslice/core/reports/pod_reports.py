@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Literal
 
 from fairslice.core.messages import Message
-from fairslice.core.reports.node_reports import USE_INTERVAL_S, Report, differ
+from fairslice.core.reports.node_reports import USE_INTERVAL_S, NodeReport, differ
 from fairslice.core.reports.profiles import Profile
 from fairslice.core.units import format_bytes, slices_for
 
@@ -35,7 +35,7 @@ class Pace(Message):
         return min(1, max(max(self.busy, self.side_by_side) + self.waiting, self.entitled))
 
 
-class Refusal(Message):
+class MemoryRefusal(Message):
     """The latest one."""
 
     count: int
@@ -44,7 +44,7 @@ class Refusal(Message):
     at: datetime | None = None  # None: before the agent last started
 
 
-class Holding(Message):
+class GpuUsage(Message):
     """What a container has of one GPU."""
 
     uuid: str
@@ -60,7 +60,7 @@ class Holding(Message):
     peak_bytes: int = 0
     context_bytes: int = 0  # at its highest
     unenforced_bytes: int = 0
-    refusal: Refusal | None = None
+    refusal: MemoryRefusal | None = None
 
 
 class ContainerReport(Message):
@@ -78,7 +78,7 @@ class ContainerReport(Message):
     highest_demand: float = 0
     observed_seconds: int = 0
     profile: Profile | None = None
-    gpus: tuple[Holding, ...] = ()
+    gpus: tuple[GpuUsage, ...] = ()
 
     def facts(self) -> object:
         gpus = [
@@ -157,7 +157,7 @@ class AgentReport(Message):
     """What an agent serves at /report."""
 
     node: str
-    status: Report
+    status: NodeReport
     pods: tuple[PodReport, ...]
 
 

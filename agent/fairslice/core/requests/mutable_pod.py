@@ -11,7 +11,7 @@ DEFAULT_SCHEDULER = "default-scheduler"
 
 
 @dataclass
-class Draft:
+class MutablePod:
     namespace: str
     annotations: dict[str, str]
     labels: dict[str, str]

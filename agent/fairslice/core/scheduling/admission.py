@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping
 
 from fairslice.core.ecosystem import hami, kai
 from fairslice.core.errors import InputError, quoted
-from fairslice.core.placement.model import CardType, Request
-from fairslice.core.pools.policy import Policy
-from fairslice.core.requests.mutable_pod import DEFAULT_SCHEDULER, NVIDIA_GPU, Draft
+from fairslice.core.placement.model import GpuType, Request
+from fairslice.core.pools.policy import PoolPolicy
+from fairslice.core.requests.mutable_pod import DEFAULT_SCHEDULER, NVIDIA_GPU, MutablePod
 from fairslice.core.requests.pods import Container, Pod
 from fairslice.core.requests.request import (
     GANG,
@@ -32,7 +32,9 @@ LARGEST_CONTEXT_BYTES = 550 * MIB
 _POD_WIDE = {PREFIX + key for key in POD_WIDE_KEYS}
 
 
-def admit(draft: Draft, dialects: Collection[str], cards: Mapping[CardType, int], policy: Policy) -> bool:
+def admit(
+    draft: MutablePod, dialects: Collection[str], cards: Mapping[GpuType, int], policy: PoolPolicy
+) -> bool:
     """Rewrites the draft, and returns whether it asks for a GPU. `cards` counts those of the cluster."""
     kai.translate(draft, dialects)
     if "hami" in dialects:
@@ -63,7 +65,7 @@ def admit(draft: Draft, dialects: Collection[str], cards: Mapping[CardType, int]
     return bool(demand.containers)
 
 
-def admit_beneath_kai(draft: Draft) -> None:
+def admit_beneath_kai(draft: MutablePod) -> None:
     for limits in draft.limits.values():
         for key in limits.keys() & {RESOURCE, MEMORY_RESOURCE}:
             raise InputError(
@@ -75,14 +77,14 @@ def admit_beneath_kai(draft: Draft) -> None:
         kai.add_ticket(draft)
 
 
-def _refuse_unknown_labels(draft: Draft) -> None:
+def _refuse_unknown_labels(draft: MutablePod) -> None:
     labels = [key for key in draft.labels if key.startswith(PREFIX)]
     for key in {PREFIX + "gang-size", PREFIX + "time-share", PREFIX + "time-limit"}.intersection(labels):
         raise InputError(f"{key} is among the labels: move it to the annotations")
     refuse_unknown(labels, (POOL, GANG), "label")
 
 
-def _slices(draft: Draft, name: str, cards: Mapping[CardType, int]) -> int:
+def _slices(draft: MutablePod, name: str, cards: Mapping[GpuType, int]) -> int:
     """Turns a container's request into slices. Its ways of asking must agree: a pod can come here twice."""
     limits, place = draft.limits[name], parse_place(draft.values(name))
     ours = [key for key in limits if key.startswith(PREFIX)]
@@ -134,7 +136,7 @@ def _stated_memory_slices(text: str) -> int:
 
 
 def _fraction_slices(
-    draft: Draft, place: PlaceRequest, cards: Mapping[CardType, int], stated: int | None
+    draft: MutablePod, place: PlaceRequest, cards: Mapping[GpuType, int], stated: int | None
 ) -> int:
     """Slices are fixed before the card is known, so a fraction is taken of the commonest size of card."""
     assert place.fraction
@@ -161,7 +163,7 @@ def _fraction_slices(
     return counts[size]
 
 
-def _check_size(draft: Draft, name: str, part: Request, cards: Collection[CardType]) -> None:
+def _check_size(draft: MutablePod, name: str, part: Request, cards: Collection[GpuType]) -> None:
     size = format_bytes(part.slices * SLICE_BYTES)
     if part.slices > MOST_SLICES_ON_A_GPU:
         raise InputError(
@@ -177,7 +179,7 @@ def _check_size(draft: Draft, name: str, part: Request, cards: Collection[CardTy
         draft.warnings.append(f"no node reports a GPU of that model with {size}: the pod will wait for one")
 
 
-def _check_bypass(draft: Draft, parts: Collection[Request]) -> None:
+def _check_bypass(draft: MutablePod, parts: Collection[Request]) -> None:
     """A pod may go round our scheduler only for what a node can give by itself."""
     way = "spec.nodeName" if draft.node else f"schedulerName {quoted(draft.scheduler)}"
     cure = "use a nodeSelector" if draft.node else "remove it"

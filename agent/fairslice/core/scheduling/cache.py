@@ -10,36 +10,36 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
-from fairslice.core.allocation.plans import Place, Plan
+from fairslice.core.allocation.plans import Place, PodPlan
 from fairslice.core.errors import InputError
-from fairslice.core.placement.model import WHOLE_PPM, CardType, Gpu, Node, Placement, Request
+from fairslice.core.placement.model import WHOLE_PPM, GpuCapacity, GpuType, Node, Placement, Request
 from fairslice.core.placement.placer import Placer
-from fairslice.core.reports.node_reports import GpuReport, Report
+from fairslice.core.reports.node_reports import GpuReport, NodeReport
 from fairslice.core.reports.profiles import Profile
 from fairslice.core.scheduling.demand import Demand, demand_of
 from fairslice.core.scheduling.loads import Expected, loads
-from fairslice.core.scheduling.objects import Host, Workload
-from fairslice.core.scheduling.profile_store import Memory
+from fairslice.core.scheduling.objects import NodeInfo, PodInfo
+from fairslice.core.scheduling.profile_store import ProfileStore
 from fairslice.core.scheduling.replicas import Replicas
 from fairslice.core.units import SECOND
 
 Placements = tuple[Placement, ...]
 
 
-class Books:
+class SchedulerCache:
     """Pods are by UID, and nodes by name."""
 
     def __init__(self, placer: Placer) -> None:
         self.placer = placer
-        self.pods: dict[str, Workload] = {}
-        self.hosts: dict[str, Host] = {}
-        self.reports: dict[str, Report] = {}
+        self.pods: dict[str, PodInfo] = {}
+        self.hosts: dict[str, NodeInfo] = {}
+        self.reports: dict[str, NodeReport] = {}
         self.nodes: dict[str, Node] = {}  # with the GPUs that take new pods
-        self.cards = Counter[CardType]()  # all that are reported
-        self.plans: dict[str, Plan] = {}  # of the pods that are bound, or being bound
+        self.cards = Counter[GpuType]()  # all that are reported
+        self.plans: dict[str, PodPlan] = {}  # of the pods that are bound, or being bound
         self.placements: dict[str, Placements] = {}  # the same; of pods with no plan too
         self.replicas = Replicas()
-        self.memory = Memory()
+        self.memory = ProfileStore()
         self.withheld: dict[str, Placements] = {}  # by node
         self._held: dict[str, Placements] = {}
         self._booked: dict[str, int] = {}  # how many reservations each key has
@@ -49,14 +49,14 @@ class Books:
 
     # What the API says
 
-    def set_host(self, name: str, host: Host | None) -> None:
+    def set_host(self, name: str, host: NodeInfo | None) -> None:
         if host:
             self.hosts[name] = host
         else:
             self.hosts.pop(name, None)
         self._update_node(name)
 
-    def set_report(self, name: str, report: Report | None) -> None:
+    def set_report(self, name: str, report: NodeReport | None) -> None:
         kinds, former = set(self.cards), self.reports.pop(name, None)
         self.cards -= Counter(_type_of(gpu) for gpu in (former.gpus if former else ()))
         if report:
@@ -72,7 +72,7 @@ class Books:
             for uid in self._gpu_pods_on.get(name, ()):
                 self._book_bound(self.pods[uid])
 
-    def set_pod(self, uid: str, workload: Workload | None) -> None:
+    def set_pod(self, uid: str, workload: PodInfo | None) -> None:
         former = self.pods.pop(uid, None)
         self._demands.pop(uid, None)
         if former and former.node in self._gpu_pods_on:
@@ -114,7 +114,7 @@ class Books:
 
     # What we have decided
 
-    def bind(self, uid: str, placements: Placements, plan: Plan) -> None:
+    def bind(self, uid: str, placements: Placements, plan: PodPlan) -> None:
         """It lasts until the pod is seen bound or gone, or until `unbind`."""
         self.placements[uid], self.plans[uid] = placements, plan
         self._book(uid)
@@ -172,7 +172,7 @@ class Books:
             self.nodes.pop(name, None)
             cluster.remove_node(name)
             return
-        gpus = tuple(Gpu(gpu.uuid, *_type_of(gpu)) for gpu in reported if gpu.healthy and gpu.slices)
+        gpus = tuple(GpuCapacity(gpu.uuid, *_type_of(gpu)) for gpu in reported if gpu.healthy and gpu.slices)
         # A pod that the kubelet refuses has failed for good. So while the kubelet has fewer slices than the
         # report says, as when the agent is down, the node takes none.
         if host.slices < sum(gpu.offered_slices for gpu in reported):
@@ -207,9 +207,9 @@ class Books:
             expected = chain.from_iterable(self._expected.get(node, {}).values())
             self.placer.cluster.expect(node, loads(report, expected))
 
-    def _book_bound(self, workload: Workload) -> None:
+    def _book_bound(self, workload: PodInfo) -> None:
         uid, node = workload.uid, workload.node
-        plan = Plan.of(workload.pod)
+        plan = PodPlan.of(workload.pod)
         if (former := self.placements.get(uid)) and former[0].node != node:
             self._expect(uid, former[0].node, ())
         self._release(uid)  # not `unbind`, which would add up the node's loads twice for each of its pods
@@ -230,7 +230,7 @@ class Books:
         self._book(uid)
         self._expect(uid, node, places)
 
-    def _places(self, workload: Workload, plan: Plan | None) -> Sequence[Place]:
+    def _places(self, workload: PodInfo, plan: PodPlan | None) -> Sequence[Place]:
         """A node's own word on where a container is counts for more than a plan, or than our guess."""
         report, found = self.reports.get(workload.node), defaultdict[str | None, list[str]](list)
         for gpu in report.gpus if report else ():
@@ -243,7 +243,7 @@ class Books:
             places.append(place.model_copy(update={"gpus": gpus}) if gpus else place)
         return places
 
-    def _guess(self, workload: Workload) -> Sequence[Place]:
+    def _guess(self, workload: PodInfo) -> Sequence[Place]:
         """For a pod that came round us: its node heeds only the slices, and takes the best fit."""
         bare = replace(workload.pod, annotations={})
         try:
@@ -258,5 +258,5 @@ class Books:
         return demand.places(fitting or anywhere)
 
 
-def _type_of(gpu: GpuReport) -> CardType:
-    return CardType(gpu.model, gpu.slices, int(gpu.part * WHOLE_PPM))
+def _type_of(gpu: GpuReport) -> GpuType:
+    return GpuType(gpu.model, gpu.slices, int(gpu.part * WHOLE_PPM))

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fairslice.core.placement.fit import Lack, Refusal
-from fairslice.core.placement.model import WHOLE_PPM, CardType, Ints, Request
+from fairslice.core.placement.fit import FitFailure, Lack
+from fairslice.core.placement.model import WHOLE_PPM, GpuType, Ints, Request
 from fairslice.core.placement.placer import Ranking
 from fairslice.core.placement.policy import Spread
 from fairslice.core.reports.profiles import Profile
-from fairslice.core.scheduling.cache import Books, Placements
+from fairslice.core.scheduling.cache import Placements, SchedulerCache
 from fairslice.core.scheduling.demand import NO_SIZE
 from fairslice.core.units import SLICE_BYTES, format_bytes
 
@@ -22,10 +22,10 @@ CROWDING_COST = 100.0
 
 
 @dataclass(frozen=True)
-class Choice:
+class SchedulingCycle:
     """Raises InputError if the pod's request cannot be read."""
 
-    books: Books
+    cache: SchedulerCache
     uid: str
     now_ns: int
     # The place that its pool holds for it. That is free for it, whatever the books say.
@@ -34,13 +34,13 @@ class Choice:
     @property
     def home(self) -> str | None:
         """The node of the promised place, unless one of its GPUs has gone out of service since."""
-        node = self.books.nodes.get(self.promised[0].node) if self.promised else None
+        node = self.cache.nodes.get(self.promised[0].node) if self.promised else None
         gpus = {gpu for each in self.promised for gpu in each.gpus}
         return node.name if node and gpus <= {gpu.uuid for gpu in node.gpus} else None
 
     def nodes(self, names: Sequence[str]) -> list[str]:
-        placer, (first, *others) = self.books.placer, self._parts()
-        with self.books.without(self.uid):
+        placer, (first, *others) = self.cache.placer, self._parts()
+        with self.cache.without(self.uid):
             columns = placer.cluster.columns(names)
             for part in others:
                 columns = placer.fitting(part, columns)
@@ -56,16 +56,16 @@ class Choice:
         return [*found, home] if home and home in names and home not in found else found
 
     def scores(self, names: Sequence[str]) -> dict[str, int]:
-        placer = self.books.placer
-        with self.books.without(self.uid):
+        placer = self.cache.placer
+        with self.cache.without(self.uid):
             ranking = self._rank(placer.cluster.columns(names))
             if best := ranking.best():
-                self.books.replicas.set_node(self.books.pods[self.uid], best.node)
+                self.cache.replicas.set_node(self.cache.pods[self.uid], best.node)
             return dict(zip(ranking.names(), ranking.scores().tolist(), strict=True))
 
     def place(self, name: str) -> Placements:
         """Empty if it does not fit."""
-        with self.books.without(self.uid):
+        with self.cache.without(self.uid):
             return self._fit(name) or (self.promised if self.home == name else ())
 
     def reasons(self, names: Sequence[str]) -> dict[str, str]:
@@ -74,11 +74,11 @@ class Choice:
         The scheduler's Event counts the nodes that have the same text. So each lack has one text, which names
         the largest piece that is free on any node with that lack.
         """
-        refusals: dict[str, tuple[Request, Refusal]] = {}
-        with self.books.without(self.uid):
+        refusals: dict[str, tuple[Request, FitFailure]] = {}
+        with self.cache.without(self.uid):
             for part in reversed(self._parts()):
-                refusals |= {n: (part, each) for n, each in self.books.placer.refusals(part, names).items()}
-        closest: dict[tuple[Request, Lack], Refusal] = {}
+                refusals |= {n: (part, each) for n, each in self.cache.placer.refusals(part, names).items()}
+        closest: dict[tuple[Request, Lack], FitFailure] = {}
         for part, refusal in set(refusals.values()):
             rival = closest.get((part, refusal.lack), refusal)
             closest[part, refusal.lack] = max(rival, refusal, key=_closeness)
@@ -87,35 +87,35 @@ class Choice:
         return {n: texts[refusals[n][0], refusals[n][1].lack] if n in refusals else together for n in names}
 
     def _rank(self, columns: Ints) -> Ranking:
-        books = self.books
-        ranking = books.placer.rank(self._parts()[0], self.now_ns, columns, *self._profiles()[:1])
-        if isinstance(books.placer.policy, Spread) and (
-            crowding := books.replicas.crowding(books.pods[self.uid], ranking.names())
+        cache = self.cache
+        ranking = cache.placer.rank(self._parts()[0], self.now_ns, columns, *self._profiles()[:1])
+        if isinstance(cache.placer.policy, Spread) and (
+            crowding := cache.replicas.crowding(cache.pods[self.uid], ranking.names())
         ):
             return replace(ranking, costs=ranking.costs + CROWDING_COST * np.array(crowding))
         return ranking
 
     def _fit(self, name: str) -> Placements:
         """Parts are placed one by one, so a profile can lead one to the room that a later one needs."""
-        fit = functools.partial(self.books.placer.fit_together, self._parts(), name, self.now_ns)
+        fit = functools.partial(self.cache.placer.fit_together, self._parts(), name, self.now_ns)
         profiles = self._profiles()
         return fit(profiles) or (fit() if any(profiles) else ())
 
     def _profiles(self) -> list[Profile | None]:
-        return [self.books.recall(self.uid, names) for names in self.books.demand(self.uid).containers]
+        return [self.cache.recall(self.uid, names) for names in self.cache.demand(self.uid).containers]
 
     def _parts(self) -> Sequence[Request]:
-        parts = self.books.demand(self.uid).parts
+        parts = self.cache.demand(self.uid).parts
         if not self.promised:
             return parts
-        node = self.books.nodes.get(self.promised[0].node)
-        cards = {gpu.uuid: CardType(*gpu[1:]) for gpu in (node.gpus if node else ())}
+        node = self.cache.nodes.get(self.promised[0].node)
+        cards = {gpu.uuid: GpuType(*gpu[1:]) for gpu in (node.gpus if node else ())}
 
         def at_no_more_cost(part: Request, gpus: Sequence[str]) -> Request:
             """The same slices are a larger part of a smaller card, and would cost the pool more."""
             if not cards.keys() >= set(gpus):  # the next pass will promise another place
                 return part._replace(card_slices=NO_SIZE)
-            usable = [card for card in self.books.cards if part.accepts(card)]
+            usable = [card for card in self.cache.cards if part.accepts(card)]
             for promised in (cards[gpu] for gpu in gpus):
                 usable = [
                     card
@@ -128,11 +128,11 @@ class Choice:
         return [at_no_more_cost(part, each.gpus) for part, each in zip(parts, self.promised, strict=True)]
 
 
-def _closeness(refusal: Refusal) -> tuple[int, int]:
+def _closeness(refusal: FitFailure) -> tuple[int, int]:
     return (refusal.time_ppm, refusal.slices) if refusal.lack is Lack.GPU_TIME else refusal[1:]
 
 
-def _describe(part: Request, refusal: Refusal) -> str:
+def _describe(part: Request, refusal: FitFailure) -> str:
     wanted, free = (format_bytes(slices * SLICE_BYTES) for slices in (part.slices, refusal.slices))
     where = "on one GPU" if part.gpus == 1 else f"on each of {part.gpus} GPUs"
     detail = {

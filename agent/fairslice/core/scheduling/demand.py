@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fairslice.core.allocation.plans import Place
 from fairslice.core.errors import InputError, quoted
-from fairslice.core.placement.model import WHOLE_PPM, CardType, Placement, Request
+from fairslice.core.placement.model import WHOLE_PPM, GpuType, Placement, Request
 from fairslice.core.requests.pods import Pod, peak
 from fairslice.core.requests.request import (
     GANG,
@@ -42,7 +42,7 @@ class Demand:
         )
 
 
-def demand_of(pod: Pod, cards: Collection[CardType], cpu_milli: int = 0, host_memory_mib: int = 0) -> Demand:
+def demand_of(pod: Pod, cards: Collection[GpuType], cpu_milli: int = 0, host_memory_mib: int = 0) -> Demand:
     """`cards` are the kinds that the cluster has."""
     asking = [name for name, container in pod.containers.items() if container.slice_count]
     requests = {name: _container_request(pod, name, cards) for name in asking}
@@ -59,7 +59,7 @@ def demand_of(pod: Pod, cards: Collection[CardType], cpu_milli: int = 0, host_me
     )
 
 
-def _container_request(pod: Pod, name: str, cards: Collection[CardType]) -> Request:
+def _container_request(pod: Pod, name: str, cards: Collection[GpuType]) -> Request:
     first = next((each for each, container in pod.containers.items() if container.kind == "app"), None)
     values = container_values(pod.annotations, name, pod.containers, name == first)
     time, place, count = parse_settings(values, PREFIX), parse_place(values), pod.containers[name].slice_count
@@ -93,7 +93,7 @@ def _container_request(pod: Pod, name: str, cards: Collection[CardType]) -> Requ
     )
 
 
-def _on_one_gpu(pod: Pod, requests: Mapping[str, Request], cards: Collection[CardType]) -> Request:
+def _on_one_gpu(pod: Pod, requests: Mapping[str, Request], cards: Collection[GpuType]) -> Request:
     """The kubelet hands an init container's slices on to later containers, which ties all to its GPU."""
     if any(request.gpus > 1 for request in requests.values()):
         raise InputError(
@@ -132,21 +132,21 @@ def parse_gang(labels: Mapping[str, str], annotations: Mapping[str, str]) -> tup
     return (name, size) if name and size else None
 
 
-class Progress(NamedTuple):
+class WorkProgress(NamedTuple):
     """What a pod says of the work that its eviction would lose."""
 
     done: float = 0
     checkpoint_s: float | None = None
 
 
-def parse_progress(annotations: Mapping[str, str]) -> Progress:
+def parse_progress(annotations: Mapping[str, str]) -> WorkProgress:
     done, key = parse_ratio(annotations, "", PREFIX + "progress", 0) or 0, PREFIX + "checkpoint-time"
     if key not in annotations:
-        return Progress(done)
+        return WorkProgress(done)
     try:
         moment = datetime.fromisoformat(annotations[key].strip())
     except ValueError:
         moment = None
     if not moment or not moment.tzinfo:
         raise InputError(f"{key} is {quoted(annotations[key])}: write it like 2030-01-31T17:00:00Z")
-    return Progress(done, moment.timestamp())
+    return WorkProgress(done, moment.timestamp())

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from fairslice.core.placement.model import Load
-from fairslice.core.reports.node_reports import Report
+from fairslice.core.reports.node_reports import NodeReport
 from fairslice.core.reports.profiles import Profile
 
 
@@ -18,7 +18,7 @@ class Expected(NamedTuple):
     profile: Profile
 
 
-def loads(report: Report, expected: Iterable[Expected]) -> dict[str, Load]:
+def loads(report: NodeReport, expected: Iterable[Expected]) -> dict[str, Load]:
     """By UUID. A tenant counts by its own profile, else by its workload's, else by the time that it gets."""
     remembered = defaultdict[str, dict[tuple[str | None, str | None], Profile]](dict)
     for each in expected:

@@ -12,7 +12,7 @@ INSTANCE = PREFIX + "openstack-instance"  # on a Node: the ID that its agent fou
 
 
 @dataclass(frozen=True)
-class Workload:
+class PodInfo:
     """A pod, with what matters for where and when it runs."""
 
     pod: Pod
@@ -45,7 +45,7 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Host:
+class NodeInfo:
     """A Node. Its GPUs are in its GPUNode."""
 
     name: str

@@ -12,7 +12,7 @@ from fairslice.core.messages import Message
 from fairslice.core.reports.profiles import Profile
 from fairslice.core.requests.request import PREFIX
 
-PROFILE = PREFIX + "profile"  # on a pod: its `Recollection`
+PROFILE = PREFIX + "profile"  # on a pod: its `StoredProfiles`
 
 # Together these keep the stored text within the 1 MiB of a ConfigMap.
 MAX_ENTRIES, MAX_KEY_LENGTH, MAX_CATEGORY_LENGTH = 2000, 300, 32
@@ -32,7 +32,7 @@ def family_name(kind: str, name: str, labels: Mapping[str, str]) -> str:
     return f"{kind}/{name}"
 
 
-class Recollection(Message):
+class StoredProfiles(Message):
     """What was remembered when a pod was made. It only informs: the pod's owner can change it."""
 
     version: Literal[1] = 1
@@ -40,7 +40,7 @@ class Recollection(Message):
     containers: dict[str, Profile]
 
     @classmethod
-    def of(cls, annotations: Mapping[str, str]) -> "Recollection | None":
+    def of(cls, annotations: Mapping[str, str]) -> "StoredProfiles | None":
         try:
             return cls.model_validate_json(annotations[PROFILE])
         except (KeyError, ValidationError):
@@ -65,7 +65,7 @@ def _length(text: str) -> int:
     return len(json.dumps(text)) - len('""')
 
 
-class Memory:
+class ProfileStore:
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
 

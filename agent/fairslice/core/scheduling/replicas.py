@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from fairslice.core.scheduling.objects import Workload
+from fairslice.core.scheduling.objects import PodInfo
 
 
 class Replicas:
@@ -17,7 +17,7 @@ class Replicas:
         else:
             self._hosts.pop(node, None)
 
-    def set_node(self, workload: Workload, node: str | None) -> None:
+    def set_node(self, workload: PodInfo, node: str | None) -> None:
         """Where a pod is, or is expected: the scheduler asks about the next before it has bound the last."""
         if node and workload.owner and workload.ours and not (workload.pod.ended or workload.leaving_since_s):
             self._nodes[workload.owner][workload.uid] = node
@@ -26,7 +26,7 @@ class Replicas:
             if not self._nodes[workload.owner]:
                 del self._nodes[workload.owner]
 
-    def crowding(self, workload: Workload, nodes: Sequence[str]) -> list[int] | None:
+    def crowding(self, workload: PodInfo, nodes: Sequence[str]) -> list[int] | None:
         """How many of its fellows share each node's host. A node whose host is unknown has one to itself."""
         hosts, fellows = self._hosts, self._nodes.get(workload.owner)
         if not (hosts and fellows):

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from fairslice.core.allocation.slices import slice_ids
-from fairslice.core.devices.gpus import Card
+from fairslice.core.devices.gpus import Gpu
 from fairslice.core.tenants.tenant import Owner, Tenant
 from fairslice.core.tenants.usage import Usage
 from fairslice.core.units import MIB, SECOND, format_bytes, slices_for
@@ -17,12 +17,12 @@ OVER_QUOTA, LONG_KERNEL = "GPUMemoryOverQuota", "LongGPUKernel"
 
 
 @dataclass(frozen=True)
-class Complaint:
+class WarningEvent:
     reason: str  # of the Event
     message: str
 
 
-FILES_LOST = Complaint(
+FILES_LOST = WarningEvent(
     "GPUStateRebuilt",
     "the container's files on the node were lost. Processes that began before keep their memory quota but "
     "take no turns, and later ones are not held: restart the container, if it is running",
@@ -30,7 +30,7 @@ FILES_LOST = Complaint(
 
 
 @dataclass(frozen=True)
-class Stray:
+class UnenforcedProcess:
     """A process that NVML sees on a GPU and that the interposer does not hold."""
 
     gpu: str
@@ -39,7 +39,7 @@ class Stray:
     owner: Owner | None = None  # None: it is in no container that we know
     tenant: str | None = None  # its container's, if that has slices of this GPU
 
-    def complaint(self) -> Complaint:
+    def warning(self) -> WarningEvent:
         if self.tenant:
             cause = (
                 "no quota or turn holds it: it is a static or musl program, or it bypasses /etc/ld.so.preload"
@@ -48,7 +48,7 @@ class Stray:
             cause = "it has no slices there, so the slices whose memory it holds are withheld"
         where = f" in container {self.owner.container}" if self.owner else ""
         message = f"process {self.pid}{where} uses {format_bytes(self.used_bytes)} of {self.gpu}, and {cause}"
-        return Complaint("GPUProcessNotEnforced", message)
+        return WarningEvent("GPUProcessNotEnforced", message)
 
 
 def overdraft_bytes(tenant: Tenant, gpu: str, usage: Usage) -> int:
@@ -61,13 +61,15 @@ def _who(tenant: Tenant) -> str:
     return f"container {tenant.owner.container}" if tenant.owner else "the container"
 
 
-def lapses(tenant: Tenant, usages: Mapping[str, Usage], long_kernel_s: float) -> Iterator[Complaint]:
+def current_violations(
+    tenant: Tenant, usages: Mapping[str, Usage], long_kernel_s: float
+) -> Iterator[WarningEvent]:
     """What is wrong with a tenant now. `usages` is by GPU."""
     who = _who(tenant)
     for gpu, usage in usages.items():
         if overdraft_bytes(tenant, gpu, usage):
             used, quota = format_bytes(usage.used_bytes), format_bytes(tenant.quota_bytes[gpu])
-            yield Complaint(
+            yield WarningEvent(
                 OVER_QUOTA,
                 f"{who} holds {used} of {gpu}, over its quota of {quota}; {format_bytes(usage.unseen_bytes)} "
                 "of that is modules, stacks or other memory that cannot be refused: ask for more slices",
@@ -80,21 +82,21 @@ def lapses(tenant: Tenant, usages: Mapping[str, Usage], long_kernel_s: float) ->
             )
         else:
             cause = "that serves only containers with one GPU"
-        yield Complaint(
+        yield WarningEvent(
             "MPSMissed", f"{who} has processes ({missed}) that take turns, and do not run under MPS: {cause}"
         )
     running_s = max(usage.running_ns for usage in usages.values()) / SECOND
     if running_s >= long_kernel_s:
-        yield Complaint(
+        yield WarningEvent(
             LONG_KERNEL,
             f"{who} has a kernel that has run for {running_s:.0f} s. It cannot be withdrawn, so neighbours "
             "are slowed, and the container repays the time afterwards",
         )
 
 
-def refusal_complaint(tenant: Tenant, usage: Usage, new_refusals: int) -> Complaint:
+def refusal_event(tenant: Tenant, usage: Usage, new_refusals: int) -> WarningEvent:
     who = _who(tenant)
-    return Complaint(
+    return WarningEvent(
         "GPUMemoryRefused",
         f"{who} was refused {format_bytes(usage.refused_bytes)} of GPU memory (refusals since the last "
         f"report: {new_refusals}). Its quota is {format_bytes(sum(tenant.quota_bytes.values()))}, which "
@@ -102,9 +104,7 @@ def refusal_complaint(tenant: Tenant, usage: Usage, new_refusals: int) -> Compla
     )
 
 
-def withhold(
-    cards: Collection[Card], unpromised_bytes: Counter[str], tenants: Collection[Tenant]
-) -> set[str]:
+def withhold(cards: Collection[Gpu], unpromised_bytes: Counter[str], tenants: Collection[Tenant]) -> set[str]:
     """Free slices that must not be offered, because this much of each GPU is held outside any quota.
 
     Slices in use are left alone: the kubelet would refuse to start their container again.

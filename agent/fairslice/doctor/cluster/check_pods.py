@@ -56,9 +56,9 @@ def inspector_pod(installation: Installation, node: str) -> Object:
 def canary_pod(installation: Installation, node: str) -> Object:
     """It takes the way of any user's pod, and meets the restricted profile."""
 
-    def restricted(errand: str, **environment: str) -> Object:
+    def restricted(task: str, **environment: str) -> Object:
         environment["NVIDIA_DRIVER_CAPABILITIES"] = "compute,utility"
-        return _container(installation, errand) | {
+        return _container(installation, task) | {
             "env": [{"name": name, "value": value} for name, value in environment.items()],
             "securityContext": {**_CONFINED, "runAsNonRoot": True, "runAsUser": 65532},
         }
@@ -79,23 +79,23 @@ def canary_pod(installation: Installation, node: str) -> Object:
     )
 
 
-def _container(installation: Installation, errand: str, *arguments: str) -> Object:
+def _container(installation: Installation, task: str, *arguments: str) -> Object:
     agent = installation.pod["containers"][0]
     return {
-        "name": errand,
+        "name": task,
         "image": agent["image"],
         "imagePullPolicy": agent.get("imagePullPolicy"),
-        "command": ["python3", "-m", inside.__name__, errand, *arguments],
+        "command": ["python3", "-m", inside.__name__, task, *arguments],
         "resources": {"requests": {"cpu": "10m", "memory": "64Mi"}, "limits": {"memory": "1Gi"}},
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
 
 
-def _pod(installation: Installation, errand: str, annotations: Object, **spec: object) -> Object:
+def _pod(installation: Installation, task: str, annotations: Object, **spec: object) -> Object:
     return {
         "apiVersion": "v1",
         "kind": "Pod",
-        "metadata": {"generateName": f"fairslice-{errand}-", "annotations": annotations},
+        "metadata": {"generateName": f"fairslice-{task}-", "annotations": annotations},
         "spec": {
             "restartPolicy": "Never",
             "activeDeadlineSeconds": LONGEST_S,
@@ -108,15 +108,15 @@ def _pod(installation: Installation, errand: str, annotations: Object, **spec: o
 
 
 async def run(api: Api, namespace: str, pod: Object) -> list[Finding]:
-    errands = [container["name"] for container in pod["spec"]["containers"]]
+    tasks = [container["name"] for container in pod["spec"]["containers"]]
     try:
         item = await api.create(f"/api/v1/namespaces/{namespace}/pods", pod)
     except ApiError as error:
         fix = f"Mend that, or get the right to create this pod in namespace {namespace}."
-        return [Finding(errands[0], Verdict.FAIL, f"Its pod was refused: {error}.", fix=fix)]
+        return [Finding(tasks[0], Verdict.FAIL, f"Its pod was refused: {error}.", fix=fix)]
     path, began_s = pod_path(namespace, item["metadata"]["name"]), time.monotonic()
     try:
-        while not _is_over(state := read_pod_state(item, []), errands, time.monotonic() - began_s):
+        while not _is_over(state := read_pod_state(item, []), tasks, time.monotonic() - began_s):
             await asyncio.sleep(POLL_S)
             item = await api.get(path)
     finally:
@@ -126,19 +126,19 @@ async def run(api: Api, namespace: str, pod: Object) -> list[Finding]:
         cause = why_waiting(state)
         verdict = Verdict.FAIL if cause.name in ("WaitingForScheduler", "InvalidRequest") else Verdict.SKIP
         cure = "See the scheduler's and the controller's logs." if verdict is Verdict.FAIL else None
-        return [Finding(errands[0], verdict, f"Its pod got no place. {cause.summary}", fix=cure)]
-    return [finding for errand in errands for finding in _findings(state, errand)]
+        return [Finding(tasks[0], verdict, f"Its pod got no place. {cause.summary}", fix=cure)]
+    return [finding for task in tasks for finding in _findings(state, task)]
 
 
-def _is_over(pod: PodState, errands: list[str], age_s: float) -> bool:
+def _is_over(pod: PodState, tasks: list[str], age_s: float) -> bool:
     if pod.phase in ("Succeeded", "Failed") or age_s >= (LONGEST_S if pod.node else PLACING_S):
         return True
-    states = [pod.containers[errand] for errand in errands if errand in pod.containers]
+    states = [pod.containers[task] for task in tasks if task in pod.containers]
     return bool(states) and all(each.state == "terminated" or each.reason not in _STARTING for each in states)
 
 
-def _findings(pod: PodState, errand: str) -> list[Finding]:
-    state = pod.containers.get(errand)
+def _findings(pod: PodState, task: str) -> list[Finding]:
+    state = pod.containers.get(task)
     if state and state.exit_status == 0:
         with contextlib.suppress(ValueError, TypeError, KeyError):
             return [
@@ -146,10 +146,10 @@ def _findings(pod: PodState, errand: str) -> list[Finding]:
             ]
     said = state and (last_line(state.message) or state.reason)
     summary = sentence(f"It did not run to its end: {pod.message or said or 'it gave no reason'}")
-    if errand == "bystander":  # a runtime may refuse what it asks for, and the canary shows any other fault
-        return [Finding(errand, Verdict.NOTE, summary)]
+    if task == "bystander":  # a runtime may refuse what it asks for, and the canary shows any other fault
+        return [Finding(task, Verdict.NOTE, summary)]
     fix = "Mend the other findings first. The node's kubelet and runtime log the rest."
-    return [Finding(errand, Verdict.FAIL, summary, fix=fix)]
+    return [Finding(task, Verdict.FAIL, summary, fix=fix)]
 
 
 def last_line(text: str) -> str:

@@ -16,7 +16,7 @@ from fairslice.doctor.host import folders, runtime
 from fairslice.doctor.host.files import Host
 from fairslice.doctor.report import Finding, Verdict
 from fairslice.files import config_files
-from fairslice.node.config import Config
+from fairslice.node.config import AgentConfig
 from fairslice.sim.workload import CudaError, Gpu
 
 HOST_ROOT, CONFIG_FOLDER = Path("/host"), Path("/etc/fairslice")
@@ -37,7 +37,7 @@ _NOT_HELD = (
 
 
 def inspector(state_dir: str, kubelet_root: str, simulated: str) -> Iterator[Finding]:
-    config = config_files.load(CONFIG_FOLDER / "config.yaml", Config)
+    config = config_files.load(CONFIG_FOLDER / "config.yaml", AgentConfig)
     if simulated:
         config = config.with_driver(Path(state_dir, "simgpu"))
     host = Host(HOST_ROOT, config, Path(state_dir), Path(kubelet_root))
@@ -124,10 +124,10 @@ def bystander() -> Iterator[Finding]:
         yield Finding("bystander", Verdict.PASS, f"{who} got no GPU.")
 
 
-ERRANDS: dict[str, Callable[..., Iterator[Finding]]] = {
-    errand.__name__: errand for errand in (inspector, canary, bystander)
+TASKS: dict[str, Callable[..., Iterator[Finding]]] = {
+    task.__name__: task for task in (inspector, canary, bystander)
 }
 
 if __name__ == "__main__":
-    findings = [dataclasses.asdict(finding) for finding in ERRANDS[sys.argv[1]](*sys.argv[2:])]
+    findings = [dataclasses.asdict(finding) for finding in TASKS[sys.argv[1]](*sys.argv[2:])]
     Path("/dev/termination-log").write_text(json.dumps(findings))

@@ -9,7 +9,7 @@ from ctypes import byref, c_float, c_int, c_size_t, c_uint64
 from functools import partial
 
 from fairslice.doctor.gpu import cuda
-from fairslice.doctor.gpu.harness import Rig
+from fairslice.doctor.gpu.harness import Harness
 from fairslice.doctor.gpu.probe import Steps
 from fairslice.doctor.report import Finding, Verdict
 from fairslice.sim.workload import CudaError, Gpu
@@ -18,8 +18,8 @@ _POOL_RESERVED_BYTES, _GRAPHS_RESERVED_BYTES = 5, 2
 SAFE = "safe"
 
 
-def check(rig: Rig) -> Iterator[Finding]:
-    yield judge(rig.bare(call_during_captures).step())
+def check(harness: Harness) -> Iterator[Finding]:
+    yield judge(harness.bare(call_during_captures).step())
 
 
 def judge(outcomes: dict[str, dict[str, str]]) -> Finding:

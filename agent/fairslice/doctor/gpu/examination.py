@@ -6,11 +6,11 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 
 from fairslice.doctor.gpu import agent_log, capture, hardware, lookups, memory, processes, pytorch, sharing
-from fairslice.doctor.gpu.harness import Rig
+from fairslice.doctor.gpu.harness import Harness
 from fairslice.doctor.gpu.probe import ProbeError
-from fairslice.doctor.report import Finding, Report, Verdict
+from fairslice.doctor.report import DoctorReport, Finding, Verdict
 
-CHECKS: dict[str, Callable[[Rig], Iterator[Finding]]] = {
+CHECKS: dict[str, Callable[[Harness], Iterator[Finding]]] = {
     "lookups": lookups.check,
     "memory": memory.check,
     "capture": capture.check,
@@ -23,29 +23,29 @@ CHECKS: dict[str, Callable[[Rig], Iterator[Finding]]] = {
 }
 
 
-def begin(rig: Rig) -> Report:
-    return Report(
-        simulated=rig.simulated,
-        model=rig.survey.card.model,
-        driver_version=rig.survey.driver_version,
+def begin(harness: Harness) -> DoctorReport:
+    return DoctorReport(
+        simulated=harness.simulated,
+        model=harness.survey.card.model,
+        driver_version=harness.survey.driver_version,
         system=platform.platform(),
         fairslice_version=version("fairslice"),
         started_at=datetime.now(UTC).isoformat(timespec="seconds"),
-        measurement_seconds=rig.measurement_s,
-        other_processes=len(rig.survey.processes()),
+        measurement_seconds=harness.measurement_s,
+        other_processes=len(harness.survey.processes()),
     )
 
 
-def findings(rig: Rig, only: Collection[str] = ()) -> Iterator[Finding]:
+def findings(harness: Harness, only: Collection[str] = ()) -> Iterator[Finding]:
     """A probe that crashes or hangs fails its own check, and the others go on."""
     for name, check in CHECKS.items():
         if only and name not in only:
             continue
         try:
-            yield from check(rig)
+            yield from check(harness)
         except ProbeError as error:
             yield Finding(name, Verdict.FAIL, f"The check could not finish: {error}")
         finally:
-            rig.end_probes()
-        if trouble := agent_log.judge(rig.new_log_lines(), name):
+            harness.end_probes()
+        if trouble := agent_log.judge(harness.new_log_lines(), name):
             yield trouble

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from fairslice.core.units import MS, SECOND, US
 from fairslice.doctor.gpu import cuda, loads
-from fairslice.doctor.gpu.harness import Rig
+from fairslice.doctor.gpu.harness import Harness
 from fairslice.doctor.gpu.probe import Steps, step_together
 from fairslice.doctor.report import Finding, Verdict
 from fairslice.sim.workload import Gpu
@@ -20,9 +20,9 @@ RHYTHMS_NS = ((200 * US, 700 * US), (400 * US, 500 * US), (1 * MS, 300 * US))
 DENSITY_TOLERANCE = 0.1
 
 
-def check_hand_over(rig: Rig) -> Iterator[Finding]:
-    resident = rig.bare(loads.saturate, 1 * MS, rig.measurement_s)
-    visitor = rig.bare(loads.visit, VISIT_NS, 3 * MS, rig.measurement_s)
+def check_hand_over(harness: Harness) -> Iterator[Finding]:
+    resident = harness.bare(loads.saturate, 1 * MS, harness.measurement_s)
+    visitor = harness.bare(loads.visit, VISIT_NS, 3 * MS, harness.measurement_s)
     step_together([resident, visitor])
     busy_alone = resident.step()
     yield judge_hand_over(busy_alone, *step_together([resident, visitor]))
@@ -49,8 +49,8 @@ def judge_hand_over(busy_alone: float, busy_visited: float, visits_per_s: float)
     )
 
 
-def check_density(rig: Rig) -> Iterator[Finding]:
-    yield judge_density(rig.bare(sample_density, rig.measurement_s).step())
+def check_density(harness: Harness) -> Iterator[Finding]:
+    yield judge_density(harness.bare(sample_density, harness.measurement_s).step())
 
 
 def judge_density(runs: dict[str, dict[str, float]]) -> Finding:

@@ -27,7 +27,7 @@ AGENT_TIMEOUT_S = 60
 AGENT_LOG = "agent.log"
 
 
-class Rig:
+class Harness:
     def __init__(self, folder: Path, index: int, simulated: bool, measurement_s: float) -> None:
         self.simulated, self.measurement_s = simulated, measurement_s
         self._folder = folder

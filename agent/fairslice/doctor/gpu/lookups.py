@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
 
-from fairslice.doctor.gpu.harness import Rig
+from fairslice.doctor.gpu.harness import Harness
 from fairslice.doctor.gpu.probe import Steps, step_together
 from fairslice.doctor.report import Finding, Verdict
 
@@ -33,8 +33,8 @@ ABIS = (
 )
 
 
-def check(rig: Rig) -> Iterator[Finding]:
-    bare, tenant = step_together([rig.bare(look_up), rig.tenant(look_up)])
+def check(harness: Harness) -> Iterator[Finding]:
+    bare, tenant = step_together([harness.bare(look_up), harness.tenant(look_up)])
     yield judge({abi: each["pointers"] for abi, each in bare.items()}, tenant)
 
 

@@ -7,7 +7,7 @@ from ctypes import c_size_t, c_uint64
 
 from fairslice.core.units import MIB, format_bytes
 from fairslice.doctor.gpu import cuda, loads
-from fairslice.doctor.gpu.harness import QUOTA_BYTES, Rig
+from fairslice.doctor.gpu.harness import QUOTA_BYTES, Harness
 from fairslice.doctor.gpu.probe import Probe, Steps
 from fairslice.doctor.report import Finding, Verdict
 from fairslice.sim.workload import CudaError, Gpu
@@ -18,17 +18,17 @@ TOLERANCE_BYTES = 64 * MIB
 SETTLING_S = 2.5
 
 
-def check(rig: Rig) -> Iterator[Finding]:
-    free_bytes = rig.survey.free_bytes()
-    probe = rig.tenant(take_memory)
+def check(harness: Harness) -> Iterator[Finding]:
+    free_bytes = harness.survey.free_bytes()
+    probe = harness.tenant(take_memory)
     readings, held_bytes = {}, 0
     for way in ("context", *WAYS):
         if (charged_bytes := probe.step()) is not None:
-            before_bytes, held_bytes = held_bytes, held_by(rig, probe, free_bytes)
+            before_bytes, held_bytes = held_bytes, held_by(harness, probe, free_bytes)
             readings[way] = {"charged_bytes": charged_bytes, "held_bytes": held_bytes - before_bytes}
     yield judge(readings)
 
-    total_bytes, held_bytes = probe.step(), held_by(rig, probe, free_bytes)
+    total_bytes, held_bytes = probe.step(), held_by(harness, probe, free_bytes)
     yield Finding(
         "quota",
         Verdict.of(total_bytes == QUOTA_BYTES and abs(held_bytes - QUOTA_BYTES) <= TOLERANCE_BYTES),
@@ -38,9 +38,9 @@ def check(rig: Rig) -> Iterator[Finding]:
     )
 
 
-def held_by(rig: Rig, probe: Probe, free_bytes_before: int) -> int:
+def held_by(harness: Harness, probe: Probe, free_bytes_before: int) -> int:
     """NVML's figure for the process or, where it lists another namespace's PIDs, the card's growth."""
-    return rig.survey.processes().get(probe.pid) or free_bytes_before - rig.survey.free_bytes()
+    return harness.survey.processes().get(probe.pid) or free_bytes_before - harness.survey.free_bytes()
 
 
 def judge(readings: dict[str, dict[str, int]]) -> Finding:

@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from fairslice.doctor.gpu.harness import Rig
+from fairslice.doctor.gpu.harness import Harness
 from fairslice.doctor.gpu.probe import Steps
 from fairslice.doctor.report import Finding, Verdict
 from fairslice.gpu.survey import Survey
@@ -16,17 +16,17 @@ from fairslice.sim.workload import Gpu
 _UNSHARE = ("unshare", "--user", "--map-current-user", "--pid", "--fork", "--kill-child")
 
 
-def check(rig: Rig) -> Iterator[Finding]:
-    yield _pids_outside(rig)
-    rig.end_probes()
-    yield _pids_inside(rig)
-    yield _cgroup_limits(rig)
+def check(harness: Harness) -> Iterator[Finding]:
+    yield _pids_outside(harness)
+    harness.end_probes()
+    yield _pids_inside(harness)
+    yield _cgroup_limits(harness)
 
 
-def _pids_outside(rig: Rig) -> Finding:
-    probe = rig.bare(hold_context)
+def _pids_outside(harness: Harness) -> Finding:
+    probe = harness.bare(hold_context)
     probe.step()
-    listed = rig.survey.processes()
+    listed = harness.survey.processes()
     figures = {"pid": probe.pid, "listed": sorted(listed)}
     if listed.get(probe.pid):
         return Finding(
@@ -39,12 +39,12 @@ def _pids_outside(rig: Rig) -> Finding:
     return Finding("pids", Verdict.FAIL, summary, figures)
 
 
-def _pids_inside(rig: Rig) -> Finding:
+def _pids_inside(harness: Harness) -> Finding:
     name = "pids-in-container"
     if not shutil.which(_UNSHARE[0]) or subprocess.run([*_UNSHARE, "true"], capture_output=True).returncode:
         return Finding(name, Verdict.SKIP, "`unshare` is absent, or may not make a PID namespace here.")
-    library = rig.nvml_library and str(rig.nvml_library)
-    seen = rig.bare(list_from_within, library, rig.survey.card.index, prefix=_UNSHARE).step()
+    library = harness.nvml_library and str(harness.nvml_library)
+    seen = harness.bare(list_from_within, library, harness.survey.card.index, prefix=_UNSHARE).step()
     if seen["pid"] in seen["listed"]:
         kind = "that namespace's PIDs"
     else:
@@ -52,8 +52,8 @@ def _pids_inside(rig: Rig) -> Finding:
     return Finding(name, Verdict.NOTE, f"Inside a PID namespace, NVML gives {kind}.", seen)
 
 
-def _cgroup_limits(rig: Rig) -> Finding:
-    offered = rig.survey.offers_cgroup_limits(Path("/sys/fs/cgroup"))
+def _cgroup_limits(harness: Harness) -> Finding:
+    offered = harness.survey.offers_cgroup_limits(Path("/sys/fs/cgroup"))
     summary = (
         "The driver offers memory limits for cgroups. Whether they hold is not tried, as that would set one."
         if offered

@@ -11,7 +11,7 @@ from typing import Any
 
 from fairslice.core.units import MIB, format_bytes
 from fairslice.doctor.gpu import memory
-from fairslice.doctor.gpu.harness import QUOTA_BYTES, Rig
+from fairslice.doctor.gpu.harness import QUOTA_BYTES, Harness
 from fairslice.doctor.gpu.probe import ProbeError, Steps
 from fairslice.doctor.report import Finding, Verdict
 
@@ -25,33 +25,33 @@ TIME_LIMIT = 0.25
 UNSEEN_TOLERANCE_BYTES = 256 * MIB
 
 
-def check(rig: Rig) -> Iterator[Finding]:
-    if reason := _obstacle(rig):
+def check(harness: Harness) -> Iterator[Finding]:
+    if reason := _obstacle(harness):
         yield Finding("pytorch", Verdict.SKIP, reason)
         yield Finding(
             "libraries", Verdict.SKIP, "cuBLAS and cuDNN are tried through PyTorch, which is skipped."
         )
         return
     for allocator, setting in ALLOCATORS.items():
-        free_bytes = rig.survey.free_bytes()
+        free_bytes = harness.survey.free_bytes()
         variables = dict.fromkeys(["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"], setting)
-        probe = rig.tenant(train, environment=variables)
+        probe = harness.tenant(train, environment=variables)
         try:
-            filled = probe.step() | {"held_bytes": memory.held_by(rig, probe, free_bytes)}
+            filled = probe.step() | {"held_bytes": memory.held_by(harness, probe, free_bytes)}
             yield judge_training(allocator, filled | probe.step())
         except ProbeError as error:
             yield Finding(f"pytorch-{allocator}", Verdict.FAIL, f"PyTorch did not run: {error}")
-        rig.end_probes()
-    yield _check_libraries(rig)
+        harness.end_probes()
+    yield _check_libraries(harness)
 
 
-def _obstacle(rig: Rig) -> str | None:
-    if rig.simulated:
+def _obstacle(harness: Harness) -> str | None:
+    if harness.simulated:
         return "PyTorch needs the CUDA runtime, which does not start on the simulated GPU."
     if not importlib.util.find_spec("torch"):
         return "PyTorch is not installed in the Python that runs fairslice."
-    reason: str | None = rig.bare(try_bare).step()
-    rig.end_probes()
+    reason: str | None = harness.bare(try_bare).step()
+    harness.end_probes()
     return reason
 
 
@@ -72,13 +72,13 @@ def judge_training(allocator: str, run: dict[str, Any]) -> Finding:
     return Finding(f"pytorch-{allocator}", Verdict.of(not told), summary, run)
 
 
-def _check_libraries(rig: Rig) -> Finding:
+def _check_libraries(harness: Harness) -> Finding:
     runs = []
     for flags in ("", f"--time-limit {TIME_LIMIT}"):
-        free_bytes = rig.survey.free_bytes()
-        probe = rig.tenant(use_libraries, rig.measurement_s, flags=flags)
-        runs.append(probe.step() | {"held_bytes": memory.held_by(rig, probe, free_bytes)})
-        rig.end_probes()
+        free_bytes = harness.survey.free_bytes()
+        probe = harness.tenant(use_libraries, harness.measurement_s, flags=flags)
+        runs.append(probe.step() | {"held_bytes": memory.held_by(harness, probe, free_bytes)})
+        harness.end_probes()
     return judge_libraries(*runs)
 
 

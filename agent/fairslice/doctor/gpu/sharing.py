@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from fairslice.core.units import GIB, MIB, MS, US
 from fairslice.doctor.gpu import loads
-from fairslice.doctor.gpu.harness import Rig
+from fairslice.doctor.gpu.harness import Harness
 from fairslice.doctor.gpu.probe import Steps, step_together
 from fairslice.doctor.report import Finding, Verdict
 
@@ -17,18 +17,20 @@ LEAST_BUSY = 0.9
 LEAST_SOLE_SPEED = 0.97
 
 
-def check_shares(rig: Rig) -> Iterator[Finding]:
+def check_shares(harness: Harness) -> Iterator[Finding]:
     tenants = [
-        rig.tenant(
-            loads.saturate, kernel_ns, rig.measurement_s, quota_bytes=GIB, flags=f"--time-share {share}"
+        harness.tenant(
+            loads.saturate, kernel_ns, harness.measurement_s, quota_bytes=GIB, flags=f"--time-share {share}"
         )
         for share, kernel_ns in KERNEL_NS_BY_SHARE.items()
     ]
     step_together(tenants)
     yield judge_shares(list(KERNEL_NS_BY_SHARE), step_together(tenants))
-    rig.end_probes()
+    harness.end_probes()
 
-    limited = rig.tenant(loads.saturate, 1 * MS, rig.measurement_s, flags=f"--time-limit {TIME_LIMIT}")
+    limited = harness.tenant(
+        loads.saturate, 1 * MS, harness.measurement_s, flags=f"--time-limit {TIME_LIMIT}"
+    )
     limited.step()
     busy = limited.step()
     yield Finding(
@@ -56,9 +58,9 @@ def judge_shares(shares: Sequence[float], received: Sequence[float]) -> Finding:
     )
 
 
-def check_overhead(rig: Rig) -> Iterator[Finding]:
-    load = (loads.saturate, 100 * US, rig.measurement_s)
-    bare, tenant = rig.bare(*load), rig.tenant(*load)
+def check_overhead(harness: Harness) -> Iterator[Finding]:
+    load = (loads.saturate, 100 * US, harness.measurement_s)
+    bare, tenant = harness.bare(*load), harness.tenant(*load)
     step_together([bare, tenant])
     speed = tenant.step() / bare.step()
     yield Finding(
@@ -67,9 +69,9 @@ def check_overhead(rig: Rig) -> Iterator[Finding]:
         f"Alone on the card, a tenant runs 100 us kernels at {speed:.1%} of its speed on the bare driver.",
         {"speed": speed},
     )
-    rig.end_probes()
+    harness.end_probes()
 
-    bare_ns, tenant_ns = rig.bare(time_calls).step(), rig.tenant(time_calls).step()
+    bare_ns, tenant_ns = harness.bare(time_calls).step(), harness.tenant(time_calls).step()
     told = [f"{tenant_ns[call] - ns:+.0f} ns on {ns:.0f} for {call}" for call, ns in bare_ns.items()]
     yield Finding(
         "call-cost",

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
-from fairslice.node.config import Config
+from fairslice.node.config import AgentConfig
 
 MAX_FILE_BYTES = 4 << 20
 MAX_LINKS = 40
@@ -16,7 +16,7 @@ class Host:
     """Every path but `root` is as the node itself names it."""
 
     root: Path
-    config: Config
+    config: AgentConfig
     state_dir: Path
     kubelet_root: Path
 

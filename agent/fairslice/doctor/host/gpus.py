@@ -7,19 +7,19 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from fairslice.core.devices import plugin_conflicts
-from fairslice.core.devices.gpus import Card, is_chosen
+from fairslice.core.devices.gpus import Gpu, is_chosen
 from fairslice.core.devices.host_memory import host_memory_caution
 from fairslice.core.errors import InputError
-from fairslice.core.reports.node_reports import GpuReport, Report, SkippedGpu
+from fairslice.core.reports.node_reports import GpuReport, NodeReport, SkippedGpu
 from fairslice.core.requests.request import RESOURCE
 from fairslice.doctor.host.files import Host
 from fairslice.doctor.report import Finding, Verdict
 from fairslice.gpu.driver_files import NVML_LIBRARY, DriverFiles
 from fairslice.gpu.mig import NO_INSTANCES
-from fairslice.gpu.nvml import CardError, Nvml
+from fairslice.gpu.nvml import GpuError, Nvml
 from fairslice.kubelet.channel import KubeletError
 from fairslice.kubelet.podresources import list_offered
-from fairslice.node.config import Config
+from fairslice.node.config import AgentConfig
 
 OLDEST_DRIVER = 510
 OLDEST_DRIVER_FOR_MPS = 545  # of CUDA 12.3, which first tells a process whether it is an MPS client
@@ -48,7 +48,7 @@ def check(host: Host) -> Iterator[Finding]:
         yield Finding("host-memory", Verdict.WARN, summary, fix=fix)
 
 
-def judge(report: Report) -> Iterator[Finding]:
+def judge(report: NodeReport) -> Iterator[Finding]:
     version = report.driver_version
     if report.driver_problem:
         fix = "Install the driver. If it is there, give the agent agent.runtimeClassName or a driverRoot."
@@ -76,7 +76,7 @@ def judge(report: Report) -> Iterator[Finding]:
         yield Finding("rivals", Verdict.PASS, "No other plugin competes for these GPUs.")
 
 
-def _cards(report: Report) -> Iterator[Finding]:
+def _cards(report: NodeReport) -> Iterator[Finding]:
     for each in report.skipped:
         summary = f"GPU {each.index} is not used: {each.reason}."
         if "MIG" in each.reason:
@@ -101,21 +101,21 @@ def _cards(report: Report) -> Iterator[Finding]:
         yield Finding("gpus", Verdict.PASS, summary)
 
 
-def _survey(host: Host) -> tuple[Report, list[Card], bool]:
+def _survey(host: Host) -> tuple[NodeReport, list[Gpu], bool]:
     """Also returns the GPUs, and whether it is known what other plugins offer."""
     config, now = host.config, datetime.now(UTC)
     try:
         files = DriverFiles.find(host.path(config.driver_root)) if config.driver_root else None
         nvml = Nvml(files.libraries / NVML_LIBRARY if files else None, config.integrated_memory_fraction)
     except InputError as error:
-        return Report(reported_at=now, driver_problem=str(error)), [], False
-    cards: list[Card] = []
+        return NodeReport(reported_at=now, driver_problem=str(error)), [], False
+    cards: list[Gpu] = []
     skipped = []
     for index in range(nvml.count()):
         try:
             if is_chosen(index, uuid := nvml.uuid(index), config.gpus.include, config.gpus.exclude):
                 cards += _as_offered(nvml, index, uuid, config)
-        except CardError as error:
+        except GpuError as error:
             skipped.append(SkippedGpu(index=index, reason=str(error)))
     taken: dict[str, str] | None = {} if config.mode == "kai" else None  # KAI needs NVIDIA's plugin
     if taken is None:
@@ -139,16 +139,18 @@ def _survey(host: Host) -> tuple[Report, list[Card], bool]:
                 problem=defect or rival,
             )
         )
-    report = Report(reported_at=now, driver_version=nvml.driver_version, gpus=(*gpus,), skipped=(*skipped,))
+    report = NodeReport(
+        reported_at=now, driver_version=nvml.driver_version, gpus=(*gpus,), skipped=(*skipped,)
+    )
     return report, cards, taken is not None
 
 
-def _as_offered(nvml: Nvml, index: int, uuid: str, config: Config) -> list[Card]:
+def _as_offered(nvml: Nvml, index: int, uuid: str, config: AgentConfig) -> list[Gpu]:
     instances = nvml.adopt_instances(index, uuid) if config.mig else None
     if instances:
         return instances
     if instances is not None:
-        raise CardError(NO_INSTANCES)
+        raise GpuError(NO_INSTANCES)
     card = nvml.adopt(index, uuid)
     sharing = config.sharing_of(card)
     return [card if sharing == "turns" else card.beside_server(sharing, None)]

@@ -37,7 +37,7 @@ def find_folder(root: Path, runtime_id: str) -> Path | None:
     return None
 
 
-class Limit(NamedTuple):
+class CgroupLimit(NamedTuple):
     """The memory to which the driver is to hold one container. That binds static programs too."""
 
     root: Path
@@ -49,9 +49,9 @@ class CgroupLimits:
     def __init__(self, set_limit: Callable[[str, Path, int], None]) -> None:
         self._set_limit = set_limit
         # The runtime removes a cgroup as its container ends, and then only a descriptor can name it.
-        self._folder_fds: dict[Limit, int | None] = {}
+        self._folder_fds: dict[CgroupLimit, int | None] = {}
 
-    def keep(self, wanted: frozenset[Limit]) -> None:
+    def keep(self, wanted: frozenset[CgroupLimit]) -> None:
         """Sets these limits, and clears the others that it has set."""
         for limit in self._folder_fds.keys() - wanted:
             if (fd := self._folder_fds.pop(limit)) is not None:
@@ -61,7 +61,7 @@ class CgroupLimits:
         for limit in wanted - self._folder_fds.keys():
             self._folder_fds[limit] = self._apply(limit)
 
-    def _apply(self, limit: Limit) -> int | None:
+    def _apply(self, limit: CgroupLimit) -> int | None:
         if folder := find_folder(limit.root, limit.runtime_id):
             with contextlib.suppress(FileNotFoundError):
                 fd = os.open(folder, os.O_PATH)

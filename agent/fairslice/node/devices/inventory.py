@@ -8,17 +8,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from fairslice.core.devices.gpus import Card, Outage, Sensors, Skipped, is_chosen, is_named
+from fairslice.core.devices.gpus import Gpu, Outage, Sensors, Skipped, is_chosen, is_named
 from fairslice.core.devices.health import Examination, Health
 from fairslice.core.devices.host_memory import host_memory_caution
 from fairslice.core.devices.maintenance import CORDON, RELEASE_DRIVER, Maintenance
 from fairslice.core.units import SECOND
 from fairslice.gpu import mps
-from fairslice.node.config import Config
-from fairslice.node.devices.cgroups import Limit
-from fairslice.node.devices.sampler_supervisor import Driver
-from fairslice.node.devices.samples import Brief, Sample
-from fairslice.node.state.records import GpuRecord, KnownCard
+from fairslice.node.config import AgentConfig
+from fairslice.node.devices.cgroups import CgroupLimit
+from fairslice.node.devices.sampler_supervisor import SamplerSupervisor
+from fairslice.node.devices.samples import Sample, SamplerConfig
+from fairslice.node.state.records import GpuRecord, KnownGpu
 from fairslice.node.state.store import Store
 
 log = logging.getLogger(__name__)
@@ -29,10 +29,10 @@ SILENT_NS = 4 * SECOND
 
 
 class Inventory:
-    def __init__(self, config: Config, store: Store) -> None:
-        self.cards: dict[str, Card] = {}
+    def __init__(self, config: AgentConfig, store: Store) -> None:
+        self.cards: dict[str, Gpu] = {}
         self.skipped: list[Skipped] = []
-        self.driver = Driver(config.driver_root, self._brief, self._hear)
+        self.driver = SamplerSupervisor(config.driver_root, self._sampler_config, self._hear)
         self.driver_version = ""
         self.sampled_ns = self.heard_ns = time.monotonic_ns()  # the second counts failures too
         self.settled = asyncio.Event()  # the driver has answered, failed, or been silent for too long
@@ -42,8 +42,8 @@ class Inventory:
         self._news = asyncio.Event()
         self._on_change: Callable[[], None] = lambda: None
         self._offered: object = None
-        self._rivals: Mapping[str, str] = {}
-        self._limits: frozenset[Limit] = frozenset()
+        self._conflicts: Mapping[str, str] = {}
+        self._limits: frozenset[CgroupLimit] = frozenset()
 
         self._record = record = store.read(GpuRecord) or GpuRecord(version=1, boot_id=store.boot_id)
         self.health = Health(config.probation_seconds, record.faults)
@@ -54,7 +54,7 @@ class Inventory:
         if record.boot_id == store.boot_id:
             self._indexes = dict(record.indexes)
             self.cards = {
-                card.uuid: Card(**dict(card))
+                card.uuid: Gpu(**dict(card))
                 for card in record.cards
                 if is_chosen(
                     card.index,
@@ -88,13 +88,13 @@ class Inventory:
         self.driver.release(maintenance.release_driver)
         self.judge()
 
-    def yield_to(self, rivals: Mapping[str, str]) -> None:
-        """`rivals` is by GPU, and says who else has it."""
-        if rivals != self._rivals:
-            self._rivals = rivals
+    def yield_to(self, conflicts: Mapping[str, str]) -> None:
+        """`conflicts` is by GPU, and says who else has it."""
+        if conflicts != self._conflicts:
+            self._conflicts = conflicts
             self.judge()
 
-    def limit_containers(self, limits: frozenset[Limit]) -> None:
+    def limit_containers(self, limits: frozenset[CgroupLimit]) -> None:
         if limits != self._limits:
             self._limits = limits
             self.driver.rebrief()
@@ -114,8 +114,8 @@ class Inventory:
                 self.settled.set()
                 on_sample()
 
-    def _brief(self, library: Path | None) -> Brief:
-        return Brief(
+    def _sampler_config(self, library: Path | None) -> SamplerConfig:
+        return SamplerConfig(
             library,
             self._choice.include,
             self._choice.exclude,
@@ -166,7 +166,7 @@ class Inventory:
         self._note_skipped(sample)
         self.driver_version, self.sampled_ns = sample.driver_version, now_ns
 
-    def _as_shared(self, card: Card) -> Card:
+    def _as_shared(self, card: Gpu) -> Gpu:
         if (sharing := self._sharing_of(card)) == "turns":
             return card
         return card.beside_server(sharing, next(filter(mps.is_server, card.processes or ()), None))
@@ -201,7 +201,7 @@ class Inventory:
         record = GpuRecord(
             version=1,
             boot_id=self._store.boot_id,
-            cards=[KnownCard.model_validate(card, from_attributes=True) for card in cards.values()],
+            cards=[KnownGpu.model_validate(card, from_attributes=True) for card in cards.values()],
             indexes=self._indexes,
             faults=self.health.faults,
             maintenance=self.maintenance,
@@ -210,7 +210,7 @@ class Inventory:
             self._record = record
             self._store.write_soon(record)
 
-    def _outage(self, card: Card) -> tuple[Outage, str] | tuple[None, None]:
+    def _outage(self, card: Gpu) -> tuple[Outage, str] | tuple[None, None]:
         if self.driver.released:
             return "driver", f"the agent has let go of the driver, as {RELEASE_DRIVER} asks"
         if fault := self.health.faults.get(card.uuid):
@@ -222,14 +222,14 @@ class Inventory:
             )
         if is_named(card.index, card.whole_uuid, self.maintenance.cordoned):
             return "cordon", f"it is named in the node's annotation {CORDON}"
-        if card.uuid in self._rivals:
-            return "rival", self._rivals[card.uuid]
+        if card.uuid in self._conflicts:
+            return "rival", self._conflicts[card.uuid]
         if problem := self._store.disk.problem:
             return "disk", problem
         return None, None
 
 
-def _examine_missing(card: Card, skipped: list[Skipped]) -> Examination:
+def _examine_missing(card: Gpu, skipped: list[Skipped]) -> Examination:
     """It is lost, unless it may be one that NVML has merely failed to open or describe."""
     own = [each.examination for each in skipped if each.uuid == card.whole_uuid and each.examination]
     nameless = [each.examination for each in skipped if not each.uuid and each.examination]
@@ -237,5 +237,5 @@ def _examine_missing(card: Card, skipped: list[Skipped]) -> Examination:
     return next(iter(own + doubtful), Examination("the driver no longer finds it"))
 
 
-def _unread(card: Card) -> Card:
+def _unread(card: Gpu) -> Gpu:
     return replace(card, used_bytes=None, processes=None, sensors=Sensors())

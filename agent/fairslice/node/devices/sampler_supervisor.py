@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fairslice.gpu.driver_files import NVML_LIBRARY, DriverError, DriverFiles
-from fairslice.node.devices.samples import LENGTH, Brief, Sample, frame
+from fairslice.node.devices.samples import LENGTH, Sample, SamplerConfig, frame
 from fairslice.service import children
 
 log = logging.getLogger(__name__)
@@ -17,19 +17,19 @@ HUNG_S = 30.0
 FIRST_RETRY_S, LONGEST_RETRY_S = 0.5, 10.0
 
 
-class Driver:
+class SamplerSupervisor:
     """`on_news` gets each sample, or None when `problem` or `released` has changed."""
 
     def __init__(
         self,
         root: Path | None,
-        brief: Callable[[Path | None], Brief],
+        sampler_config: Callable[[Path | None], SamplerConfig],
         on_news: Callable[[Sample | None], None],
     ) -> None:
         self.files: DriverFiles | None = None
         self.problem: DriverError | None = None  # why NVML does not start
         self.released = False  # no process of ours has the driver open, and none will
-        self._root, self._brief, self._on_news = root, brief, on_news
+        self._root, self._sampler_config, self._on_news = root, sampler_config, on_news
         self._release_wanted = False
         self._wish_changed = asyncio.Event()
         self._writer: asyncio.StreamWriter | None = None
@@ -45,7 +45,7 @@ class Driver:
     def rebrief(self) -> None:
         if self._writer:
             self._writer.write(
-                frame(self._brief(self.files.libraries / NVML_LIBRARY if self.files else None))
+                frame(self._sampler_config(self.files.libraries / NVML_LIBRARY if self.files else None))
             )
 
     async def run(self) -> None:

@@ -6,16 +6,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from fairslice.core.devices.gpus import Card, Skipped
+from fairslice.core.devices.gpus import Gpu, Skipped
 from fairslice.core.devices.health import Examination
 from fairslice.gpu.driver_files import DriverError
-from fairslice.node.devices.cgroups import Limit
+from fairslice.node.devices.cgroups import CgroupLimit
 
 LENGTH = struct.Struct("=I")
 
 
 @dataclass(frozen=True)
-class Brief:
+class SamplerConfig:
     """From the agent, at first and whenever it changes."""
 
     library: Path | None
@@ -23,7 +23,7 @@ class Brief:
     exclude: tuple[int | str, ...]
     mig: bool
     indexes: Mapping[str, int]  # by UUID, those that were given out since boot
-    limits: frozenset[Limit]
+    limits: frozenset[CgroupLimit]
     interval_s: float
     integrated_fraction: float
 
@@ -33,11 +33,11 @@ class Sample:
     """To the agent. A card's `xids` are those since the last sample."""
 
     driver_version: str
-    cards: list[Card]
+    cards: list[Gpu]
     examinations: dict[str, Examination]
     skipped: list[Skipped]
 
 
-def frame(message: Brief | Sample | DriverError) -> bytes:
+def frame(message: SamplerConfig | Sample | DriverError) -> bytes:
     data = pickle.dumps(message)
     return LENGTH.pack(len(data)) + data

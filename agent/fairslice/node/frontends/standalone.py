@@ -14,12 +14,12 @@ from fairslice._proto import agent_pb2_grpc as rpc
 from fairslice.core.allocation import standalone
 from fairslice.core.allocation.slices import count_by_gpu
 from fairslice.core.devices import visible_devices
-from fairslice.core.devices.gpus import Card
+from fairslice.core.devices.gpus import Gpu
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.requests.request import parse_settings
 from fairslice.core.tenants.edits import can_be_preloaded
 from fairslice.core.tenants.tenant import Owner, Runner, Tenant
-from fairslice.core.tenants.violations import Complaint
+from fairslice.core.tenants.violations import WarningEvent
 from fairslice.node.state import store
 from fairslice.node.tenants.table import Registry
 from fairslice.service.sockets import AGENT_SOCKET, short_path
@@ -31,7 +31,7 @@ LONGEST_NAME = 253
 RECOVERED = "recovered"  # the name of a tenant whose own was lost with its record
 
 
-class StandaloneFront(rpc.AgentServicer):
+class StandaloneFrontend(rpc.AgentServicer):
     def __init__(self, registry: Registry, state_dir: Path) -> None:
         if not can_be_preloaded(state_dir):
             raise InputError(
@@ -53,8 +53,8 @@ class StandaloneFront(rpc.AgentServicer):
     def may_learn_owner(self, pid: int) -> bool:
         return False
 
-    def complain(self, owner: Owner | None, complaint: Complaint) -> None:
-        log.warning("%s: %s", complaint.reason, complaint.message)
+    def warn(self, owner: Owner | None, warning: WarningEvent) -> None:
+        log.warning("%s: %s", warning.reason, warning.message)
 
     def evict(self, owner: Owner) -> None:
         log.warning("%s is left running: only pods can be evicted", owner)
@@ -141,7 +141,7 @@ class StandaloneFront(rpc.AgentServicer):
             ids, lambda tenant: replace(tenant, share=share, configured=True, owner=owner, runner=runner)
         )
 
-    def _choices(self, request: pb.AdmitRequest) -> list[list[Card]]:
+    def _choices(self, request: pb.AdmitRequest) -> list[list[Gpu]]:
         inventory = self._registry.inventory
         if request.visible_devices:
             return visible_devices.resolve(

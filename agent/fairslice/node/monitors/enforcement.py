@@ -6,15 +6,15 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from functools import reduce
 
-from fairslice.core.devices.gpus import Card
+from fairslice.core.devices.gpus import Gpu
 from fairslice.core.tenants import violations
 from fairslice.core.tenants.tenant import Owner, Tenant
 from fairslice.core.tenants.usage import Usage
-from fairslice.core.tenants.violations import Complaint, Stray
+from fairslice.core.tenants.violations import UnenforcedProcess, WarningEvent
 from fairslice.core.units import SECOND
-from fairslice.node.config import Config
-from fairslice.node.monitors.event_throttle import Herald, Trouble
-from fairslice.node.tenants.frontend import Front
+from fairslice.node.config import AgentConfig
+from fairslice.node.monitors.event_throttle import EventThrottle, Trouble
+from fairslice.node.tenants.frontend import Frontend
 from fairslice.node.tenants.table import Registry
 
 # A process needs a figure from after it stopped allocating, so each is repeated for this many samples.
@@ -24,17 +24,17 @@ UNCLAIMED_SAMPLES = 60
 REPEAT_EVENT_S = 60.0
 
 
-class Backstop:
-    def __init__(self, registry: Registry, front: Front, config: Config) -> None:
+class EnforcementMonitor:
+    def __init__(self, registry: Registry, frontend: Frontend, config: AgentConfig) -> None:
         self.sampled = asyncio.Event()
-        self._registry, self._front, self._config = registry, front, config
-        self._cards: Mapping[str, Card] = {}
+        self._registry, self._frontend, self._config = registry, frontend, config
+        self._cards: Mapping[str, Gpu] = {}
         self._echoes: Counter[str] = Counter()
         self._unseen_bytes: Counter[str] = Counter()
         self._restarts = 0  # of the arbiter, through which the figures pass
         self._enforced: set[int] = set()
         self._sightings: Counter[int] = Counter()  # of PIDs that no tenant's ledger has
-        self._herald = Herald(front)
+        self._throttle = EventThrottle(frontend)
         self._lapsing = False  # some tenant has a lapse, so its figures must stay fresh
         self._judged: object = None
         self._summed: int | None = None
@@ -49,7 +49,7 @@ class Backstop:
             self.sampled.clear()
             before, self._cards = self._cards, self._registry.inventory.cards
             self._pass_on_changes(before)
-            self._registry.strays = list(self._find_strays())
+            self._registry.unenforced = list(self._find_unenforced())
             if +self._echoes or self._lapsing:
                 await self._registry.collect()
             self._registry.meter.expire(self._registry.tenants.values(), time.monotonic())
@@ -61,10 +61,15 @@ class Backstop:
         """Going through a full node's tenants would be a third of what an idle agent does."""
         registry, before = self._registry, self._judged
         host_bytes = [card.host_bytes for card in self._cards.values()]
-        self._judged = registry.meter.changes, list(registry.tenants.values()), registry.strays, host_bytes
-        return self._judged != before or bool(registry.strays) or self._herald.is_waiting
+        self._judged = (
+            registry.meter.changes,
+            list(registry.tenants.values()),
+            registry.unenforced,
+            host_bytes,
+        )
+        return self._judged != before or bool(registry.unenforced) or self._throttle.is_waiting
 
-    def _pass_on_changes(self, before: Mapping[str, Card]) -> None:
+    def _pass_on_changes(self, before: Mapping[str, Gpu]) -> None:
         """Figures are repeated until both NVML's and what the processes make of them have come to rest."""
         registry, unseen_before = self._registry, self._unseen_bytes
         if registry.meter.changes != self._summed:
@@ -80,14 +85,16 @@ class Backstop:
             if self._echoes[uuid] and card.processes is not None:
                 registry.arbiter.pass_on(uuid, card.processes)
 
-    def _find_strays(self) -> Iterator[Stray]:
+    def _find_unenforced(self) -> Iterator[UnenforcedProcess]:
         tenants = self._registry.tenants.values()
         seen = {pid for card in self._cards.values() for pid in card.processes or ()}
         # While a card cannot be read, what was withheld stays so. But no tenant is judged by old figures.
         unread = {gpu for gpu, card in self._cards.items() if card.processes is None}
-        kept = [stray for stray in self._registry.strays if stray.gpu in unread and not stray.tenant]
+        kept = [
+            process for process in self._registry.unenforced if process.gpu in unread and not process.tenant
+        ]
         yield from kept
-        seen |= {stray.pid for stray in kept}
+        seen |= {process.pid for process in kept}
         self._enforced &= seen
         if any(self._sightings[pid] < ECHOES for pid in seen - self._enforced):
             self._enforced = seen & {pid for t in tenants for pid in self._registry.store.user_pids(t.name)}
@@ -100,9 +107,9 @@ class Backstop:
             for pid, used_bytes in (card.processes or {}).items():
                 # Seen once, it may have been a tenant's process that had just ended.
                 if self._sightings[pid] > 1 and not any(tenant.exempt for tenant in here):
-                    owner = self._front.owner_of(pid)
+                    owner = self._frontend.owner_of(pid)
                     name = next((tenant.name for tenant in here if owner and tenant.owner == owner), None)
-                    yield Stray(gpu, pid, used_bytes, owner, name)
+                    yield UnenforcedProcess(gpu, pid, used_bytes, owner, name)
 
     def _usages(self, tenant: Tenant) -> dict[str, Usage]:
         return {gpu: self._registry.meter.latest(tenant, gpu) for gpu in tenant.quota_bytes}
@@ -110,15 +117,15 @@ class Backstop:
     def _withhold(self) -> None:
         registry = self._registry
         unpromised_bytes = Counter({gpu: card.host_bytes for gpu, card in self._cards.items()})
-        for stray in registry.strays:
-            unpromised_bytes[stray.gpu] += 0 if stray.tenant else stray.used_bytes
+        for process in registry.unenforced:
+            unpromised_bytes[process.gpu] += 0 if process.tenant else process.used_bytes
         for tenant in registry.tenants.values():
             for gpu, usage in self._usages(tenant).items():
                 unpromised_bytes[gpu] += violations.overdraft_bytes(tenant, gpu, usage)
         withheld = violations.withhold(self._cards.values(), unpromised_bytes, registry.tenants.values())
         if withheld != registry.withheld:
             registry.withheld = withheld
-            self._front.on_offer_changed()
+            self._frontend.on_offer_changed()
 
     def _report(self, now_s: float) -> None:
         owned = [
@@ -127,17 +134,17 @@ class Backstop:
             if tenant.owner and tenant.quota_bytes
         ]
         going_on: dict[Hashable, Trouble] = {
-            (stray.owner, stray.gpu): _trouble(stray.owner, stray.complaint())
-            for stray in self._registry.strays
-            if stray.owner or not self._may_be_claimed(stray.pid)
+            (process.owner, process.gpu): _trouble(process.owner, process.warning())
+            for process in self._registry.unenforced
+            if process.owner or not self._may_be_claimed(process.pid)
         }
         for tenant, owner in owned:
-            for complaint in violations.lapses(
+            for warning in violations.current_violations(
                 tenant, self._usages(tenant), self._config.long_kernel_seconds
             ):
-                going_on[tenant.name, complaint.reason] = _trouble(owner, complaint)
+                going_on[tenant.name, warning.reason] = _trouble(owner, warning)
         self._lapsing = any(trouble.owner for trouble in going_on.values())
-        self._herald.follow(going_on, now_s)
+        self._throttle.follow(going_on, now_s)
 
         self._refusals_told = {tenant.name: self._refusals_told.get(tenant.name, 0) for tenant, _ in owned}
         for tenant, owner in owned:
@@ -145,13 +152,13 @@ class Backstop:
             self._consider_eviction(tenant, owner, now_s)
 
     def _may_be_claimed(self, pid: int) -> bool:
-        return self._sightings[pid] < UNCLAIMED_SAMPLES and self._front.may_learn_owner(pid)
+        return self._sightings[pid] < UNCLAIMED_SAMPLES and self._frontend.may_learn_owner(pid)
 
     def _report_refusals(self, tenant: Tenant, owner: Owner, now_s: float) -> None:
         total = reduce(Usage.beside, self._usages(tenant).values())
         new = total.refusals - self._refusals_told[tenant.name]
-        if new and self._herald.tell(
-            tenant.name, _trouble(owner, violations.refusal_complaint(tenant, total, new)), now_s
+        if new and self._throttle.tell(
+            tenant.name, _trouble(owner, violations.refusal_event(tenant, total, new)), now_s
         ):
             self._refusals_told[tenant.name] = total.refusals
 
@@ -159,7 +166,7 @@ class Backstop:
         after = self._config.evict_after
         if self._config.enforcement != "enforce" or not (after.over_quota_seconds or after.kernel_seconds):
             return
-        over_s = self._herald.lasted_s((tenant.name, violations.OVER_QUOTA), now_s)
+        over_s = self._throttle.lasted_s((tenant.name, violations.OVER_QUOTA), now_s)
         running_s = max(usage.running_ns for usage in self._usages(tenant).values()) / SECOND
         if after.over_quota_seconds and over_s >= after.over_quota_seconds:
             cause = f"has been over its GPU memory quota for {over_s:.0f} s"
@@ -167,8 +174,8 @@ class Backstop:
             cause = f"has a kernel that has run for {running_s:.0f} s"
         else:
             return
-        self._herald.evict(owner, f"container {owner.container} {cause}", now_s)
+        self._throttle.evict(owner, f"container {owner.container} {cause}", now_s)
 
 
-def _trouble(owner: Owner | None, complaint: Complaint) -> Trouble:
-    return Trouble(owner, complaint, quiet_s=REPEAT_EVENT_S)
+def _trouble(owner: Owner | None, warning: WarningEvent) -> Trouble:
+    return Trouble(owner, warning, quiet_s=REPEAT_EVENT_S)

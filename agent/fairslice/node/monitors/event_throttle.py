@@ -4,22 +4,22 @@ from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 from fairslice.core.tenants.tenant import Owner
-from fairslice.core.tenants.violations import Complaint
-from fairslice.node.tenants.frontend import Front
+from fairslice.core.tenants.violations import WarningEvent
+from fairslice.node.tenants.frontend import Frontend
 
 REPEAT_EVICTION_S = 30.0
 
 
 class Trouble(NamedTuple):
     owner: Owner | None  # None: it is the administrator's
-    complaint: Complaint
+    warning: WarningEvent
     patience_s: float = 0  # it is told once it has lasted this long
     quiet_s: float = 0  # and, should it end and come back, no sooner than this after that
 
 
-class Herald:
-    def __init__(self, front: Front) -> None:
-        self._front = front
+class EventThrottle:
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend = frontend
         self._since_s: dict[Hashable, float] = {}
         self._told: set[Hashable] = set()
         self._quiet_until_s: dict[Hashable, float] = {}
@@ -47,10 +47,10 @@ class Herald:
         if key in self._quiet_until_s:
             return False
         self._quiet_until_s[key] = now_s + trouble.quiet_s
-        self._front.complain(trouble.owner, trouble.complaint)
+        self._frontend.warn(trouble.owner, trouble.warning)
         return True
 
     def evict(self, owner: Owner, cause: str, now_s: float) -> None:
-        complaint = Complaint("GPUEviction", f"evicting the pod: {cause}")
-        if self.tell(owner, Trouble(owner, complaint, quiet_s=REPEAT_EVICTION_S), now_s):
-            self._front.evict(owner)
+        warning = WarningEvent("GPUEviction", f"evicting the pod: {cause}")
+        if self.tell(owner, Trouble(owner, warning, quiet_s=REPEAT_EVICTION_S), now_s):
+            self._frontend.evict(owner)

@@ -4,22 +4,22 @@ import contextlib
 import time
 from dataclasses import replace
 
-from fairslice.core.devices.gpus import Card
-from fairslice.core.tenants.violations import Complaint
+from fairslice.core.devices.gpus import Gpu
+from fairslice.core.tenants.violations import WarningEvent
 from fairslice.gpu.mps import serves_only_root
-from fairslice.node.config import Config
+from fairslice.node.config import AgentConfig
 from fairslice.node.mps.supervisor import pipes_of, problem_file
 from fairslice.node.state.records import MpsRecord
-from fairslice.node.tenants.frontend import Front
+from fairslice.node.tenants.frontend import Frontend
 from fairslice.node.tenants.table import Registry
 
 # A server gets this long to start, before the agent goes on without it and says so.
 START_S = 10.0
 
 
-class Mps:
-    def __init__(self, registry: Registry, front: Front, config: Config) -> None:
-        self._registry, self._front = registry, front
+class MpsMonitor:
+    def __init__(self, registry: Registry, frontend: Frontend, config: AgentConfig) -> None:
+        self._registry, self._frontend = registry, frontend
         self._driver_root = config.driver_root
         self._record = registry.store.read(MpsRecord)
         # A daemon may be left from an earlier configuration.
@@ -51,11 +51,11 @@ class Mps:
             card = registry.inventory.cards[gpu]
             if gpu not in self._told and (card.has_mps_server or now_s - self._since_s[gpu] >= START_S):
                 self._told[gpu] = problem
-                self._front.complain(None, Complaint("MPSUnavailable", f"MPS fails on {card}: {problem}"))
+                self._frontend.warn(None, WarningEvent("MPSUnavailable", f"MPS fails on {card}: {problem}"))
         self.settled |= self._told.keys() == problems.keys()
         self._tell_of_single_users([card for card in wanted if card.has_mps_server])
 
-    def _tell_of_single_users(self, served: list[Card]) -> None:
+    def _tell_of_single_users(self, served: list[Gpu]) -> None:
         state_dir = self._registry.store.state_dir
         closed = {card.uuid: card for card in served if serves_only_root(pipes_of(state_dir, card.uuid))}
         for gpu in closed.keys() - self._only_root:
@@ -63,10 +63,10 @@ class Mps:
                 f"MPS on {closed[gpu]} serves only root, as this driver's daemon cannot serve several users "
                 "at once. Other users' processes take turns: upgrade the driver, or run them as root"
             )
-            self._front.complain(None, Complaint("MPSSingleUser", message))
+            self._frontend.warn(None, WarningEvent("MPSSingleUser", message))
         self._only_root = set(closed)
 
-    def _list(self, wanted: list[Card]) -> None:
+    def _list(self, wanted: list[Gpu]) -> None:
         gpus = dict.fromkeys(self._record.gpus if self._record else (), False)
         gpus |= {card.uuid: True for card in wanted}
         record = MpsRecord(version=1, driver_root=self._driver_root, gpus=gpus)
@@ -74,7 +74,7 @@ class Mps:
             self._record = record
             self._registry.store.write_soon(record)
 
-    def _problem(self, card: Card) -> str:
+    def _problem(self, card: Gpu) -> str:
         with contextlib.suppress(OSError):
             if problem := problem_file(self._registry.store.state_dir, card.uuid).read_text(errors="replace"):
                 return problem

@@ -32,7 +32,7 @@ def problem_file(state_dir: Path, gpu: str) -> Path:
     return pipes_of(state_dir, gpu).with_suffix(".problem")
 
 
-class Keeper:
+class MpsSupervisor:
     def __init__(self, state_dir: Path) -> None:
         self._state_dir = state_dir
         self._daemons: dict[str, Daemon] = {}  # by GPU

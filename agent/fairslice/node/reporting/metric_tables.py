@@ -5,10 +5,10 @@ from typing import NamedTuple, get_args
 
 from fairslice.core.accounting.attribution import Attribution
 from fairslice.core.accounting.bills import Item, Payer
-from fairslice.core.accounting.meter import Account
-from fairslice.core.devices.gpus import Card, Slowdown
+from fairslice.core.accounting.meter import UsageAccount
+from fairslice.core.devices.gpus import Gpu, Slowdown
 from fairslice.core.tenants.usage import HAND_OVER_BOUNDS_NS, KERNEL_BOUNDS_NS, Histogram, Usage
-from fairslice.core.tenants.violations import Stray
+from fairslice.core.tenants.violations import UnenforcedProcess
 from fairslice.core.units import SECOND
 from fairslice.service.exposition import Row, Table
 
@@ -23,7 +23,7 @@ class LiveContainer(NamedTuple):
 
 
 class GpuState(NamedTuple):
-    card: Card
+    card: Gpu
     withheld_slices: int
     charged_bytes: int
     attribution: Attribution
@@ -59,14 +59,14 @@ def _seconds_by_nvml(gpu: GpuState, duration_ns: int) -> float | None:
 
 
 # fmt: off
-CONTAINER_TOTALS = Table[Usage]("fairslice_container_", Account._fields, [
+CONTAINER_TOTALS = Table[Usage]("fairslice_container_", UsageAccount._fields, [
     Row("gpu_seconds_total", "The time in which its own work ran.", lambda u: u.gpu_ns / SECOND),
     Row("wait_seconds_total", "Time that it lost against running alone.", lambda u: u.wait_ns / SECOND),
     Row("memory_refusals_total", "Allocations refused at the quota.", lambda u: u.refusals),
 ])
 
 # These end with their container. A node that runs many short Jobs has thousands that have ended.
-LIVE_CONTAINER_TOTALS = Table[Usage]("fairslice_container_", Account._fields, [
+LIVE_CONTAINER_TOTALS = Table[Usage]("fairslice_container_", UsageAccount._fields, [
     Row("throttled_seconds_total", "The part of the waiting that its own time limit caused.",
         lambda u: u.throttled_ns / SECOND),
     Row("entitled_seconds_total", "GPU time that it was due, given who else had work. 0 on whole GPUs.",
@@ -75,7 +75,7 @@ LIVE_CONTAINER_TOTALS = Table[Usage]("fairslice_container_", Account._fields, [
         lambda u: u.dropped_connections),
 ])
 
-CONTAINERS = Table[LiveContainer]("fairslice_container_", Account._fields, [
+CONTAINERS = Table[LiveContainer]("fairslice_container_", UsageAccount._fields, [
     Row("info", "1. The UID tells a pod from an earlier one of the same name.", lambda c: c.uids, by="uid"),
     Row("memory_limit_bytes", "The memory quota.", lambda c: c.limit_bytes),
     Row("memory_used_bytes", "GPU memory charged to the quota.", lambda c: c.usage.used_bytes),
@@ -133,11 +133,11 @@ SKIPPED = Table[None]("fairslice_gpu_", ["index", "reason"], [
     Row("skipped", "1 for a GPU that fairslice does not use.", _one),
 ])
 
-STRAYS = Table[Sequence[Stray]]("fairslice_gpu_", ["namespace", "pod", "container", "gpu"], [
+UNENFORCED = Table[Sequence[UnenforcedProcess]]("fairslice_gpu_", ["namespace", "pod", "container", "gpu"], [
     Row("unenforced_processes", "Processes that the interposer does not hold. The host's have no container.",
         len),
     Row("unenforced_memory_bytes", "The memory of unenforced processes.",
-        lambda strays: sum(stray.used_bytes for stray in strays)),
+        lambda unenforced: sum(process.used_bytes for process in unenforced)),
 ])
 
 BILLS = Table[Mapping[Item, float]]("fairslice_pool_", Payer._fields, [

@@ -9,11 +9,11 @@ from importlib.metadata import version
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from fairslice.core.accounting.meter import Account
+from fairslice.core.accounting.meter import UsageAccount
 from fairslice.core.allocation.slices import count_by_gpu
 from fairslice.core.tenants.tenant import Owner, Tenant
 from fairslice.core.tenants.usage import Usage
-from fairslice.core.tenants.violations import Stray
+from fairslice.core.tenants.violations import UnenforcedProcess
 from fairslice.core.units import SECOND
 from fairslice.node.reporting import metric_tables as tables
 from fairslice.node.reporting.metric_tables import AgentState, GpuState, LiveContainer
@@ -51,7 +51,7 @@ class NodeCollector(Collector):
         yield from tables.SKIPPED.collect(
             {(str(each.index), each.reason): None for each in inventory.skipped}
         )
-        yield from tables.STRAYS.collect(self._strays())
+        yield from tables.UNENFORCED.collect(self._unenforced())
         yield from tables.BILLS.collect(registry.accounting.bills.show(time.monotonic()))
         yield from tables.AGENT_VERSIONS.collect({(self._version, inventory.driver_version): None})
         yield from tables.AGENT.collect({(): self._agent()})
@@ -72,7 +72,7 @@ class NodeCollector(Collector):
             received_ratio,
         )
 
-    def _gpus(self, live: Mapping[Account, LiveContainer]) -> dict[tuple[str], GpuState]:
+    def _gpus(self, live: Mapping[UsageAccount, LiveContainer]) -> dict[tuple[str], GpuState]:
         registry, meter = self._registry, self._registry.meter
         charged_bytes = Counter[str]()
         for account, container in live.items():
@@ -92,12 +92,12 @@ class NodeCollector(Collector):
             for gpu, card in registry.inventory.cards.items()
         }
 
-    def _strays(self) -> dict[tuple[str, ...], list[Stray]]:
-        strays: dict[tuple[str, ...], list[Stray]] = defaultdict(list)
-        for stray in self._registry.strays:
-            owner = stray.owner or _HOST
-            strays[owner.namespace, owner.pod, owner.container, stray.gpu].append(stray)
-        return strays
+    def _unenforced(self) -> dict[tuple[str, ...], list[UnenforcedProcess]]:
+        unenforced: dict[tuple[str, ...], list[UnenforcedProcess]] = defaultdict(list)
+        for process in self._registry.unenforced:
+            owner = process.owner or _HOST
+            unenforced[owner.namespace, owner.pod, owner.container, process.gpu].append(process)
+        return unenforced
 
     def _agent(self) -> AgentState:
         registry = self._registry

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from fairslice.core.accounting.trends import Trend
 from fairslice.core.allocation.slices import count_by_gpu, gpu_of
-from fairslice.core.devices.gpus import Card
-from fairslice.core.reports.node_reports import GpuReport, Report, SkippedGpu, TenantReport
-from fairslice.core.reports.pod_reports import ContainerReport, Holding, Mode, PodReport, Refusal
+from fairslice.core.devices.gpus import Gpu
+from fairslice.core.reports.node_reports import GpuReport, NodeReport, SkippedGpu, TenantReport
+from fairslice.core.reports.pod_reports import ContainerReport, GpuUsage, MemoryRefusal, Mode, PodReport
 from fairslice.core.tenants.tenant import Owner, Tenant
 from fairslice.core.tenants.usage import Usage
 from fairslice.core.units import SECOND, SLICE_BYTES, slices_for
@@ -31,7 +31,7 @@ class _Entry(NamedTuple):
     report: ContainerReport
 
 
-class Observer:
+class ReportBuilder:
     def __init__(self, registry: Registry, node_name: str, mode: Mode) -> None:
         self.node_name = node_name
         self._registry, self._mode = registry, mode
@@ -61,21 +61,21 @@ class Observer:
                 for c in inventory.cards.values()
             ],
             (inventory.skipped, inventory.driver_version, str(inventory.driver.problem)),
-            (registry.strays, registry.withheld, registry.arbiter.ready),
+            (registry.unenforced, registry.withheld, registry.arbiter.ready),
         )
         if scene != self._scene:
             self._scene, self._changed_s = scene, time.monotonic()
         return time.monotonic() - self._changed_s >= CALM_AFTER_S
 
     def _follow_intruders(self) -> None:
-        owners = {stray.owner for stray in self._registry.strays if stray.owner}
+        owners = {process.owner for process in self._registry.unenforced if process.owner}
         if owners:
             owners -= {tenant.owner for tenant in self._registry.tenants.values()}
         for owner in self._intruders.keys() - owners:
             self._bury(owner, self._intruders[owner])
         self._intruders = {
             owner: _Entry(
-                owner, "", ContainerReport(name=owner.container, gpus=self._holdings(owner, None, {}))
+                owner, "", ContainerReport(name=owner.container, gpus=self._gpu_usages(owner, None, {}))
             )
             for owner in owners
         }
@@ -93,13 +93,13 @@ class Observer:
 
     # The node
 
-    def node(self) -> Report:
+    def node(self) -> NodeReport:
         inventory = self._registry.inventory
         tenants_by_gpu: dict[str, list[Tenant]] = defaultdict(list)
         for tenant in self._registry.tenants.values():
             for gpu in tenant.quota_bytes:
                 tenants_by_gpu[gpu].append(tenant)
-        return Report(
+        return NodeReport(
             reported_at=wall_time(),
             driver_version=inventory.driver_version,
             driver_problem=str(inventory.driver.problem or ""),
@@ -107,7 +107,7 @@ class Observer:
             skipped=tuple(SkippedGpu(index=each.index, reason=each.reason) for each in inventory.skipped),
         )
 
-    def _gpu(self, card: Card, tenants: list[Tenant]) -> GpuReport:
+    def _gpu(self, card: Gpu, tenants: list[Tenant]) -> GpuReport:
         gpu, trend = card.uuid, self._history.cards.get(card.uuid)
         lines = [
             TenantReport(
@@ -189,27 +189,27 @@ class Observer:
             highest_demand=trend.highest_demand if trend else 0,
             observed_seconds=math.floor(trend.observed_s) if trend else 0,
             profile=self._history.profilers[tenant.name].profile,
-            gpus=self._holdings(owner, tenant, busy),
+            gpus=self._gpu_usages(owner, tenant, busy),
         )
         return _Entry(owner, tenant.pool, report)
 
-    def _holdings(self, owner: Owner, tenant: Tenant | None, busy: dict[str, int]) -> tuple[Holding, ...]:
+    def _gpu_usages(self, owner: Owner, tenant: Tenant | None, busy: dict[str, int]) -> tuple[GpuUsage, ...]:
         registry, quota_bytes = self._registry, tenant.quota_bytes if tenant else {}
         unenforced_bytes = Counter[str]()
-        for stray in registry.strays:
-            if stray.owner == owner:
-                unenforced_bytes[stray.gpu] += max(stray.used_bytes, 1)  # NVML may not say how much
-        holdings = []
+        for process in registry.unenforced:
+            if process.owner == owner:
+                unenforced_bytes[process.gpu] += max(process.used_bytes, 1)  # NVML may not say how much
+        gpu_usages = []
         for gpu in sorted({*quota_bytes, *unenforced_bytes}):
-            card = registry.inventory.cards.get(gpu) or Card(gpu, 0, 0, "", 0, "it is gone", "hardware")
+            card = registry.inventory.cards.get(gpu) or Gpu(gpu, 0, 0, "", 0, "it is gone", "hardware")
             usage, trend = Usage(used_bytes=unenforced_bytes[gpu]), None
             if tenant and gpu in quota_bytes:
                 usage, trend = (
                     registry.meter.latest(tenant, gpu),
                     self._history.trends.get((tenant.name, gpu)),
                 )
-            holdings.append(
-                Holding(
+            gpu_usages.append(
+                GpuUsage(
                     uuid=gpu,
                     index=card.index,
                     model=card.model,
@@ -228,7 +228,7 @@ class Observer:
                     refusal=_refusal(usage, trend),
                 )
             )
-        return tuple(holdings)
+        return tuple(gpu_usages)
 
 
 def _slices_on(gpu: str, tenant: Tenant) -> frozenset[str]:
@@ -237,10 +237,10 @@ def _slices_on(gpu: str, tenant: Tenant) -> frozenset[str]:
     return frozenset(each for each in tenant.slices if gpu_of(each) == gpu)
 
 
-def _refusal(usage: Usage, trend: Trend | None) -> Refusal | None:
+def _refusal(usage: Usage, trend: Trend | None) -> MemoryRefusal | None:
     if not usage.refusals:
         return None
-    return Refusal(
+    return MemoryRefusal(
         count=usage.refusals,
         size_bytes=usage.refused_bytes,
         used_bytes=usage.used_at_refusal_bytes,

@@ -6,13 +6,13 @@ import random
 import time
 
 from fairslice.core.reports import node_reports
-from fairslice.core.reports.node_reports import Report
+from fairslice.core.reports.node_reports import NodeReport
 from fairslice.core.reports.pod_reports import Backlog
 from fairslice.kube.api import ApiError
 from fairslice.kube.informer import backoff_s
 from fairslice.kube.own_node import OwnNode
 from fairslice.node.devices.inventory import Inventory
-from fairslice.node.reporting.report_builder import Observer
+from fairslice.node.reporting.report_builder import ReportBuilder
 from fairslice.node.tenants.frontend import PodSource
 
 log = logging.getLogger(__name__)
@@ -22,25 +22,25 @@ WARNING_INTERVAL_S = 600.0
 CALM_INTERVAL_S = 20.0
 
 
-async def _pause(observer: Observer) -> None:
+async def _pause(builder: ReportBuilder) -> None:
     until_s = time.monotonic() + CALM_INTERVAL_S
     while True:
         # Jitter keeps a cluster's agents, which start together, from writing together.
         await asyncio.sleep(node_reports.FACTS_INTERVAL_S * random.uniform(0.5, 1))
-        if not observer.is_calm() or time.monotonic() >= until_s:
+        if not builder.is_calm() or time.monotonic() >= until_s:
             return
 
 
-async def report_node(observer: Observer, inventory: Inventory, node: OwnNode) -> None:
-    written: Report | None = None
+async def report_node(builder: ReportBuilder, inventory: Inventory, node: OwnNode) -> None:
+    written: NodeReport | None = None
     written_s, failures = 0.0, 0
     await inventory.settled.wait()
     while True:
-        await _pause(observer)
+        await _pause(builder)
         if not (facts := node.facts):
             continue
         try:
-            report = observer.node()
+            report = builder.node()
             if node_reports.is_due(written, report, time.monotonic() - written_s):
                 await node.publish(report, facts.uid)
                 written, written_s = report, time.monotonic()
@@ -55,13 +55,13 @@ async def report_node(observer: Observer, inventory: Inventory, node: OwnNode) -
             failures += 1
 
 
-async def report_pods(observer: Observer, source: PodSource, node: OwnNode) -> None:
+async def report_pods(builder: ReportBuilder, source: PodSource, node: OwnNode) -> None:
     backlog, failures, quiet_until_s = Backlog(), 0, 0.0
     while True:
-        await _pause(observer)
+        await _pause(builder)
         if not source.synced:
             continue
-        present = [report for report in observer.pods() if report.pod_uid in source.pods]
+        present = [report for report in builder.pods() if report.pod_uid in source.pods]
         for report in backlog.due(present, time.monotonic()):
             try:
                 await node.publish_pod(report)

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 from pydantic import BaseModel
 
 from fairslice.core.accounting.meter import Total
-from fairslice.core.accounting.summary import Arrears
+from fairslice.core.accounting.summary import UnbilledUsage
 from fairslice.core.devices.gpus import Instance, Sharing
 from fairslice.core.devices.health import Fault
 from fairslice.core.devices.maintenance import Maintenance
@@ -25,7 +25,7 @@ class TenantRecord(Record):
     tenant: Tenant
 
 
-class KnownCard(BaseModel):
+class KnownGpu(BaseModel):
     uuid: str
     index: int
     minor: int
@@ -40,7 +40,7 @@ class GpuRecord(Record):
     FILE = "gpus.json"
     # These two hold for one boot. They stand in for the driver while it does not answer.
     boot_id: str
-    cards: list[KnownCard] = []
+    cards: list[KnownGpu] = []
     indexes: dict[str, int] = {}  # by UUID, of skipped cards too
 
     faults: dict[str, Fault] = {}
@@ -56,5 +56,5 @@ class MpsRecord(Record):
 class UsageRecord(Record):
     FILE = "usage.json"
     totals: list[Total]
-    arrears: Arrears = Arrears()
+    arrears: UnbilledUsage = UnbilledUsage()
     clock: Clock | None = None

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from fairslice.core.arbitration.turns import Policy
+from fairslice.core.arbitration.turns import ArbiterSettings
 from fairslice.core.tenants.tenant import Tenant
 from fairslice.core.tenants.usage import Usage
 from fairslice.service import children
@@ -26,11 +26,11 @@ HUNG_S = 10.0
 REFUSAL_DELAY_S = 1.0
 
 
-class Supervisor:
-    def __init__(self, policy: Policy, on_usage: Callable[[str, list[Usage]], None]) -> None:
+class ArbiterSupervisor:
+    def __init__(self, policy: ArbiterSettings, on_usage: Callable[[str, list[Usage]], None]) -> None:
         self.ready = False
         self.restarts = 0
-        self.stirred = False  # some tenant has spoken to the arbiter since the last collection
+        self.has_heard_tenant = False  # some tenant has spoken to the arbiter since the last collection
         self._policy_json = json.dumps(dataclasses.asdict(policy))
         self._on_usage = on_usage
         self._puts: dict[str, dict[str, Any]] = {}  # to repeat to the next arbiter
@@ -103,10 +103,10 @@ class Supervisor:
         if line == "refused":
             asyncio.get_running_loop().call_later(REFUSAL_DELAY_S, self._send, "usage")
         elif isinstance(line, str):
-            self.stirred = True
+            self.has_heard_tenant = True
         else:
             if line is not None:
-                self.ready, self.stirred = True, False
+                self.ready, self.has_heard_tenant = True, False
                 for name, gpus in line.items():
                     self._on_usage(name, [Usage.from_json(each) for each in gpus])
             self._awaited.popleft().set_result(None)

@@ -5,10 +5,10 @@ from typing import Protocol
 
 from fairslice.core.requests.pods import Pod
 from fairslice.core.tenants.tenant import Owner
-from fairslice.core.tenants.violations import Complaint
+from fairslice.core.tenants.violations import WarningEvent
 
 
-class Front(Protocol):
+class Frontend(Protocol):
     async def run(self) -> None: ...
 
     def conditions(self) -> dict[str, bool]:
@@ -23,7 +23,7 @@ class Front(Protocol):
     def may_learn_owner(self, pid: int) -> bool:
         """Whether a process of no known container may turn out to be in one."""
 
-    def complain(self, owner: Owner | None, complaint: Complaint) -> None:
+    def warn(self, owner: Owner | None, warning: WarningEvent) -> None:
         """Tells the owner or, with none, the node's administrator."""
 
     def evict(self, owner: Owner) -> None: ...
@@ -37,5 +37,5 @@ class PodSource(Protocol):
     @property
     def pods(self) -> Mapping[str, Pod]: ...
     async def run(self, on_change: Callable[[], None]) -> None: ...
-    def warn(self, owner: Owner | None, complaint: Complaint) -> None: ...
+    def warn(self, owner: Owner | None, warning: WarningEvent) -> None: ...
     def evict(self, owner: Owner) -> None: ...

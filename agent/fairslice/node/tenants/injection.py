@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from fairslice.core.devices.gpus import Card
+from fairslice.core.devices.gpus import Gpu
 from fairslice.core.tenants.edits import ContainerEdits, Mount
 from fairslice.core.tenants.tenant import Tenant
 from fairslice.core.units import MIB
 from fairslice.gpu.driver_files import ENTRY_LIBRARIES, DriverFiles
-from fairslice.node.config import Config
+from fairslice.node.config import AgentConfig
 from fairslice.node.mps.supervisor import SHARED_MEMORY
 from fairslice.node.state import store
 
@@ -18,7 +18,7 @@ _DRIVER_FOLDER = Path("/usr/local/nvidia")  # CUDA's images search here
 
 
 def container_edits(
-    tenant_folder: Path, cards: Sequence[Card], config: Config, driver: DriverFiles | None
+    tenant_folder: Path, cards: Sequence[Gpu], config: AgentConfig, driver: DriverFiles | None
 ) -> ContainerEdits:
     edits = _interposer_edits(tenant_folder)
     # CUDA's images set this to "all", which NVIDIA's runtime would obey.
@@ -38,7 +38,7 @@ def container_edits(
 
 
 def ticket_edits(
-    tenant_folder: Path, cards: Sequence[Card], config: Config, driver: DriverFiles | None
+    tenant_folder: Path, cards: Sequence[Gpu], config: AgentConfig, driver: DriverFiles | None
 ) -> ContainerEdits:
     """KAI gives the GPU, through NVIDIA's runtime. Without one, the container sees all `cards`."""
     edits = _interposer_edits(tenant_folder)
@@ -68,7 +68,7 @@ def _interposer_edits(tenant_folder: Path) -> ContainerEdits:
     return ContainerEdits(mounts=[Mount(tenant_folder, store.CONTAINER_FOLDER), preload, guard])
 
 
-def _add_host_paths(edits: ContainerEdits, driver: DriverFiles, cards: Sequence[Card]) -> None:
+def _add_host_paths(edits: ContainerEdits, driver: DriverFiles, cards: Sequence[Gpu]) -> None:
     edits.mounts.append(Mount(driver.libraries, _DRIVER_FOLDER / "lib64"))
     if driver.programs:
         edits.mounts.append(Mount(driver.programs, _DRIVER_FOLDER / "bin"))

@@ -16,14 +16,14 @@ from fairslice.core.requests.request import MAX_GPUS
 from fairslice.core.shares import Share
 from fairslice.core.tenants.tenant import Owner, Tenant
 from fairslice.core.tenants.usage import Usage
-from fairslice.core.tenants.violations import FILES_LOST, Complaint, Stray
-from fairslice.node.config import Config
+from fairslice.core.tenants.violations import FILES_LOST, UnenforcedProcess, WarningEvent
+from fairslice.node.config import AgentConfig
 from fairslice.node.devices import cgroups
 from fairslice.node.devices.inventory import Inventory
 from fairslice.node.state.clock import Clock
 from fairslice.node.state.records import UsageRecord
 from fairslice.node.state.store import LOCKS, Store
-from fairslice.node.tenants.arbiter_supervisor import Supervisor
+from fairslice.node.tenants.arbiter_supervisor import ArbiterSupervisor
 
 log = logging.getLogger(__name__)
 
@@ -36,12 +36,12 @@ LONGEST_UNASKED_S = 60.0
 
 
 class Registry:
-    def __init__(self, store: Store, inventory: Inventory, config: Config) -> None:
+    def __init__(self, store: Store, inventory: Inventory, config: AgentConfig) -> None:
         self.store = store
         self.inventory = inventory
-        self.arbiter = Supervisor(config.policy, self._record)
+        self.arbiter = ArbiterSupervisor(config.policy, self._record)
         self.meter = Meter()
-        self.strays: list[Stray] = []
+        self.unenforced: list[UnenforcedProcess] = []
         self.withheld: set[str] = set()  # free slices whose memory is not
         self.on_release: list[Callable[[Tenant], None]] = []  # called while the meter still has it
         self._enforcement = config.enforcement
@@ -49,7 +49,7 @@ class Registry:
         self.newest_serial = max((tenant.serial for tenant in self.tenants.values()), default=0)
         self._busy_ns: dict[str, int] = {}  # by GPU, at the last collection
         self._collected_s = time.monotonic()
-        self._charged_for_strays: set[str] = set()  # in the meter now
+        self._charged_for_unenforced: set[str] = set()  # in the meter now
         self._creations: dict[str, asyncio.Future[bool]] = {}  # by tenant, until they are over
         self._flushing: asyncio.Future[bool] | None = None
         self._flushed: object = None
@@ -139,7 +139,7 @@ class Registry:
         ways = {cards[gpu].sharing for gpu in tenant.quota_bytes if gpu in cards and tenant.memory_part < 1}
         return "mps" if "mps" in ways else "hybrid" if "hybrid" in ways else "turns"
 
-    async def run(self, complain: Callable[[Owner | None, Complaint], None]) -> None:
+    async def run(self, warn: Callable[[Owner | None, WarningEvent], None]) -> None:
         """Keeps the counters stored, and mends the folders that have lost files."""
         while True:
             await asyncio.sleep(FLUSH_INTERVAL_S)
@@ -147,7 +147,7 @@ class Registry:
                 await self.collect()
             await self.flush()
             for tenant in () if self.store.disk.problem else self._mend():
-                complain(tenant.owner, FILES_LOST)
+                warn(tenant.owner, FILES_LOST)
 
     async def flush(self) -> None:
         """Stores the counters. One that a scrape has shown must never come back lower: Prometheus would take
@@ -172,7 +172,7 @@ class Registry:
     def may_have_news(self) -> bool:
         """Whether a collection is worth waking the arbiter. NVML's utilisation is in whole percent, so it
         misses a tenant with a very low limit; but that one has to ask for its turns."""
-        if self.arbiter.stirred or time.monotonic() - self._collected_s >= LONGEST_UNASKED_S:
+        if self.arbiter.has_heard_tenant or time.monotonic() - self._collected_s >= LONGEST_UNASKED_S:
             return True
         return any(
             card.sensors.busy_ratio is None or card.busy_ns != self._busy_ns.get(uuid)
@@ -181,7 +181,9 @@ class Registry:
 
     async def collect(self) -> None:
         """Brings the meter up to date."""
-        await self.arbiter.collect(self._charged_for_strays | {s.tenant for s in self.strays if s.tenant})
+        await self.arbiter.collect(
+            self._charged_for_unenforced | {s.tenant for s in self.unenforced if s.tenant}
+        )
         self._collected_s = time.monotonic()
         cards, before_ns = self.inventory.cards, self._busy_ns
         self._busy_ns = {uuid: card.busy_ns for uuid, card in cards.items()}
@@ -233,7 +235,7 @@ class Registry:
 
     def _drop(self, name: str) -> None:
         if tenant := self.tenants.pop(name, None):
-            self._charged_for_strays.discard(name)
+            self._charged_for_unenforced.discard(name)
             self.arbiter.drop(name)
             self.store.remove(name)
             for listener in self.on_release:
@@ -250,9 +252,11 @@ class Registry:
         tenant = self.tenants.get(name)
         if tenant is None or tenant.exempt:
             return
-        self._charged_for_strays.discard(name)
+        self._charged_for_unenforced.discard(name)
         for gpu, usage in zip(tenant.quota_bytes, usages, strict=True):
-            if stray_bytes := sum(s.used_bytes for s in self.strays if (s.tenant, s.gpu) == (name, gpu)):
-                self._charged_for_strays.add(name)
-                usage = usage.beside(Usage(used_bytes=stray_bytes, unseen_bytes=stray_bytes))
+            if unenforced_bytes := sum(
+                s.used_bytes for s in self.unenforced if (s.tenant, s.gpu) == (name, gpu)
+            ):
+                self._charged_for_unenforced.add(name)
+                usage = usage.beside(Usage(used_bytes=unenforced_bytes, unseen_bytes=unenforced_bytes))
             self.meter.record(tenant, gpu, usage)

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import cast
 
-from fairslice.core.arbitration.protocol import Report
-from fairslice.core.arbitration.turns import Policy, Turns
+from fairslice.core.arbitration.protocol import ProcessReport
+from fairslice.core.arbitration.turns import ArbiterSettings, Turns
 from fairslice.core.tenants.mps_limits import ceiling_percent
 from fairslice.core.tenants.usage import Usage
 from fairslice.core.units import SECOND, US
@@ -72,7 +72,9 @@ class Model:
         self.usages: dict[str, Usage] = {}  # what the arbiter counted, once it has run
         self.scenario, self._arrivals_ns = scenario, arrivals_ns
         self._sharing = None if bare else scenario.sharing
-        self._turns = Turns(Policy(guests=scenario.guests)) if self._sharing in ("turns", "hybrid") else None
+        self._turns = (
+            Turns(ArbiterSettings(guests=scenario.guests)) if self._sharing in ("turns", "hybrid") else None
+        )
         self._alarm = Alarm(self.clock, self._tick)
         hardware = MpsHardware if self._sharing in ("mps", "hybrid") else Hardware
         self._gpus: dict[int, Hardware | MpsHardware] = defaultdict(lambda: hardware(self.clock))
@@ -139,10 +141,10 @@ class Model:
 
     # The arbiter
 
-    def _carry(self, name: str, process: Process, report: Report) -> None:
+    def _carry(self, name: str, process: Process, report: ProcessReport) -> None:
         self.clock.after(MESSAGE_NS, partial(self._hear, name, process, report))
 
-    def _hear(self, name: str, process: Process, report: Report) -> None:
+    def _hear(self, name: str, process: Process, report: ProcessReport) -> None:
         assert self._turns
         self._turns.report(name, process, report, self.clock.now_ns)
         self._send_orders(self._turns)

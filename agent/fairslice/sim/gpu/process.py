@@ -6,7 +6,7 @@ wide kernels take side by side.
 
 from collections.abc import Callable
 
-from fairslice.core.arbitration.protocol import Footprint, Gate, Order, Progress, Report
+from fairslice.core.arbitration.protocol import Gate, KernelTotals, Order, ProcessReport, Progress
 from fairslice.core.units import US
 from fairslice.sim.contention import MULTIPROCESSORS, Demand
 from fairslice.sim.gpu.clock import Alarm, Clock
@@ -43,7 +43,7 @@ class Process:
         program: Program,
         demand_at: Callable[[int], Demand],
         on_run: Callable[[int, float], None],
-        send: Callable[["Process", Report], None] | None,
+        send: Callable[["Process", ProcessReport], None] | None,
         siblings: Coverage | None,
     ) -> None:
         self._clock, self._gpu, self._program, self._send = clock, gpu, program, send
@@ -67,15 +67,15 @@ class Process:
         self._stream_ns = [0] * MAX_STREAMS
         self._answer_ns: int | None = None
         self._give_up_ns: int | None = None
-        self._footprint = Footprint()
-        self._retry, self._keeper = Alarm(clock, self._resume), Alarm(clock, self._keep)
+        self._kernel_totals = KernelTotals()
+        self._retry, self._client_alarm = Alarm(clock, self._resume), Alarm(clock, self._keep)
         clock.after(0, self._next)
 
     def progress(self) -> Progress:
         return Progress(self._work_ns, self._clock.now_ns - self._head_began_ns if self._in_flight else 0)
 
-    def footprint(self) -> Footprint:
-        return self._footprint
+    def kernel_totals(self) -> KernelTotals:
+        return self._kernel_totals
 
     @property
     def occupied_ns(self) -> float:
@@ -215,8 +215,8 @@ class Process:
         self._resident, self._follows = alone, self._in_flight > 1
 
     def _tally(self, kernel: Kernel) -> None:
-        sized_ns, filled_ns, beside_ns, beside_alone_ns, kernels = self._footprint
-        self._footprint = Footprint(
+        sized_ns, filled_ns, beside_ns, beside_alone_ns, kernels = self._kernel_totals
+        self._kernel_totals = KernelTotals(
             sized_ns + kernel.estimate_ns,
             filled_ns + round(kernel.estimate_ns * kernel.demand.multiprocessors / MULTIPROCESSORS),
             beside_ns + kernel.beside * (self._clock.now_ns - self._head_began_ns),
@@ -251,7 +251,9 @@ class Process:
         if self._send:
             remaining_ns, overrun_ns = self._load()
             stuck = overrun_ns > STUCK_NS + self._head_ns()
-            self._send(self, Report(self._order.serial, self._said_wants, busy, remaining_ns, stuck, idle_ns))
+            self._send(
+                self, ProcessReport(self._order.serial, self._said_wants, busy, remaining_ns, stuck, idle_ns)
+            )
 
     def _keep(self) -> None:
         now_ns, wakes = self._clock.now_ns, []
@@ -278,4 +280,4 @@ class Process:
             if now_ns - self._reported_ns >= HEARTBEAT_NS:
                 self._report(busy=True)
             wakes.append(self._reported_ns + HEARTBEAT_NS)
-        self._keeper.set(min(wakes, default=None))
+        self._client_alarm.set(min(wakes, default=None))

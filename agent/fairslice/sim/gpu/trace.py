@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from fairslice.core.units import SECOND
-from fairslice.files.tables import Row, read_table
+from fairslice.files.tables import TableRow, read_table
 
 MAX_ROWS = 2_000_000
 _COLUMN = "TIMESTAMP"
@@ -17,7 +17,7 @@ def read_arrivals_ns(path: Path, speed: float) -> list[int]:
     return [round((time_s - times_s[0]) / speed * SECOND) for time_s in times_s]
 
 
-def _seconds(row: Row) -> float:
+def _seconds(row: TableRow) -> float:
     text = row.text(_COLUMN)
     if not re.search(r"[-:/]", text):
         return row.number(_COLUMN, 0, 1e11)

@@ -8,7 +8,7 @@ import numpy as np
 
 from fairslice.core.placement.model import Bools, Floats, Node, Request
 from fairslice.core.placement.placer import POLICIES, Placer
-from fairslice.core.placement.policy import Policy
+from fairslice.core.placement.policy import PlacementPolicy
 from fairslice.sim.placement import workload
 from fairslice.sim.placement.baselines import BestFit, Fgd
 from fairslice.sim.placement.scheduler import Scheduler, Scheduling
@@ -101,7 +101,7 @@ def replay(
     return Outcome(100 * arrived_milli / capacity, 100 * allocated_milli / capacity, gpus, refused)
 
 
-def _policy(name: str, pods: Sequence[Request]) -> Policy:
+def _policy(name: str, pods: Sequence[Request]) -> PlacementPolicy:
     if name == "fgd":
         return Fgd(pods)
     return BestFit() if name == "best-fit" else POLICIES[name]()

@@ -9,8 +9,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from fairslice.core.errors import InputError, quoted
-from fairslice.core.placement.model import WHOLE_MILLI, Gpu, Node, Request
-from fairslice.files.tables import Row, read_table
+from fairslice.core.placement.model import WHOLE_MILLI, GpuCapacity, Node, Request
+from fairslice.files.tables import TableRow, read_table
 
 MAX_NODES = 100_000
 MAX_PODS = 2_000_000
@@ -30,7 +30,7 @@ def read_nodes(path: Path) -> list[Node]:
         if len(models) > MAX_MODELS:
             raise row.mistake("model", f"use at most {MAX_MODELS} different models")
         count = row.integer("gpu", 0, MAX_GPUS_PER_NODE)
-        gpus = tuple(Gpu(str(index), model, WHOLE_MILLI) for index in range(count))
+        gpus = tuple(GpuCapacity(str(index), model, WHOLE_MILLI) for index in range(count))
         nodes[name] = Node(name, *_host_amounts(row), gpus)
     if not any(node.gpus for node in nodes.values()):
         raise InputError(f"{path}: gpu is 0 on every line: give at least one node a GPU")
@@ -59,7 +59,7 @@ def capacity_milli(nodes: Collection[Node]) -> int:
     return sum(len(node.gpus) for node in nodes) * WHOLE_MILLI
 
 
-def read_request(row: Row) -> Request:
+def read_request(row: TableRow) -> Request:
     gpus = row.integer("num_gpu", 0, MAX_GPUS_PER_NODE)
     if not gpus:
         if row.text("gpu_milli") and row.integer("gpu_milli", 0, WHOLE_MILLI):
@@ -69,7 +69,7 @@ def read_request(row: Row) -> Request:
     return Request(*_host_amounts(row), gpus, row.integer("gpu_milli", 1, WHOLE_MILLI), models=models)
 
 
-def _host_amounts(row: Row) -> tuple[int, int]:
+def _host_amounts(row: TableRow) -> tuple[int, int]:
     cpu_milli, memory_mib = (
         row.integer(column, 0, MAX_AMOUNT) if column in row.columns else 0
         for column in ("cpu_milli", "memory_mib")

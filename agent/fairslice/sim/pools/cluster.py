@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 
 from fairslice.core.pools.decide import decide
-from fairslice.core.pools.model import Decisions, Gang, Pod, Snapshot
-from fairslice.core.pools.policy import Policy
+from fairslice.core.pools.model import Decisions, Gang, PoolPod, Snapshot
+from fairslice.core.pools.policy import PoolPolicy
 from fairslice.core.units import SECOND
 from fairslice.sim.pools.jobs import Flood, Job, Play
 from fairslice.sim.pools.record import Moment, Record
@@ -27,7 +27,7 @@ class _Try:
     """One set of pods of a job."""
 
     job: Job
-    pods: dict[str, Pod]
+    pods: dict[str, PoolPod]
     flood: Flood | None
     saved_s: float | None  # the work that earlier tries have kept; None if there were none
     started_s: float | None = None
@@ -47,7 +47,7 @@ class _Try:
 @dataclass
 class _Cluster:
     play: Play
-    policy: Policy
+    policy: PoolPolicy
     record: Record
     now_s: float = 0
     tries: dict[str, _Try] = field(default_factory=dict)
@@ -60,7 +60,9 @@ class _Cluster:
         gang = Gang(name, job.pods) if job.pods > 1 else None
         created_ns = _ns(job.submitted_s if saved_s is None else self.now_s)
         keys = [f"{name}/{rank}" for rank in range(job.pods)]
-        pods = {key: Pod(key, job.pool, job.priority, created_ns, (job.request,), gang=gang) for key in keys}
+        pods = {
+            key: PoolPod(key, job.pool, job.priority, created_ns, (job.request,), gang=gang) for key in keys
+        }
         self.tries[name] = _Try(job, pods, flood, saved_s)
 
     def step(self, arrivals: deque[Job]) -> tuple[bool, bool]:
@@ -73,7 +75,7 @@ class _Cluster:
             self.submit(arrivals.popleft())
         self._top_up()
 
-        terms = self.policy.terms(self.play.capacity_gpus, self.play.start + timedelta(seconds=self.now_s))
+        terms = self.policy.limits(self.play.capacity_gpus, self.play.start + timedelta(seconds=self.now_s))
         snapshot = Snapshot(
             _ns(self.now_s),
             terms,
@@ -107,7 +109,7 @@ class _Cluster:
                     if self.tries[name].started_s is None and self.tries[name].saved_s is None:
                         del self.tries[name]
 
-    def _pods(self) -> Iterator[Pod]:
+    def _pods(self) -> Iterator[PoolPod]:
         """A job that saves its work also says how far it is."""
         for each in self.tries.values():
             if each.started_s is None or not each.job.checkpoint_s:
@@ -147,13 +149,13 @@ class _Cluster:
             self.record.waits_s[each.job.pool].append(self.now_s - each.job.submitted_s)
 
     def _note(self, decisions: Decisions) -> None:
-        standings, with_parents = decisions.standings, self.record.with_parents
-        self.measured_gpus = {name: standing.measured_gpus for name, standing in standings.items()}
+        statuses, with_parents = decisions.statuses, self.record.with_parents
+        self.measured_gpus = {name: pool_status.measured_gpus for name, pool_status in statuses.items()}
         self.measured_at_s = self.now_s
         moment = Moment(
             self.now_s,
-            {name: standing.guarantee_gpus for name, standing in standings.items()},
-            {name: standing.fair_share_gpus for name, standing in standings.items()},
+            {name: pool_status.guarantee_gpus for name, pool_status in statuses.items()},
+            {name: pool_status.fair_share_gpus for name, pool_status in statuses.items()},
             with_parents(self._sum(lambda each: each.held_gpus)),
             with_parents(self._sum(lambda each: each.held_gpus * each.job.busy)),
             with_parents(self._sum(lambda each: each.started_s is None)),
@@ -170,8 +172,8 @@ class _Cluster:
         return self.tries[key.partition("/")[0]]
 
 
-def run(play: Play, policy: Policy, watch: Callable[[float], None] = lambda now_s: None) -> Record:
-    record = Record(policy.terms(play.capacity_gpus, play.start), play.capacity_gpus, play.seconds)
+def run(play: Play, policy: PoolPolicy, watch: Callable[[float], None] = lambda now_s: None) -> Record:
+    record = Record(policy.limits(play.capacity_gpus, play.start), play.capacity_gpus, play.seconds)
     cluster = _Cluster(play, policy, record)
     arrivals = deque(sorted(play.jobs, key=lambda job: job.submitted_s))
     turns_s = [at_s for flood in play.floods for at_s in (flood.from_s, flood.until_s)]

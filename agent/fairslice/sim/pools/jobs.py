@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from fairslice.core.placement.model import WHOLE_MILLI, Gpu, Node, Request
+from fairslice.core.placement.model import WHOLE_MILLI, GpuCapacity, Node, Request
 from fairslice.core.pools.model import Settings
 
 MAX_PODS = 200_000
@@ -56,5 +56,5 @@ class Play:
 
 def alike_nodes(count: int, gpus: int) -> list[Node]:
     """Nodes that lack nothing but GPUs."""
-    cards = tuple(Gpu(str(index), "", WHOLE_MILLI) for index in range(gpus))
+    cards = tuple(GpuCapacity(str(index), "", WHOLE_MILLI) for index in range(gpus))
     return [Node(f"node-{index}", _PLENTY, _PLENTY, cards) for index in range(count)]

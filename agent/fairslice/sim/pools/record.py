@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fairslice.core.pools.model import Terms
+from fairslice.core.pools.model import PoolLimits
 
 
 class Moment(NamedTuple):
@@ -23,7 +23,7 @@ class Moment(NamedTuple):
 
 @dataclass
 class Record:
-    pools: Mapping[str, Terms]
+    pools: Mapping[str, PoolLimits]
     capacity_gpus: int
     seconds: float
     moments: list[Moment] = field(default_factory=list)

@@ -9,7 +9,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from fairslice.controller.config import Pools
+from fairslice.controller.config import PoolsConfig
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.placement.model import WHOLE_MILLI, Node, Request
 from fairslice.core.requests.request import suggest
@@ -78,7 +78,7 @@ class Scenario(Section):
     hours: float | None = Field(default=None, ge=0.01, le=MAX_HOURS)
     start: datetime = _A_MONDAY
     seed: int = 0
-    settings: Pools = Pools()
+    settings: PoolsConfig = PoolsConfig()
     workloads: tuple[Workload, ...] = Field(default=(), max_length=_MAX_WORKLOADS)
 
     @model_validator(mode="after")

@@ -6,21 +6,21 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fairslice.core.errors import InputError
-from fairslice.core.pools.model import DEFAULT_POOL, FIRM_PRIORITY
-from fairslice.core.pools.policy import Policy
+from fairslice.core.pools.model import DEFAULT_POOL, NON_PREEMPTIBLE_PRIORITY
+from fairslice.core.pools.policy import PoolPolicy
 from fairslice.core.requests.request import suggest
-from fairslice.files.tables import Row, read_table
+from fairslice.files.tables import TableRow, read_table
 from fairslice.sim.placement.trace import read_request
 from fairslice.sim.pools.jobs import LOW_PRIORITY, MAX_GANG_SIZE, MAX_PODS, Job
 
 _REQUIRED = ("creation_time", "deletion_time", "num_gpu", "gpu_milli")
 _OPTIONAL = ("scheduled_time", "cpu_milli", "memory_mib", "gpu_spec", "qos", "pool", "priority", "pods")
-_FIRM_QOS = frozenset({"ls", "guaranteed"})
+_NON_PREEMPTIBLE_QOS = frozenset({"ls", "guaranteed"})
 _LATEST_S = 1e11
 _MOST_PRIORITY = 2**31 - 1
 
 
-def read_jobs(path: Path, policy: Policy) -> tuple[list[Job], Sequence[str]]:
+def read_jobs(path: Path, policy: PoolPolicy) -> tuple[list[Job], Sequence[str]]:
     """The jobs that ask for a GPU, timed from the first; with no column `pool`, also who got them."""
     known = sorted({DEFAULT_POOL, *policy.pools})
     takers = [name for name, pool in policy.pools.items() if pool.namespaces] or known
@@ -43,13 +43,13 @@ def read_jobs(path: Path, policy: Policy) -> tuple[list[Job], Sequence[str]]:
     return [dataclasses.replace(job, submitted_s=job.submitted_s - first_s) for job in jobs], dealt_to
 
 
-def _priority(row: Row) -> int:
+def _priority(row: TableRow) -> int:
     if row.text("priority"):
         return row.integer("priority", 0, _MOST_PRIORITY)
-    return FIRM_PRIORITY if row.text("qos").casefold() in _FIRM_QOS else LOW_PRIORITY
+    return NON_PREEMPTIBLE_PRIORITY if row.text("qos").casefold() in _NON_PREEMPTIBLE_QOS else LOW_PRIORITY
 
 
-def _times_s(row: Row) -> tuple[float, float]:
+def _times_s(row: TableRow) -> tuple[float, float]:
     """When it was submitted, and how long it ran."""
     began = "scheduled_time" if row.text("scheduled_time") else "creation_time"
     work_s = row.number("deletion_time", 0, _LATEST_S) - row.number(began, 0, _LATEST_S)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from fairslice.core.allocation import plans, slices
-from fairslice.core.allocation.plans import Plan
+from fairslice.core.allocation.plans import PodPlan
 from fairslice.core.ecosystem.kai_tickets import TICKETS
 from fairslice.core.errors import InputError
 from fairslice.core.requests.pods import Pod
@@ -15,7 +15,7 @@ from fairslice.core.requests.request import RESOURCE, TICKET
 from fairslice.core.tenants.tenant import Owner, Tenant
 from fairslice.kubelet.channel import KubeletError
 from fairslice.kubelet.podresources import list_containers
-from fairslice.node.config import Config
+from fairslice.node.config import AgentConfig
 from fairslice.node.tenants.table import Registry
 
 log = logging.getLogger(__name__)
@@ -25,10 +25,12 @@ FIND_PLAN_S = 0.8
 LOOK_AGAIN_S = 0.02
 
 
-class SliceOffer:
+class SliceAllocator:
     resource = RESOURCE
 
-    def __init__(self, registry: Registry, config: Config, pods: Callable[[], Mapping[str, Pod]]) -> None:
+    def __init__(
+        self, registry: Registry, config: AgentConfig, pods: Callable[[], Mapping[str, Pod]]
+    ) -> None:
         self._registry, self._config, self._pods = registry, config, pods
         self._served: set[Owner] = set()
         self._planned: frozenset[str] = frozenset()  # the latest answer, if it followed a plan
@@ -129,7 +131,7 @@ class SliceOffer:
             if len(found) == 1:
                 self._served.add(found[0][1])
             answers = {
-                plan.gpus_of(owner.container) if (plan := Plan.of(pod)) else frozenset()
+                plan.gpus_of(owner.container) if (plan := PodPlan.of(pod)) else frozenset()
                 for pod, owner in found
             }
             if len(answers) == 1:
@@ -138,7 +140,7 @@ class SliceOffer:
         return frozenset()
 
 
-class TicketOffer:
+class TicketAllocator:
     resource = TICKET
 
     def __init__(self, registry: Registry) -> None:

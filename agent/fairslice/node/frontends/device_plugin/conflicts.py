@@ -10,16 +10,20 @@ from fairslice.core.requests.request import RESOURCE
 from fairslice.kubelet.channel import KubeletError
 from fairslice.kubelet.plugin import DevicePlugin
 from fairslice.kubelet.podresources import list_held, list_offered
-from fairslice.node.config import Config
+from fairslice.node.config import AgentConfig
 from fairslice.node.devices.inventory import Inventory
 
 # The answer lists every slice, so it is asked for often only after a plugin's socket has come or gone.
 HURRIED_S, HURRY_FOR_S, RELAXED_S = 2.0, 10.0, 60.0
 
 
-class Rivals:
+class PluginConflicts:
     def __init__(
-        self, inventory: Inventory, plugin: DevicePlugin, config: Config, on_displaced: Callable[[], None]
+        self,
+        inventory: Inventory,
+        plugin: DevicePlugin,
+        config: AgentConfig,
+        on_displaced: Callable[[], None],
     ) -> None:
         self._inventory, self._plugin, self._root = inventory, plugin, config.kubelet_root
         self._on_displaced = on_displaced

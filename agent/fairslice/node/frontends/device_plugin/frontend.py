@@ -7,12 +7,12 @@ from collections.abc import Collection
 from fairslice.core.allocation import owners
 from fairslice.core.tenants.edits import ContainerEdits
 from fairslice.core.tenants.tenant import Owner
-from fairslice.core.tenants.violations import Complaint
+from fairslice.core.tenants.violations import WarningEvent
 from fairslice.kubelet.plugin import DevicePlugin
-from fairslice.node.config import Config
+from fairslice.node.config import AgentConfig
 from fairslice.node.devices import cgroups
-from fairslice.node.frontends.device_plugin.allocators import SliceOffer, TicketOffer
-from fairslice.node.frontends.device_plugin.conflicts import Rivals
+from fairslice.node.frontends.device_plugin.allocators import SliceAllocator, TicketAllocator
+from fairslice.node.frontends.device_plugin.conflicts import PluginConflicts
 from fairslice.node.frontends.device_plugin.reconciler import Reconciler
 from fairslice.node.tenants.frontend import PodSource
 from fairslice.node.tenants.injection import add_mps, container_edits, ticket_edits
@@ -26,25 +26,27 @@ RIVAL_PATIENCE_S = 1.0
 # How long a container that is confirmed before it starts waits for its files.
 FILES_PATIENCE_S = 5.0
 
-_SECOND_AGENT = Complaint(
+_SECOND_AGENT = WarningEvent(
     "GPUOfferedTwice", "another fairslice agent serves this node's kubelet, so this one waits for it to end"
 )
-_DISPLACED = Complaint(
+_DISPLACED = WarningEvent(
     "GPUOfferedTwice",
     "the kubelet's slices are not those that the agent offers, so it registers again. If this goes on, stop "
     "the other plugin that uses the same resource name",
 )
 
 
-class KubernetesFront:
-    def __init__(self, registry: Registry, config: Config, source: PodSource) -> None:
+class DevicePluginFrontend:
+    def __init__(self, registry: Registry, config: AgentConfig, source: PodSource) -> None:
         self._registry = registry
         self._config = config
         self._source = source
         # A ticket has no quota until its pod is known, so its container must wait for that.
         beneath_kai = config.mode == "kai"
         self._offer = (
-            TicketOffer(registry) if beneath_kai else SliceOffer(registry, config, lambda: source.pods)
+            TicketAllocator(registry)
+            if beneath_kai
+            else SliceAllocator(registry, config, lambda: source.pods)
         )
         self._plugin = DevicePlugin(
             self, self._offer.resource, config.kubelet_root, beneath_kai or config.confirm_before_start
@@ -64,9 +66,9 @@ class KubernetesFront:
         # A pod's status names a container only once all its containers have started and their hooks have run.
         return cgroups.is_in_container(pid)
 
-    def complain(self, owner: Owner | None, complaint: Complaint) -> None:
-        log.warning("%s: %s", owner or "this node", complaint.message)
-        self._source.warn(owner, complaint)
+    def warn(self, owner: Owner | None, warning: WarningEvent) -> None:
+        log.warning("%s: %s", owner or "this node", warning.message)
+        self._source.warn(owner, warning)
 
     def evict(self, owner: Owner) -> None:
         self._source.evict(owner)
@@ -77,14 +79,16 @@ class KubernetesFront:
             await self._registry.inventory.settled.wait()
             self._reconciler.recover()
             if self._config.mode != "kai":  # beneath KAI, NVIDIA's plugin offers the cards and we do not
-                rivals = Rivals(self._registry.inventory, self._plugin, self._config, self._on_displaced)
-                await asyncio.wait([tasks.create_task(rivals.look())], timeout=RIVAL_PATIENCE_S)
-                tasks.create_task(rivals.run())
-            tasks.create_task(self._plugin.run(lambda: self.complain(None, _SECOND_AGENT)))
+                conflicts = PluginConflicts(
+                    self._registry.inventory, self._plugin, self._config, self._on_displaced
+                )
+                await asyncio.wait([tasks.create_task(conflicts.look())], timeout=RIVAL_PATIENCE_S)
+                tasks.create_task(conflicts.run())
+            tasks.create_task(self._plugin.run(lambda: self.warn(None, _SECOND_AGENT)))
             await self._reconciler.run()
 
     def _on_displaced(self) -> None:
-        self.complain(None, _DISPLACED)
+        self.warn(None, _DISPLACED)
         self._plugin.register_anew()
 
     # What the device plugin serves

@@ -9,19 +9,19 @@ from dataclasses import replace
 
 from fairslice.core.allocation import owners
 from fairslice.core.allocation.owners import Listing
-from fairslice.core.allocation.plans import Plan
+from fairslice.core.allocation.plans import PodPlan
 from fairslice.core.ecosystem import kai_tickets
 from fairslice.core.errors import InputError
 from fairslice.core.requests.pods import Pod
 from fairslice.core.tenants.tenant import Owner, Tenant
-from fairslice.core.tenants.violations import FILES_LOST, Complaint
+from fairslice.core.tenants.violations import FILES_LOST, WarningEvent
 from fairslice.kubelet.channel import KubeletError
 from fairslice.kubelet.podresources import list_containers
-from fairslice.node.config import Config
+from fairslice.node.config import AgentConfig
 from fairslice.node.devices import cgroups
-from fairslice.node.frontends.device_plugin.allocators import SliceOffer, TicketOffer
+from fairslice.node.frontends.device_plugin.allocators import SliceAllocator, TicketAllocator
 from fairslice.node.frontends.device_plugin.recovery import Recovery
-from fairslice.node.tenants.frontend import Front, PodSource
+from fairslice.node.tenants.frontend import Frontend, PodSource
 from fairslice.node.tenants.table import Registry
 
 log = logging.getLogger(__name__)
@@ -44,13 +44,13 @@ class Reconciler:
     def __init__(
         self,
         registry: Registry,
-        config: Config,
+        config: AgentConfig,
         source: PodSource,
-        offer: SliceOffer | TicketOffer,
-        front: Front,
+        offer: SliceAllocator | TicketAllocator,
+        frontend: Frontend,
     ) -> None:
         self._registry, self._config, self._source = registry, config, source
-        self._offer, self._front = offer, front
+        self._offer, self._frontend = offer, frontend
         self._recovery = Recovery(registry, config, self._offer.resource)
         self._wake = asyncio.Event()
         self._reconciling = asyncio.Lock()
@@ -58,7 +58,7 @@ class Reconciler:
         self._relist_s = self._released_s = 0.0
         self._calm = False
         self._kubelet_lists = True  # it answered when it was last asked
-        self._complaints: dict[str, Complaint | None] = {}
+        self._warnings: dict[str, WarningEvent | None] = {}
         self._configured: dict[str, tuple[Tenant, Pod]] = {}  # what each one's settings last came from
         self._over_since_s: dict[str, float] = {}
 
@@ -91,8 +91,8 @@ class Reconciler:
         holders = [tenant for tenant in self._registry.tenants.values() if tenant.slice_set == wanted]
         tenant = max(holders, key=lambda each: each.serial, default=None)
         if tenant and not tenant.quota_bytes:
-            complaint = self._complaints.get(tenant.name)
-            raise InputError(complaint.message if complaint else "the container's limits are not known yet")
+            warning = self._warnings.get(tenant.name)
+            raise InputError(warning.message if warning else "the container's limits are not known yet")
         # One that the kubelet leaves out of its listing is an init container, which may never be confirmed.
         unconfirmed = tenant and not tenant.configured and tenant.name not in self._configured
         if tenant and unconfirmed and (tenant.owner or not self._kubelet_lists):
@@ -114,7 +114,7 @@ class Reconciler:
 
     def recover(self) -> None:
         for owner in self._recovery.rebuild(self._source.pods, self._source.synced):
-            self._front.complain(owner, FILES_LOST)
+            self._frontend.warn(owner, FILES_LOST)
 
     def _seem_over(self) -> set[str]:
         if not self._source.synced:
@@ -169,14 +169,14 @@ class Reconciler:
         if tenant.quota_bytes and self._configured.get(tenant.name) == (tenant, pod):
             return
         self._configured[tenant.name] = tenant, pod
-        tenant, complaint = self._settings(tenant, pod, owner.container)
+        tenant, warning = self._settings(tenant, pod, owner.container)
         finished = pod.containers[owner.container].finished
         self._registry.update(tenant if tenant.finished == finished else replace(tenant, finished=finished))
-        if complaint and complaint != self._complaints.get(tenant.name):
-            self._front.complain(owner, complaint)
-        self._complaints[tenant.name] = complaint
+        if warning and warning != self._warnings.get(tenant.name):
+            self._frontend.warn(owner, warning)
+        self._warnings[tenant.name] = warning
 
-    def _cgroup_limits(self) -> Iterator[cgroups.Limit]:
+    def _cgroup_limits(self) -> Iterator[cgroups.CgroupLimit]:
         if not (root := self._config.cgroup_root):
             return
         for tenant in self._registry.tenants.values():
@@ -191,20 +191,22 @@ class Reconciler:
             if tenant.enforcement != "enforce":  # the driver may still have an earlier agent's limit
                 sizes_bytes = dict.fromkeys(sizes_bytes, cgroups.NO_LIMIT_BYTES)
             if (runtime_id := pod.containers[owner.container].runtime_id) and not pod.ended:
-                yield cgroups.Limit(root, runtime_id, tuple(sizes_bytes.items()))
+                yield cgroups.CgroupLimit(root, runtime_id, tuple(sizes_bytes.items()))
 
-    def _settings(self, tenant: Tenant, pod: Pod, container: str) -> tuple[Tenant, Complaint | None]:
+    def _settings(self, tenant: Tenant, pod: Pod, container: str) -> tuple[Tenant, WarningEvent | None]:
         config = self._config
         if not tenant.quota_bytes:
             pods, cards = self._source.pods.values(), self._registry.inventory.cards
             try:
                 tenant = kai_tickets.redeem(tenant, pod, pods, cards, config.kai_reservation_namespace)
             except InputError as error:
-                return tenant, Complaint("GPUNotReserved", f"container {container} cannot start: {error}")
+                return tenant, WarningEvent("GPUNotReserved", f"container {container} cannot start: {error}")
         elif tenant.granted_bytes and not tenant.configured and tenant.pool == Tenant.pool:
             tenant = kai_tickets.in_queue(tenant, pod)  # it was rebuilt, and its files told only its quota
         # With no controller, nothing keeps a tenant from writing a plan of its own.
-        return owners.configure(tenant, pod, container, Plan.of(pod) if config.mode == "controller" else None)
+        return owners.configure(
+            tenant, pod, container, PodPlan.of(pod) if config.mode == "controller" else None
+        )
 
     async def _release(self, listing: Listing | None) -> None:
         now_s, seem_over = time.monotonic(), self._seem_over()
@@ -217,11 +219,11 @@ class Reconciler:
         due = {name for name, since_s in self._over_since_s.items() if now_s - since_s >= LINGER_S}
         lingering = {name for name in due if self._registry.is_running(name)}
         if self._offer.note(seem_over, lingering):
-            self._front.on_offer_changed()
+            self._frontend.on_offer_changed()
         # Each release takes a collection, so those of a busy node go in batches.
         if (gone := due - lingering) and now_s - self._released_s >= LINGER_S / 3:
             self._released_s = now_s
             await self._registry.release(gone)
             for name in gone:
-                self._complaints.pop(name, None)
+                self._warnings.pop(name, None)
                 self._configured.pop(name, None)

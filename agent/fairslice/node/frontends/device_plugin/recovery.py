@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterator, Mapping
 from fairslice.core.allocation.slices import count_by_gpu
 from fairslice.core.requests.pods import Pod
 from fairslice.core.tenants.tenant import Owner
-from fairslice.kubelet.checkpoint import Checkpoint, Claim
-from fairslice.node.config import Config
+from fairslice.kubelet.checkpoint import Checkpoint, DeviceAssignment
+from fairslice.node.config import AgentConfig
 from fairslice.node.state import store
 from fairslice.node.tenants.table import Registry
 
 
 class Recovery:
-    def __init__(self, registry: Registry, config: Config, resource: str) -> None:
+    def __init__(self, registry: Registry, config: AgentConfig, resource: str) -> None:
         self._registry, self._tickets = registry, config.mode == "kai"
         self._checkpoint = Checkpoint(config.kubelet_root, resource, store.CONTAINER_FOLDER)
         self._done = False
@@ -52,7 +52,9 @@ class Recovery:
                     registry.store.remove(name)
         self._done = not (waiting or damaged)
 
-    def _as_admitted(self, claims: Mapping[str, Claim], pods: Mapping[str, Pod]) -> list[tuple[str, Claim]]:
+    def _as_admitted(
+        self, claims: Mapping[str, DeviceAssignment], pods: Mapping[str, Pod]
+    ) -> list[tuple[str, DeviceAssignment]]:
         """The checkpoint has no order, and slices belong to the last container that was given them."""
 
         def rank(name: str) -> tuple[int, int]:
@@ -62,7 +64,7 @@ class Recovery:
 
         return [(name, claims[name]) for name in sorted(claims, key=rank)]
 
-    def _gpus(self, name: str, claim: Claim) -> set[str]:
+    def _gpus(self, name: str, claim: DeviceAssignment) -> set[str]:
         if not self._tickets:
             return set(count_by_gpu(claim.ids))
         limits = self._registry.store.limits(name)
@@ -78,7 +80,7 @@ class Recovery:
         )
 
 
-def _owner(claim: Claim, pods: Mapping[str, Pod]) -> Owner | None:
+def _owner(claim: DeviceAssignment, pods: Mapping[str, Pod]) -> Owner | None:
     pod = pods.get(claim.pod_uid)
     return (
         Owner(pod.namespace, pod.name, claim.container, pod.uid)

@@ -18,12 +18,12 @@ from typing import Any
 from prometheus_client.parser import text_string_to_metric_families
 
 from fairslice.core.errors import InputError
-from fairslice.doctor.gpu.harness import AGENT_LOG, QUOTA_BYTES, Rig
+from fairslice.doctor.gpu.harness import AGENT_LOG, QUOTA_BYTES, Harness
 from fairslice.doctor.gpu.probe import Probe, Steps, step_together
 from fairslice.sim.machine import Card
 from hack.gpu_kit import probe_log
 
-BARE, TENANT = None, ""  # as the flags of `KitRig.start`
+BARE, TENANT = None, ""  # as the flags of `KitHarness.start`
 BILL = "fairslice_container_gpu_seconds_total"
 BILLING_S = 0.05  # for the last work to be seen to end
 
@@ -40,7 +40,7 @@ class Settings:
     may_hang: bool
 
 
-class KitRig(Rig):
+class KitHarness(Harness):
     def __init__(self, folder: Path, settings: Settings, deadline_s: float) -> None:
         super().__init__(folder, settings.index, settings.simulated, settings.measurement_s)
         self._deadline_s = deadline_s
