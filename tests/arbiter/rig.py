@@ -12,7 +12,6 @@ from pathlib import Path
 from fairslice.core.allocation.slices import slice_ids
 from fairslice.core.shares import Share
 from fairslice.core.tenants.edits import prepend_paths
-from fairslice.core.tenants.tenant import Tenant
 from fairslice.core.tenants.usage import Usage
 from fairslice.core.units import GIB
 from fairslice.node.state import store
@@ -20,6 +19,7 @@ from fairslice.sim.machine import Card, Machine
 from hack.cluster.waiting import wait_until
 from hack.harness import rogue
 from hack.harness.standalone import WORKLOAD, Program
+from tests.tenants import tenant_of_slices
 
 QUOTA_BYTES = 2 * GIB
 
@@ -57,7 +57,7 @@ class Rig:
 
     def admit(self, name, guarantee=0.4, limit=1.0):
         share, gpu = Share.of_time(guarantee, limit), self.machine.uuids[0]
-        self.store.write_tenant(Tenant(name, 1, 0, tuple(slice_ids(gpu, 8)), 0.1, share))
+        self.store.write_tenant(tenant_of_slices(name, 1, 0, tuple(slice_ids(gpu, 8)), 0.1, share))
         self.ask(
             "put", name=name, folder=str(self.store.folder(name)), gpus=[gpu], share=dataclasses.asdict(share)
         )

@@ -12,11 +12,12 @@ from fairslice.core.allocation.slices import slice_ids
 from fairslice.core.devices.gpus import Gpu, Instance
 from fairslice.core.pools.model import PoolLimits
 from fairslice.core.shares import Share
-from fairslice.core.tenants.tenant import Owner, Tenant
+from fairslice.core.tenants.tenant import Owner
 from fairslice.core.tenants.usage import Usage
 from fairslice.core.units import SECOND
 from fairslice.node.reporting.metric_tables import BILLS
 from tests.core.pools.rig import Cluster, nodes
+from tests.tenants import tenant_of_slices
 
 SCRAPE_S, SLICES = 15, slice_ids("GPU-0", 64)
 
@@ -32,7 +33,9 @@ class Rig:
         self.serial += 1
         part, owner = len(slices) / 64, Owner(namespace, f"pod-{self.serial}", "main", f"uid-{self.serial}")
         share = Share.of_time(time_share or part)
-        tenant = Tenant(owner.pod, self.serial, self.now_s, tuple(slices), part, share, owner=owner, pool="p")
+        tenant = tenant_of_slices(
+            owner.pod, self.serial, self.now_s, tuple(slices), part, share, owner=owner, pool="p"
+        )
         self.tenants.append(replace(tenant, **fields))
 
     def release_all(self):

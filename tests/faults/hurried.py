@@ -11,7 +11,7 @@ from fairslice.node.devices import inventory, sampler_supervisor
 from fairslice.node.frontends.device_plugin import conflicts, reconciler
 from fairslice.node.monitors import gpu_faults
 from fairslice.node.state import clock, disk
-from fairslice.node.tenants import table
+from fairslice.node.tenants import table, usage_collector
 from hack.soak.agent import Conditions
 from tests.faults import UNCLAIMED_S
 from tests.faults.uptime import Uptime
@@ -20,7 +20,8 @@ inventory.SAMPLE_INTERVAL_S, inventory.SILENT_NS = 0.1, 10**9
 sampler_supervisor.FIRST_RETRY_S, sampler_supervisor.LONGEST_RETRY_S = 0.1, 0.3
 gpu_faults.PATIENCE_S, gpu_faults.SILENT_S = {}, 0.9
 reconciler.RELAXED_S, reconciler.LINGER_S, owners.UNCLAIMED_S = 0.2, 0.1, UNCLAIMED_S
-table.FLUSH_INTERVAL_S, disk.RETRY_S, conflicts.HURRIED_S = 0.5, 0.1, 0.1
+usage_collector.FLUSH_INTERVAL_S = table.REPAIR_INTERVAL_S = 0.5
+disk.RETRY_S, conflicts.HURRIED_S = 0.1, 0.1
 informer.FIRST_RETRY_S, informer.LONGEST_RETRY_S, pods.WRITE_INTERVAL_S = 0.1, 0.3, 0.01
 
 conditions = Path(sys.argv.pop(1))

@@ -10,10 +10,10 @@ import pytest
 
 from fairslice.core.shares import Share
 from fairslice.core.tenants.limits import Limits
-from fairslice.core.tenants.tenant import Tenant
 from fairslice.node.state.store import Store
+from tests.tenants import tenant_of_slices
 
-BEGUN = Tenant("t", 1, 0, ("GPU-a::0",), 0.25, Share.of_time(0.25, 0.5))
+BEGUN = tenant_of_slices("t", 1, 0, ("GPU-a::0",), 0.25, Share.of_time(0.25, 0.5))
 CHANGED = replace(BEGUN, share=Share.of_time(0.25, 0.3), configured=True)
 STEPS = ("open", "os.mkdir", "os.chmod", "os.rename", "os.link", "os.remove", "os.rmdir")
 DIED = 9
@@ -62,7 +62,7 @@ def look_after(state_dir):
     assert released or (not store.damaged and (tenants or not answered))
     for tenant in tenants:
         assert not store.missing_files("t")
-        assert store.limits("t") == (tenant.share.limit, tenant.quota_bytes)
+        assert store.limits("t") == (tenant.share.limit, tenant.granted_bytes)
 
 
 @pytest.mark.slow

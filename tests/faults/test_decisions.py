@@ -20,7 +20,8 @@ from fairslice.core.errors import InputError
 from fairslice.core.requests.pods import Container, Pod
 from fairslice.core.requests.request import RESOURCE, TICKET
 from fairslice.core.shares import Share
-from fairslice.core.tenants.tenant import Owner, Tenant
+from fairslice.core.tenants.grants import Grant
+from fairslice.core.tenants.tenant import Owner
 from fairslice.core.units import GIB
 from fairslice.gpu.driver_files import DriverError, DriverMismatchError
 from fairslice.gpu.nvml import Nvml
@@ -31,6 +32,7 @@ from fairslice.node.devices import cgroups
 from fairslice.node.devices.samples import Sample
 from fairslice.node.frontends.device_plugin import frontend, reconciler
 from fairslice.node.state.store import CONTAINER_FOLDER, LOCKS, Store
+from tests.tenants import tenant_of_slices
 
 CARD = Gpu("GPU-a", 0, 0, "model", 16 * GIB, processes={})
 SLICES = tuple(slice_ids(CARD.uuid, CARD.slice_count))
@@ -51,9 +53,9 @@ class Node:
     def start(self, **settings):
         config = AgentConfig.model_validate({"version": "1", "kubeletRoot": self.folder, **settings})
         self.agent = Agent(config, self.store, self.api)
-        self.front, self.registry = self.agent._frontend, self.agent._registry
+        self.front, self.table = self.agent._frontend, self.agent._table
         self.reconciler = self.front._reconciler
-        self.inventory = self.registry.inventory
+        self.inventory = self.agent._inventory
 
     def sample(self, processes={}):  # noqa: B006
         card = replace(CARD, processes=processes)
@@ -63,7 +65,7 @@ class Node:
         self.api.synced, self.api.pods = True, {pod.uid: pod}
 
     def damage(self, name, ids, created_s=0, **more):
-        self.store.write_tenant(Tenant(name, 1, 0, ids, 0.25, Share.of_time(0.25), **more))
+        self.store.write_tenant(tenant_of_slices(name, 1, 0, ids, 0.25, Share.of_time(0.25), **more))
         (self.store.folder(name) / "record.json").write_text("{")
         os.utime(self.store.folder(name) / LOCKS, (created_s, created_s))
 
@@ -110,7 +112,7 @@ def test_a_rebuilt_init_container_is_not_taken_for_the_app_container_with_its_sl
     node.listing = {APP: frozenset(FEW)}
     node.start(), node.sample()
     run(node.reconciler.confirm())
-    tenants = node.registry.tenants
+    tenants = node.table.tenants
     assert (tenants["init"].serial < tenants["app"].serial) == (init_created_s < 2)
 
     node.show(POD)
@@ -144,11 +146,11 @@ def test_a_whole_gpu_is_not_given_again_while_a_containers_process_is_on_it(node
             run(asking)
     node.show(replace(whole, ended=True))
     run(node.reconciler.confirm())
-    assert len(node.registry.tenants) == 1
+    assert len(node.table.tenants) == 1
 
     node.sample({of_the_node: GIB})
     run(node.reconciler.confirm())
-    assert not node.registry.tenants
+    assert not node.table.tenants
 
 
 def test_nvml_that_cannot_count_the_cards_has_not_started(monkeypatch):
@@ -188,14 +190,14 @@ def test_a_container_that_is_to_be_confirmed_waits_for_the_kubelet_and_the_api_s
 
 
 def test_a_rebuilt_ticket_has_its_queue_and_its_share_even_with_a_late_driver(node, run):
-    node.damage("app", (TICKETS[0],), granted_bytes=((CARD.uuid, 4 * GIB),))
+    node.damage("app", (TICKETS[0],), granted_bytes=(Grant(CARD.uuid, 4 * GIB),))
     node.checkpoint(["app"], TICKETS[:1], TICKET)
     node.start(mode="kai")
     node.show(replace(POD, containers={"app": Container(1)}, labels={"kai.scheduler/queue": "vision"}))
     run(node.reconciler.confirm())
     node.sample()
     run(node.reconciler.confirm())
-    tenant = node.registry.tenants["app"]
+    tenant = node.table.tenants["app"]
     assert (tenant.pool, tenant.share.guarantee) == ("vision", 0.25)
 
 
@@ -207,7 +209,7 @@ def test_withheld_slices_stay_withheld_while_their_card_cannot_be_read(node, run
             node.sample(processes)
             backstop.sampled.set()
             await asyncio.sleep(0)
-            counts.append(len(node.registry.withheld))
+            counts.append(node.inventory.withheld_slices.total())
         task.cancel()
         return counts
 

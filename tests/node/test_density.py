@@ -25,7 +25,7 @@ from fairslice.node.devices.samples import Sample
 from fairslice.node.frontends.device_plugin import reconciler
 from fairslice.node.reporting import report_builder
 from fairslice.node.state.store import Store
-from fairslice.node.tenants.table import LONGEST_UNASKED_S
+from fairslice.node.tenants.usage_collector import LONGEST_UNASKED_S
 from fairslice.sim.kubelet import Kubelet
 
 GPU, NEIGHBOURS, JOB_SLICES = "GPU-a", 5, 8
@@ -38,11 +38,12 @@ class Node:
         self.kubelet, self.free = Kubelet(folder), slice_ids(GPU, slice_count)
         self.api = SimpleNamespace(synced=True, pods={})
         agent = Agent(AgentConfig(version="1", kubeletRoot=folder), Store(folder / "state"), self.api)
-        self.front, self.registry, self.observer = agent._frontend, agent._registry, agent._report_builder
+        self.front, self.table, self.observer = agent._frontend, agent._table, agent._report_builder
+        self.usage, self.inventory, self.store = agent._usage, agent._inventory, agent._store
         self.reconciler = self.front._reconciler
         card = Gpu(GPU, 0, 0, "model", slice_count * SLICE_BYTES, processes={}, sensors=Sensors(0))
-        self.registry.inventory._hear(Sample("1", [card], {GPU: Examination()}, []))
-        self.registry.inventory.settled.set()
+        self.inventory._hear(Sample("1", [card], {GPU: Examination()}, []))
+        self.inventory.settled.set()
         self.kubelet._call = lambda method, request: getattr(self.front._plugin, method)(request, None)
 
     async def admit(self, name, count):
@@ -51,8 +52,8 @@ class Node:
         self.free = self.free[count:]
         folder = await self.kubelet.allocate(Owner("ns", name, "main"), ids, name)
         await self.reconciler.confirm()
-        assert self.registry.tenants[folder.name].configured
-        return self.registry.tenants[folder.name]
+        assert self.table.tenants[folder.name].configured
+        return self.table.tenants[folder.name]
 
     async def delete(self, name):
         del self.api.pods[name], self.kubelet.held[Owner("ns", name, "main")]
@@ -93,9 +94,9 @@ def test_a_jobs_life_costs_the_same_however_many_slices_its_neighbours_hold(monk
         async with node_with(neighbours_slices) as node:
             with counting_steps() as counted:
                 await node.admit("job", JOB_SLICES)
-                assert node.observer.node().gpus[0].reserved_slices == node.registry.inventory.capacity()[GPU]
+                assert node.observer.node().gpus[0].reserved_slices == node.inventory.capacity()[GPU]
                 await node.delete("job")
-            assert len(node.registry.tenants) == NEIGHBOURS
+            assert len(node.table.tenants) == NEIGHBOURS
             return counted.steps
 
     monkeypatch.setattr(reconciler, "LINGER_S", 0)
@@ -114,7 +115,7 @@ def test_the_arbiter_is_asked_only_after_a_tenant_has_stirred_or_a_long_quiet(mo
             return len(asked)
 
         async with node_with(2) as node:
-            asked, arbiter = [], node.registry.arbiter
+            asked, arbiter = [], node.table.arbiter
             arbiter.collect = collect
             observing = asyncio.create_task(node.observer.run())
             assert await rounds() == 1  # to see where things stand
@@ -122,7 +123,7 @@ def test_the_arbiter_is_asked_only_after_a_tenant_has_stirred_or_a_long_quiet(mo
             assert await rounds() == 1
             arbiter._hear("stirred")
             assert await rounds() == 2
-            node.registry._collected_s -= LONGEST_UNASKED_S  # one may be alone, and too light for NVML
+            node.usage._collected_s -= LONGEST_UNASKED_S  # one may be alone, and too light for NVML
             assert await rounds() == 3
             observing.cancel()
 
@@ -133,14 +134,14 @@ def test_the_arbiter_is_asked_only_after_a_tenant_has_stirred_or_a_long_quiet(mo
 def test_the_counters_are_written_only_when_they_change():
     async def play():
         async with node_with(2) as node:
-            registry, tenant = node.registry, await node.admit("job", JOB_SLICES)
-            path = registry.store.state_dir / "usage.json"
+            tenant = await node.admit("job", JOB_SLICES)
+            path = node.store.state_dir / "usage.json"
             for usage, is_news in [(Usage(used_bytes=1), True), (Usage(used_bytes=1), False)] + 2 * [
                 (Usage(used_bytes=1, gpu_ns=1), True)
             ]:
-                registry.meter.record(tenant, GPU, usage)
-                await registry.flush()
-                await registry._flushing
+                node.usage.meter.record(tenant, GPU, usage)
+                await node.usage.flush()
+                await node.usage._flushing
                 assert path.exists() == is_news
                 path.unlink(missing_ok=True)
 
@@ -151,20 +152,20 @@ def test_a_tenant_at_rest_is_charged_for_its_stray_as_it_comes_grows_and_goes():
     async def play():
         async def collect(also):
             for name in also:
-                node.registry.arbiter._on_usage(name, [Usage(used_bytes=GIB)])
+                node.table.arbiter.on_usage(name, [Usage(used_bytes=GIB)])
 
         async with node_with(2) as node:
-            registry, tenant = node.registry, await node.admit("job", JOB_SLICES)
-            registry.arbiter.collect, stray = (
+            tenant = await node.admit("job", JOB_SLICES)
+            node.table.arbiter.collect, stray = (
                 collect,
                 UnenforcedProcess(GPU, 1, GIB, tenant.owner, tenant.name),
             )
-            for registry.unenforced, used_gib in (
+            for node.usage.unenforced, used_gib in (
                 ([stray], 2),
                 ([replace(stray, used_bytes=2 * GIB)], 3),
                 ([], 1),
             ):
-                await registry.collect()
-                assert registry.meter.latest(tenant, GPU).used_bytes == used_gib * GIB
+                await node.usage.collect()
+                assert node.usage.meter.latest(tenant, GPU).used_bytes == used_gib * GIB
 
     asyncio.run(play())

@@ -25,9 +25,12 @@ from fairslice.node.mps.monitor import MpsMonitor
 from fairslice.node.mps.supervisor import MpsSupervisor
 from fairslice.node.reporting.metrics import NodeCollector
 from fairslice.node.reporting.report_builder import ReportBuilder
+from fairslice.node.state.clock import Clock
+from fairslice.node.state.records import UsageRecord
 from fairslice.node.state.store import Store
 from fairslice.node.tenants.frontend import Frontend, PodSource
-from fairslice.node.tenants.table import Registry
+from fairslice.node.tenants.table import TenantTable
+from fairslice.node.tenants.usage_collector import UsageCollector
 from fairslice.service.exposition import render
 from fairslice.service.serving import Address, serving, status_routes
 
@@ -48,39 +51,47 @@ class Agent:
         external_mps: bool = False,
     ) -> None:
         """With no source of pods the agent is standalone."""
-        self._registry = Registry(store, Inventory(config, store), config)
+        stored = store.read(UsageRecord) or UsageRecord(version=1, totals=[])
+        self._store = store
+        self._inventory = inventory = Inventory(config, store)
+        self._table = table = TenantTable(store, inventory, Clock.resume(stored.clock, store.boot_id), config)
+        self._usage = usage = UsageCollector(table, store, inventory, stored, config)
         self._frontend: Frontend = (
-            DevicePluginFrontend(self._registry, config, pods)
+            DevicePluginFrontend(table, usage, inventory, store, config, pods)
             if pods
-            else StandaloneFrontend(self._registry, store.state_dir)
+            else StandaloneFrontend(table, usage, inventory, store)
         )
         # NVIDIA's runtime puts NVML into a container when it makes it.
         self._has_own_nvml = bool(pods) and not config.driver_root
         self._has_let_go = False
-        self._gpu_faults = GpuFaultMonitor(self._registry, self._frontend, config)
-        self._mps = MpsMonitor(self._registry, self._frontend, config)
+        self._gpu_faults = GpuFaultMonitor(table, inventory, store, self._frontend, config)
+        self._mps = MpsMonitor(table, inventory, store, self._frontend, config)
         self._mps_supervisor = (
             MpsSupervisor(store.state_dir) if self._mps.in_use and not external_mps else None
         )
         self._told_mistake = ""
         self._pods, self._node, self._config_drive = pods, node, config.config_drive
         self._report_builder = ReportBuilder(
-            self._registry, node.name if node else socket.gethostname(), config.mode if pods else "standalone"
+            table,
+            usage,
+            inventory,
+            node.name if node else socket.gethostname(),
+            config.mode if pods else "standalone",
         )
-        self._enforcement = EnforcementMonitor(self._registry, self._frontend, config)
+        self._enforcement = EnforcementMonitor(table, usage, inventory, store, self._frontend, config)
         self._metrics = CollectorRegistry(auto_describe=False)
-        self._metrics.register(NodeCollector(self._registry, self._conditions))
+        self._metrics.register(NodeCollector(table, usage, inventory, self._conditions))
         ProcessCollector(registry=self._metrics)
 
     def _conditions(self) -> dict[str, bool]:
-        registry, inventory = self._registry, self._registry.inventory
+        inventory = self._inventory
         has_gpus = inventory.driver.released or (bool(inventory.cards) and not inventory.driver.problem)
         return (
             {
-                "arbiter": registry.arbiter.ready,
+                "arbiter": self._table.arbiter.ready,
                 "gpus": inventory.settled.is_set() and has_gpus and self._mps.settled,
                 "nvml": inventory.answering,
-                "disk": not registry.store.disk.problem,
+                "disk": not self._store.disk.problem,
             }
             | self._frontend.conditions()
             | self._mps.conditions()
@@ -91,7 +102,7 @@ class Agent:
         return [part for part, works in self._conditions().items() if not works and part not in DISPENSABLE]
 
     def _on_sample(self) -> None:
-        inventory = self._registry.inventory
+        inventory = self._inventory
         mismatched = isinstance(inventory.driver.problem, DriverMismatchError)
         self._has_let_go |= inventory.driver.released
         # If the two have differed since the agent began, a new container would be no better.
@@ -106,7 +117,7 @@ class Agent:
     def _on_node_changed(self) -> None:
         if self._node and (facts := self._node.facts):
             try:
-                self._registry.inventory.maintain(Maintenance.parse(facts.annotations))
+                self._inventory.maintain(Maintenance.parse(facts.annotations))
                 self._told_mistake = ""
             except InputError as error:
                 if str(error) != self._told_mistake:
@@ -129,12 +140,12 @@ class Agent:
             try:
                 await asyncio.Future()
             finally:  # the parts still run here
-                await self._registry.close()
+                await self._usage.close()
 
     def _parts(self) -> Iterator[Coroutine[Any, Any, None]]:
-        registry = self._registry
-        yield from (registry.arbiter.run(), registry.store.disk.run(), registry.run(self._frontend.warn))
-        yield registry.inventory.run(self._on_sample, self._frontend.on_offer_changed)
+        yield from (self._table.arbiter.run(), self._store.disk.run(), self._usage.run())
+        yield self._table.run(self._frontend.warn)
+        yield self._inventory.run(self._on_sample, self._frontend.on_offer_changed)
         yield from (self._frontend.run(), self._enforcement.run(), self._report_builder.run())
         if self._mps_supervisor:
             yield self._mps_supervisor.run()
@@ -145,7 +156,7 @@ class Agent:
             )
 
             yield self._node.run(self._on_node_changed)
-            yield reporter.report_node(self._report_builder, registry.inventory, self._node)
+            yield reporter.report_node(self._report_builder, self._inventory, self._node)
             yield reporter.report_pods(self._report_builder, self._pods, self._node)
             if self._config_drive:
                 yield config_drive.announce(self._config_drive, self._node)
@@ -156,7 +167,7 @@ class Agent:
         return web.json_response(text=report.model_dump_json(exclude_none=True))
 
     async def _scrape(self) -> bytes:
-        await self._registry.collect()
+        await self._usage.collect()
         body = render(self._metrics)
-        await self._registry.flush()
+        await self._usage.flush()
         return body

@@ -10,7 +10,8 @@ from fairslice.core.allocation.owners import (
 )
 from fairslice.core.requests.pods import Container, Pod
 from fairslice.core.shares import Share
-from fairslice.core.tenants.tenant import Owner, Tenant
+from fairslice.core.tenants.tenant import Owner
+from tests.tenants import tenant_of_slices
 
 SLICES = ("A::0", "A::1")
 LISTED = Owner("ns", "pod", "main")
@@ -19,7 +20,7 @@ POD = Pod("ns", "pod", "uid", {"main": Container(2), "init": Container(2, "c0ffe
 
 
 def tenant(serial=1, **more):
-    return Tenant(f"t{serial}", serial, 1000, SLICES, 0.25, Share.of_time(0.25), **more)
+    return tenant_of_slices(f"t{serial}", serial, 1000, SLICES, 0.25, Share.of_time(0.25), **more)
 
 
 def annotated(**values):

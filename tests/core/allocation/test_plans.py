@@ -10,7 +10,8 @@ from fairslice.core.allocation.slices import check, count_by_gpu, follow, slice_
 from fairslice.core.errors import InputError
 from fairslice.core.requests.pods import Container, Pod
 from fairslice.core.shares import Share
-from fairslice.core.tenants.tenant import Owner, Tenant
+from fairslice.core.tenants.tenant import Owner
+from tests.tenants import tenant_of_slices
 
 PLAN_1 = (
     '{"version":1,"places":[{"containers":["main"],"gpus":["A"],"slices":4,"timePpm":600000}],'
@@ -65,7 +66,7 @@ def test_a_plan_of_version_1_opens_whole_and_grants_its_share_only_on_its_own_gp
     plan = PodPlan.of(planned)
     assert plan.text() == PLAN_1
     for gpu, guarantee in ("A", 0.6), ("B", 0.1):
-        tenant = Tenant("t", 1, 0, tuple(slice_ids(gpu, 4)), 0.1, Share.of_time(0.1))
+        tenant = tenant_of_slices("t", 1, 0, tuple(slice_ids(gpu, 4)), 0.1, Share.of_time(0.1))
         share = configure(tenant, planned, "main", plan)[0].share
         assert (share.guarantee, share.pool, share.pool_weight) == (guarantee, "research", 3)
 

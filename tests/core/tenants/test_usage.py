@@ -6,10 +6,11 @@ import pytest
 
 from fairslice.core.accounting.meter import MAX_ENDED, Meter
 from fairslice.core.shares import Share
-from fairslice.core.tenants.tenant import Owner, Tenant
+from fairslice.core.tenants.tenant import Owner
 from fairslice.core.tenants.usage import KERNEL_BOUNDS_NS, Histogram, Usage
 from fairslice.core.units import MS, SECOND
 from tests.core.arbitration.modelled import LAUNCH_BOUND, model, tenant
+from tests.tenants import tenant_of_slices
 
 SECONDS = 3
 
@@ -82,7 +83,9 @@ def test_of_a_storm_of_ended_containers_only_the_latest_keep_their_series():
     meter, count = Meter(), MAX_ENDED + 500
     for n in range(count):
         owner = Owner("jobs", f"job-{n}", "main")
-        meter.retire(Tenant(str(n), n, 0, ("GPU-0::0",), 0.1, Share.of_time(0.1), owner=owner), now_s=n / 100)
+        meter.retire(
+            tenant_of_slices(str(n), n, 0, ("GPU-0::0",), 0.1, Share.of_time(0.1), owner=owner), now_s=n / 100
+        )
     meter.expire([], now_s=count / 100)
     assert [account.pod for account in meter.read([])] == [f"job-{n}" for n in range(500, count)]
 

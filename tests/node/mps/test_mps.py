@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from fairslice.core.units import GIB, MIB
-from fairslice.node.mps.supervisor import INTERVAL_S, pipes_of
+from fairslice.node.mps.supervisor import INTERVAL_S
+from fairslice.node.state.mps_paths import pipes_of
 from fairslice.sim.machine import Card
 from hack.cluster.waiting import wait_until
 from hack.harness.standalone import FAIRSLICE, WORKLOAD, Node

@@ -5,11 +5,11 @@ import pytest
 from fairslice.core.devices.gpus import Gpu, Instance
 from fairslice.core.shares import Share
 from fairslice.core.tenants.edits import ContainerEdits, Mount
-from fairslice.core.tenants.tenant import Tenant
 from fairslice.gpu.driver_files import DriverFiles
 from fairslice.node.config import DEFAULTS, AgentConfig
 from fairslice.node.tenants.injection import add_mps, container_edits
 from fairslice.sim.machine import Machine, parse_cards
+from tests.tenants import tenant_of_slices
 
 CARDS = [Gpu("GPU-a", 0, 3, "model", 0), Gpu("GPU-b", 1, 7, "model", 0)]
 DRIVER = DriverFiles(Path("/driver/lib64"), Path("/driver/bin"), Path("/dev"))
@@ -62,7 +62,7 @@ def test_host_paths_give_a_mig_instance_its_cards_file_and_only_its_own_access_f
 
 
 def test_an_mps_client_gets_its_daemons_folder_and_shared_memory(tmp_path):
-    tenant = Tenant("t", 1, 0, ("GPU-a::0", "GPU-a::1"), 0.25, Share.of_time(0.25), sharing="mps")
+    tenant = tenant_of_slices("t", 1, 0, ("GPU-a::0", "GPU-a::1"), 0.25, Share.of_time(0.25), sharing="mps")
     add_mps(given := ContainerEdits(), tenant, tmp_path)
     assert [mount.container_path for mount in given.mounts] == [tmp_path, Path("/dev/shm")]
     assert given.environment == {

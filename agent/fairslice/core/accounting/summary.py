@@ -8,8 +8,7 @@ from fairslice.core.accounting.attribution import Attribution
 from fairslice.core.accounting.bills import Bills, Entry, Payer
 from fairslice.core.accounting.fairness import Fairness
 from fairslice.core.accounting.meter import Meter, UsageAccount
-from fairslice.core.allocation.slices import is_instance
-from fairslice.core.devices.gpus import Gpu
+from fairslice.core.devices.gpus import Gpu, is_instance
 from fairslice.core.tenants.tenant import Tenant
 from fairslice.core.tenants.usage import Usage
 from fairslice.core.units import SECOND

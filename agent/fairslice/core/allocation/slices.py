@@ -4,8 +4,13 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
+from fairslice.core.allocation.choose import choose_gpus
+from fairslice.core.devices.gpus import Gpu, is_instance
 from fairslice.core.errors import InputError, quoted
-from fairslice.core.units import SLICE_BYTES, format_bytes
+from fairslice.core.tenants.grants import Grant
+from fairslice.core.tenants.tenant import Tenant
+from fairslice.core.tenants.violations import SLACK_BYTES
+from fairslice.core.units import SLICE_BYTES, format_bytes, slices_for
 
 _SLICE_ID = re.compile(r"(.+)::(0|[1-9][0-9]{0,8})")
 
@@ -18,12 +23,45 @@ def gpu_of(slice_id: str) -> str:
     return slice_id.rpartition("::")[0]
 
 
-def is_instance(gpu: str) -> bool:
-    return gpu.startswith("MIG-")
-
-
 def count_by_gpu(ids: Iterable[str]) -> Counter[str]:
     return Counter(map(gpu_of, ids))
+
+
+def grants_of(ids: Iterable[str]) -> tuple[Grant, ...]:
+    return tuple(Grant(gpu, count * SLICE_BYTES) for gpu, count in count_by_gpu(ids).items())
+
+
+def free_ids(card: Gpu, tenants: Iterable[Tenant]) -> list[str]:
+    held = set[str]().union(*(tenant.slice_set for tenant in tenants if card.uuid in tenant.quota_bytes))
+    return [each for each in slice_ids(card.uuid, card.slice_count) if each not in held]
+
+
+def count_reserved(gpu: str, tenants: Iterable[Tenant]) -> int:
+    """An init container's slices pass to later containers, so those that have IDs are counted once."""
+    ids, unnamed = set[str](), 0
+    for tenant in (each for each in tenants if gpu in each.quota_bytes):
+        if gpu_of(tenant.slices[0]) not in tenant.quota_bytes:
+            unnamed += slices_for(tenant.quota_bytes[gpu])
+        elif len(tenant.quota_bytes) == 1:
+            ids |= tenant.slice_set
+        else:
+            ids.update(each for each in tenant.slices if gpu_of(each) == gpu)
+    return len(ids) + unnamed
+
+
+def count_withheld(
+    cards: Iterable[Gpu], unpromised_bytes: Counter[str], tenants: Collection[Tenant]
+) -> Counter[str]:
+    """By GPU, the free slices that must not be offered, because this much is held outside any quota.
+
+    Slices in use are left alone: the kubelet would refuse to start their container again.
+    """
+    withheld = Counter[str]()
+    for card in cards:
+        if unpromised_bytes[card.uuid] > SLACK_BYTES:
+            free = card.slice_count - count_reserved(card.uuid, tenants)
+            withheld[card.uuid] = min(slices_for(unpromised_bytes[card.uuid]), free)
+    return +withheld
 
 
 def holds_whole_gpus(held: Mapping[str, int], capacity: Mapping[str, int]) -> bool:
@@ -69,15 +107,15 @@ def choose(
 ) -> list[str]:
     """Pick `count` of the available slices, with all the required ones, so that `check` accepts them.
 
-    One GPU if any has room, and of those the fullest, which keeps large pieces for large requests.
+    They lie on one GPU if any has room, and otherwise make up whole GPUs.
     """
     by_gpu = _by_gpu(available, required)
     free = {gpu: len(by_gpu[gpu]) for gpu in capacity if gpu in by_gpu}
     pinned = set(count_by_gpu(required))
 
-    fitting = [gpu for gpu in free if free[gpu] >= count and pinned <= {gpu}]
-    if fitting:
-        return by_gpu[min(fitting, key=free.__getitem__)][:count]
+    allowed = [gpu for gpu in free if pinned <= {gpu}]
+    if chosen := choose_gpus([(free[gpu], 0) for gpu in allowed], [(count, 0)] * len(allowed)):
+        return by_gpu[allowed[chosen[0]]][:count]
 
     whole = {gpu: size for gpu, size in free.items() if size == capacity[gpu] and not is_instance(gpu)}
     if pinned <= whole.keys():

@@ -124,3 +124,7 @@ def is_chosen(
     index: int, uuid: str, include: Collection[int | str] | None, exclude: Collection[int | str]
 ) -> bool:
     return not is_named(index, uuid, exclude) and (include is None or is_named(index, uuid, include))
+
+
+def is_instance(uuid: str) -> bool:
+    return uuid.startswith("MIG-")

@@ -8,6 +8,7 @@ from fairslice.core.devices.gpus import Gpu
 from fairslice.core.ecosystem import kai
 from fairslice.core.errors import InputError
 from fairslice.core.requests.pods import Pod
+from fairslice.core.tenants.grants import Grant
 from fairslice.core.tenants.tenant import Tenant
 
 # More than a kubelet has pods, so that tickets never decide what fits.
@@ -33,17 +34,12 @@ def redeem(
             f"{reservation_namespace} hold {len(gpus & cards.keys())} of this node's for it: if this lasts, "
             "check kaiReservationNamespace"
         )
-    sizes_bytes = {gpu: cards[gpu].usable_bytes for gpu in gpus}
-    quotas_bytes = {
-        gpu: min(request.memory_bytes or int((request.fraction or 0) * size), size)
+    sizes_bytes = {gpu: cards[gpu].usable_bytes for gpu in sorted(gpus)}
+    grants = [
+        Grant(gpu, min(request.memory_bytes or int((request.fraction or 0) * size), size))
         for gpu, size in sizes_bytes.items()
-    }
-    return replace(
-        in_queue(tenant, pod),
-        granted_bytes=tuple(sorted(quotas_bytes.items())),
-        memory_part=min(quotas_bytes[gpu] / size for gpu, size in sizes_bytes.items()),
-        integrated=any(cards[gpu].integrated for gpu in gpus),
-    )
+    ]
+    return in_queue(tenant, pod).resized(grants, cards, in_slices=False)
 
 
 def in_queue(tenant: Tenant, pod: Pod) -> Tenant:

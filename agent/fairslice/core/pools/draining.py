@@ -21,7 +21,7 @@ from fairslice.core.pools.accounts import PoolAccount, PoolAccounts, Tally
 from fairslice.core.pools.after_eviction import CapacityAfterEviction, FreeTable
 from fairslice.core.pools.capacity import NOW, FreeCapacity, FreeResources, NodeCapacity, Reservation
 from fairslice.core.pools.fairness import held_at_level, level
-from fairslice.core.pools.fit_finder import choose_gpus
+from fairslice.core.pools.fit_finder import place_containers
 from fairslice.core.pools.model import Snapshot, WaitReason
 from fairslice.core.pools.resource_requests import ResourceRequest, ResourceRequests
 from fairslice.core.pools.work import Job, PendingGroup
@@ -144,7 +144,7 @@ class Drains:
         memory_mib, cpu_milli = free(machine.host)
         if memory_mib < pod_request.host_memory_mib or cpu_milli < pod_request.cpu_milli:
             return None
-        gpus = choose_gpus(pod_request, machine, free, reluctance)
+        gpus = place_containers(pod_request, machine, free, reluctance)
         return None if gpus is None else self._pod_requests.reservation(pod_request, machine, gpus)
 
     def _keep(self, reservation: Reservation) -> None:

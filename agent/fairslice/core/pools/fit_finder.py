@@ -1,13 +1,14 @@
 """The tightest free place for a pod.
 
 It is only a proof of room, since the extender makes the final choice, so it is made cheap: a few numbers
-for each node sieve all of them at once, and only what passes is looked at GPU by GPU.
+for each node filter all of them at once, and only what passes is looked at GPU by GPU.
 """
 
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from fairslice.core.allocation.choose import choose_gpus
 from fairslice.core.placement.model import Bools, Ints
 from fairslice.core.pools.capacity import FreeCapacity, FreeResources, NodeCapacity, Reservation
 from fairslice.core.pools.resource_requests import GpuNeeds, ResourceRequest, ResourceRequests
@@ -15,7 +16,7 @@ from fairslice.core.pools.resource_requests import GpuNeeds, ResourceRequest, Re
 Free = Callable[[FreeResources], tuple[int, int]]
 
 
-def choose_gpus(
+def place_containers(
     pod_request: ResourceRequest,
     machine: NodeCapacity,
     free_of: Free,
@@ -23,19 +24,15 @@ def choose_gpus(
 ) -> list[list[FreeResources]] | None:
     """For each container, the largest first, the GPUs that fit: by `reluctance`, then the fullest."""
     gpus = list(machine.gpus.values())
-    free = list(map(free_of, gpus))
+    free, costs = list(map(free_of, gpus)), list(map(reluctance, gpus)) if reluctance else ()
     chosen: list[list[FreeResources]] = [[] for _ in pod_request.requests]
     for index in pod_request.cards.order:
         count, slices, time_ppm = pod_request.cards.parts[index]
-        fitting = [
-            (reluctance(gpus[at]) if reluctance else 0, memory, compute, at)
-            for at, (memory, compute) in enumerate(free)
-            if memory >= slices and compute >= time_ppm[gpus[at].card]
-        ]
-        if len(fitting) < count:
+        needed = [(slices, time_ppm[gpu.card]) for gpu in gpus]
+        if (positions := choose_gpus(free, needed, count, costs)) is None:
             return None
-        for _, memory, compute, at in sorted(fitting)[:count]:
-            free[at] = memory - slices, compute - time_ppm[gpus[at].card]
+        for at in positions:
+            free[at] = free[at][0] - slices, free[at][1] - needed[at][1]
             chosen[index].append(gpus[at])
     return chosen
 
@@ -100,7 +97,7 @@ class FitFinder:
             yield from nodes[looseness.argsort(kind="stable")[1:]].tolist()
 
     def _place(self, pod_request: ResourceRequest, machine: NodeCapacity) -> Reservation | None:
-        if (gpus := choose_gpus(pod_request, machine, self._free)) is None:
+        if (gpus := place_containers(pod_request, machine, self._free)) is None:
             return None
         self._last[pod_request.cards] = machine
         return self._pod_requests.reservation(pod_request, machine, gpus)

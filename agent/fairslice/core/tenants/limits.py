@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from fairslice.core.tenants.grants import Grant
 from fairslice.core.tenants.tenant import Tenant
 
 _HEADER = "fairslice-limits 1"
@@ -12,7 +13,7 @@ _NO_QUOTA_BYTES = 10**17
 
 class Limits(NamedTuple):
     time_limit: float
-    quota_bytes: dict[str, int]  # by GPU
+    grants: tuple[Grant, ...]
 
     @classmethod
     def parse(cls, text: str) -> "Limits | None":
@@ -23,7 +24,7 @@ class Limits(NamedTuple):
         }
         if not (text.startswith(_HEADER + "\n") and text.endswith("\nend\n") and ppm and quotas):
             return None
-        return cls(min(1.0, int(ppm[1]) / 1_000_000), quotas)
+        return cls(min(1.0, int(ppm[1]) / 1_000_000), tuple(map(Grant._make, quotas.items())))
 
 
 def limits_text(tenant: Tenant, mps_pipes: Path | None) -> str:

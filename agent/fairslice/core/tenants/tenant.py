@@ -1,14 +1,14 @@
 """A tenant: one container's allocation. All its processes share one quota and one turn."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from fairslice.core.allocation.slices import count_by_gpu, is_instance
-from fairslice.core.devices.gpus import Sharing
+from fairslice.core.devices.gpus import Gpu, Sharing, is_instance
 from fairslice.core.shares import Share
+from fairslice.core.tenants.grants import Grant, memory_part
 from fairslice.core.tenants.mps_limits import ceiling_percent
-from fairslice.core.units import SLICE_BYTES
 
 Enforcement = Literal["enforce", "observe", "off"]
 
@@ -39,7 +39,7 @@ class Tenant:
     name: str  # random, because the same slices are given out again and again
     serial: int  # rises with each admission
     admitted_s: float  # Unix time, by a clock that does not jump
-    slices: tuple[str, ...]
+    slices: tuple[str, ...]  # the front end's own IDs: slices, or beneath KAI one ticket
     memory_part: float  # of its GPU's slices; 1 for whole GPUs
     share: Share
     configured: bool = False  # `share` is what its owner asked for, and not a stand-in
@@ -47,8 +47,7 @@ class Tenant:
     runner: Runner | None = None
     enforcement: Enforcement = "enforce"
     pool: str = "default"  # to which its use is booked; beneath KAI, its queue
-    # Beneath KAI, `slices` is one ticket and this is the quota by GPU: empty until its pod is known.
-    granted_bytes: tuple[tuple[str, int], ...] | None = None
+    granted_bytes: tuple[Grant, ...] = ()  # beneath KAI, empty until its pod is known
     finished: bool = False  # an init container that has done its work
     sharing: Sharing = "turns"
     integrated: bool = False  # one of its GPUs takes its memory from the host
@@ -61,9 +60,16 @@ class Tenant:
     @cached_property
     def quota_bytes(self) -> dict[str, int]:
         """By GPU, in the order that the interposer and the arbiter number them."""
-        if self.granted_bytes is not None:
-            return dict(sorted(self.granted_bytes))
-        return {gpu: count * SLICE_BYTES for gpu, count in sorted(count_by_gpu(self.slices).items())}
+        return dict(sorted(self.granted_bytes))
+
+    def resized(self, grants: Sequence[Grant], cards: Mapping[str, Gpu], in_slices: bool) -> "Tenant":
+        """The one way in which a quota is set or changed. Its share of the time stays as it is."""
+        return replace(
+            self,
+            granted_bytes=tuple(grants),
+            memory_part=memory_part(grants, cards, in_slices),
+            integrated=any(cards[gpu].integrated for gpu, _ in grants if gpu in cards),
+        )
 
     @property
     def pod_uid(self) -> str | None:

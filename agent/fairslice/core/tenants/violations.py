@@ -1,14 +1,11 @@
 """Where limits have lapsed: memory that the hooks do not hold, and kernels that do not end."""
 
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from fairslice.core.allocation.slices import slice_ids
-from fairslice.core.devices.gpus import Gpu
 from fairslice.core.tenants.tenant import Owner, Tenant
 from fairslice.core.tenants.usage import Usage
-from fairslice.core.units import MIB, SECOND, format_bytes, slices_for
+from fairslice.core.units import MIB, SECOND, format_bytes
 
 # A context's size is an estimate until NVML has been read, so a full tenant can be a little over.
 SLACK_BYTES = 32 * MIB
@@ -102,17 +99,3 @@ def refusal_event(tenant: Tenant, usage: Usage, new_refusals: int) -> WarningEve
         f"report: {new_refusals}). Its quota is {format_bytes(sum(tenant.quota_bytes.values()))}, which "
         "includes each process's CUDA context: use less, or ask for more slices",
     )
-
-
-def withhold(cards: Collection[Gpu], unpromised_bytes: Counter[str], tenants: Collection[Tenant]) -> set[str]:
-    """Free slices that must not be offered, because this much of each GPU is held outside any quota.
-
-    Slices in use are left alone: the kubelet would refuse to start their container again.
-    """
-    withheld: set[str] = set()
-    for card in cards:
-        if unpromised_bytes[card.uuid] > SLACK_BYTES:
-            held = {slice_id for t in tenants if card.uuid in t.quota_bytes for slice_id in t.slices}
-            free = [each for each in slice_ids(card.uuid, card.slice_count) if each not in held]
-            withheld.update(free[-slices_for(unpromised_bytes[card.uuid]) :])
-    return withheld

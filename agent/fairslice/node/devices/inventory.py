@@ -34,6 +34,8 @@ class Inventory:
         self.skipped: list[Skipped] = []
         self.driver = SamplerSupervisor(config.driver_root, self._sampler_config, self._hear)
         self.driver_version = ""
+        # By GPU: free slices that are not offered, because memory outside any quota has taken their place.
+        self.withheld_slices = Counter[str]()
         self.sampled_ns = self.heard_ns = time.monotonic_ns()  # the second counts failures too
         self.settled = asyncio.Event()  # the driver has answered, failed, or been silent for too long
         self._choice, self._store = config.gpus, store

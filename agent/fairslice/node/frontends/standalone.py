@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,16 +13,18 @@ import grpc
 from fairslice._proto import agent_pb2 as pb
 from fairslice._proto import agent_pb2_grpc as rpc
 from fairslice.core.allocation import standalone
-from fairslice.core.allocation.slices import count_by_gpu
 from fairslice.core.devices import visible_devices
 from fairslice.core.devices.gpus import Gpu
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.requests.request import parse_settings
 from fairslice.core.tenants.edits import can_be_preloaded
+from fairslice.core.tenants.grants import Grant
 from fairslice.core.tenants.tenant import Owner, Runner, Tenant
 from fairslice.core.tenants.violations import WarningEvent
-from fairslice.node.state import store
-from fairslice.node.tenants.table import Registry
+from fairslice.node.devices.inventory import Inventory
+from fairslice.node.state.store import LIBRARY, LOCKS, Store
+from fairslice.node.tenants.table import TenantTable
+from fairslice.node.tenants.usage_collector import UsageCollector
 from fairslice.service.sockets import AGENT_SOCKET, short_path
 
 log = logging.getLogger(__name__)
@@ -32,13 +35,13 @@ RECOVERED = "recovered"  # the name of a tenant whose own was lost with its reco
 
 
 class StandaloneFrontend(rpc.AgentServicer):
-    def __init__(self, registry: Registry, state_dir: Path) -> None:
-        if not can_be_preloaded(state_dir):
+    def __init__(self, table: TenantTable, usage: UsageCollector, inventory: Inventory, store: Store) -> None:
+        if not can_be_preloaded(store.state_dir):
             raise InputError(
-                f"LD_PRELOAD cannot name {quoted(state_dir)}: use no space, : or $ in --state-dir"
+                f"LD_PRELOAD cannot name {quoted(store.state_dir)}: use no space, : or $ in --state-dir"
             )
-        self._registry = registry
-        self._socket_path = state_dir / AGENT_SOCKET
+        self._table, self._usage, self._inventory, self._store = table, usage, inventory, store
+        self._socket_path = store.state_dir / AGENT_SOCKET
         self._listening = False
 
     def conditions(self) -> dict[str, bool]:
@@ -77,7 +80,7 @@ class StandaloneFrontend(rpc.AgentServicer):
 
     async def _wait_for_cards(self) -> None:
         """Here a machine that never had a GPU is a mistake. One that had may only be late with its driver."""
-        inventory = self._registry.inventory
+        inventory = self._inventory
         while not (
             inventory.settled.is_set()
             and (inventory.cards or inventory.driver_version or inventory.driver.problem)
@@ -91,16 +94,14 @@ class StandaloneFrontend(rpc.AgentServicer):
 
     def _recover(self) -> None:
         """A tenant whose record is damaged gets free slices for the quota that its own files still state."""
-        registry = self._registry
-        for name in sorted(registry.store.damaged):
+        for name in sorted(self._store.damaged):
             if not self._is_in_use(name):
-                registry.store.remove(name)
-            elif limits := registry.store.limits(name):
-                ids = standalone.stand_ins(
-                    limits.quota_bytes, registry.inventory.cards, registry.tenants.values()
-                )
-                if ids:
-                    registry.rebuild(name, ids, Owner("", "", RECOVERED))
+                self._store.remove(name)
+            elif (limits := self._store.limits(name)) and (ids := self._slice_ids_for(limits.grants)):
+                self._table.rebuild(name, limits.grants, ids, Owner("", "", RECOVERED))
+
+    def _slice_ids_for(self, grants: Collection[Grant]) -> list[str]:
+        return standalone.slice_ids_for(grants, self._inventory.cards, self._table.tenants.values())
 
     async def Admit(
         self, request: pb.AdmitRequest, context: grpc.aio.ServicerContext[Any, Any]
@@ -108,17 +109,17 @@ class StandaloneFrontend(rpc.AgentServicer):
         await self._sweep()
         try:
             tenant = self._admit(request)
-            await self._registry.stored(tenant)
+            await self._table.stored(tenant)
         except InputError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        await self._registry.collect()  # so that the arbiter is listening before the first launch
+        await self._usage.collect()  # so that the arbiter is listening before the first launch
 
-        folder = self._registry.store.folder(tenant.name)
-        response = pb.AdmitResponse(locks_path=str(folder / store.LOCKS), knows_visible_devices=True)
-        response.environment[visible_devices.VARIABLE] = ",".join(count_by_gpu(tenant.slices))
+        folder = self._store.folder(tenant.name)
+        response = pb.AdmitResponse(locks_path=str(folder / LOCKS), knows_visible_devices=True)
+        response.environment[visible_devices.VARIABLE] = ",".join(gpu for gpu, _ in tenant.granted_bytes)
         if tenant.intercepted:
-            response.search_paths["LD_PRELOAD"] = str(folder / store.LIBRARY)
-        if driver := self._registry.inventory.driver.files:
+            response.search_paths["LD_PRELOAD"] = str(folder / LIBRARY)
+        if driver := self._inventory.driver.files:
             response.search_paths["LD_LIBRARY_PATH"] = str(driver.libraries)
         return response
 
@@ -127,22 +128,24 @@ class StandaloneFrontend(rpc.AgentServicer):
             raise InputError(
                 f"--name is {quoted(request.name)}: use 1 to {LONGEST_NAME} printable characters"
             )
-        ids, share = standalone.place(
+        grants, share = standalone.place(
             request.memory_bytes,
             parse_settings(request.settings, "--"),
             self._choices(request),
-            self._registry.tenants.values(),
-            self._registry.withheld,
+            self._table.tenants.values(),
+            self._inventory.withheld_slices,
         )
         owner, runner = Owner("", "", request.name), _runner(request.pid)
         if runner is None:
             raise InputError("the agent cannot see this process: run both in the same PID namespace")
-        return self._registry.admit(
-            ids, lambda tenant: replace(tenant, share=share, configured=True, owner=owner, runner=runner)
+        return self._table.admit(
+            grants,
+            self._slice_ids_for(grants),
+            lambda tenant: replace(tenant, share=share, configured=True, owner=owner, runner=runner),
         )
 
     def _choices(self, request: pb.AdmitRequest) -> list[list[Gpu]]:
-        inventory = self._registry.inventory
+        inventory = self._inventory
         if request.visible_devices:
             return visible_devices.resolve(
                 request.visible_devices, inventory.cards.values(), inventory.skipped, request.in_bus_order
@@ -150,7 +153,7 @@ class StandaloneFrontend(rpc.AgentServicer):
         return standalone.by_index(request.gpu_indexes, inventory.cards.values())
 
     async def _sweep(self) -> None:
-        await self._registry.release([name for name, t in self._registry.tenants.items() if self._is_over(t)])
+        await self._table.release([name for name, t in self._table.tenants.items() if self._is_over(t)])
 
     def _is_over(self, tenant: Tenant) -> bool:
         if tenant.runner is None and tenant.owner != Owner("", "", RECOVERED):
@@ -160,14 +163,14 @@ class StandaloneFrontend(rpc.AgentServicer):
         return not self._is_in_use(tenant.name)
 
     def _is_in_use(self, name: str) -> bool:
-        return bool(self._registry.store.user_pids(name)) or _is_inherited(name)
+        return bool(self._store.user_pids(name)) or _is_inherited(name)
 
 
 def _is_inherited(name: str) -> bool:
     """Whether some process still has this tenant in LD_PRELOAD. Launchers close their children's files."""
     for path in (entry / "environ" for entry in Path("/proc").iterdir() if entry.name.isdigit()):
         with contextlib.suppress(OSError):
-            if f"/{name}/{store.LIBRARY}".encode() in path.read_bytes():
+            if f"/{name}/{LIBRARY}".encode() in path.read_bytes():
                 return True
     return False
 

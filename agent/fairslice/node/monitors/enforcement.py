@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from functools import reduce
 
+from fairslice.core.allocation.slices import count_withheld
 from fairslice.core.devices.gpus import Gpu
 from fairslice.core.tenants import violations
 from fairslice.core.tenants.tenant import Owner, Tenant
@@ -13,9 +14,12 @@ from fairslice.core.tenants.usage import Usage
 from fairslice.core.tenants.violations import UnenforcedProcess, WarningEvent
 from fairslice.core.units import SECOND
 from fairslice.node.config import AgentConfig
+from fairslice.node.devices.inventory import Inventory
 from fairslice.node.monitors.event_throttle import EventThrottle, Trouble
+from fairslice.node.state.store import Store
 from fairslice.node.tenants.frontend import Frontend
-from fairslice.node.tenants.table import Registry
+from fairslice.node.tenants.table import TenantTable
+from fairslice.node.tenants.usage_collector import UsageCollector
 
 # A process needs a figure from after it stopped allocating, so each is repeated for this many samples.
 ECHOES = 3
@@ -25,9 +29,18 @@ REPEAT_EVENT_S = 60.0
 
 
 class EnforcementMonitor:
-    def __init__(self, registry: Registry, frontend: Frontend, config: AgentConfig) -> None:
+    def __init__(
+        self,
+        table: TenantTable,
+        usage: UsageCollector,
+        inventory: Inventory,
+        store: Store,
+        frontend: Frontend,
+        config: AgentConfig,
+    ) -> None:
         self.sampled = asyncio.Event()
-        self._registry, self._frontend, self._config = registry, frontend, config
+        self._table, self._usage, self._inventory, self._store = table, usage, inventory, store
+        self._frontend, self._config = frontend, config
         self._cards: Mapping[str, Gpu] = {}
         self._echoes: Counter[str] = Counter()
         self._unseen_bytes: Counter[str] = Counter()
@@ -40,64 +53,65 @@ class EnforcementMonitor:
         self._summed: int | None = None
         self._refusals_told = {  # an earlier agent has told of those that it counted
             name: sum(usage.refusals for usage in self._usages(tenant).values())
-            for name, tenant in registry.tenants.items()
+            for name, tenant in self._table.tenants.items()
         }
 
     async def run(self) -> None:
         while True:
             await self.sampled.wait()
             self.sampled.clear()
-            before, self._cards = self._cards, self._registry.inventory.cards
+            before, self._cards = self._cards, self._inventory.cards
             self._pass_on_changes(before)
-            self._registry.unenforced = list(self._find_unenforced())
+            self._usage.unenforced = list(self._find_unenforced())
             if +self._echoes or self._lapsing:
-                await self._registry.collect()
-            self._registry.meter.expire(self._registry.tenants.values(), time.monotonic())
+                await self._usage.collect()
+            self._usage.meter.expire(self._table.tenants.values(), time.monotonic())
             if self._config.enforcement != "off" and self._has_work():
                 self._withhold()
                 self._report(time.monotonic())
 
     def _has_work(self) -> bool:
         """Going through a full node's tenants would be a third of what an idle agent does."""
-        registry, before = self._registry, self._judged
+        before = self._judged
         host_bytes = [card.host_bytes for card in self._cards.values()]
         self._judged = (
-            registry.meter.changes,
-            list(registry.tenants.values()),
-            registry.unenforced,
+            self._usage.meter.changes,
+            list(self._table.tenants.values()),
+            self._usage.unenforced,
             host_bytes,
         )
-        return self._judged != before or bool(registry.unenforced) or self._throttle.is_waiting
+        return self._judged != before or bool(self._usage.unenforced) or self._throttle.is_waiting
 
     def _pass_on_changes(self, before: Mapping[str, Gpu]) -> None:
         """Figures are repeated until both NVML's and what the processes make of them have come to rest."""
-        registry, unseen_before = self._registry, self._unseen_bytes
-        if registry.meter.changes != self._summed:
-            self._summed, self._unseen_bytes = registry.meter.changes, Counter()
-            for tenant in registry.tenants.values():
+        unseen_before = self._unseen_bytes
+        if self._usage.meter.changes != self._summed:
+            self._summed, self._unseen_bytes = self._usage.meter.changes, Counter()
+            for tenant in self._table.tenants.values():
                 for gpu, usage in self._usages(tenant).items():
                     self._unseen_bytes[gpu] += usage.unseen_bytes
-        restarted, self._restarts = self._restarts != registry.arbiter.restarts, registry.arbiter.restarts
+        restarted, self._restarts = (
+            self._restarts != self._table.arbiter.restarts,
+            self._table.arbiter.restarts,
+        )
         for uuid, card in self._cards.items():
             changed = restarted or uuid not in before or card.processes != before[uuid].processes
             changed |= self._unseen_bytes[uuid] != unseen_before[uuid]
             self._echoes[uuid] = ECHOES if changed else max(0, self._echoes[uuid] - 1)
             if self._echoes[uuid] and card.processes is not None:
-                registry.arbiter.pass_on(uuid, card.processes)
+                self._table.arbiter.pass_on(uuid, card.processes)
 
     def _find_unenforced(self) -> Iterator[UnenforcedProcess]:
-        tenants = self._registry.tenants.values()
+        tenants = self._table.tenants.values()
         seen = {pid for card in self._cards.values() for pid in card.processes or ()}
         # While a card cannot be read, what was withheld stays so. But no tenant is judged by old figures.
         unread = {gpu for gpu, card in self._cards.items() if card.processes is None}
-        kept = [
-            process for process in self._registry.unenforced if process.gpu in unread and not process.tenant
-        ]
+        kept = [process for process in self._usage.unenforced if process.gpu in unread and not process.tenant]
         yield from kept
         seen |= {process.pid for process in kept}
         self._enforced &= seen
         if any(self._sightings[pid] < ECHOES for pid in seen - self._enforced):
-            self._enforced = seen & {pid for t in tenants for pid in self._registry.store.user_pids(t.name)}
+            self._enforced = seen & {pid for t in tenants for pid in self._store.user_pids(t.name)}
         self._sightings = Counter({pid: self._sightings[pid] + 1 for pid in seen - self._enforced})
 
         for gpu, card in self._cards.items() if self._sightings else ():
@@ -112,30 +126,29 @@ class EnforcementMonitor:
                     yield UnenforcedProcess(gpu, pid, used_bytes, owner, name)
 
     def _usages(self, tenant: Tenant) -> dict[str, Usage]:
-        return {gpu: self._registry.meter.latest(tenant, gpu) for gpu in tenant.quota_bytes}
+        return {gpu: self._usage.meter.latest(tenant, gpu) for gpu in tenant.quota_bytes}
 
     def _withhold(self) -> None:
-        registry = self._registry
         unpromised_bytes = Counter({gpu: card.host_bytes for gpu, card in self._cards.items()})
-        for process in registry.unenforced:
+        for process in self._usage.unenforced:
             unpromised_bytes[process.gpu] += 0 if process.tenant else process.used_bytes
-        for tenant in registry.tenants.values():
+        for tenant in self._table.tenants.values():
             for gpu, usage in self._usages(tenant).items():
                 unpromised_bytes[gpu] += violations.overdraft_bytes(tenant, gpu, usage)
-        withheld = violations.withhold(self._cards.values(), unpromised_bytes, registry.tenants.values())
-        if withheld != registry.withheld:
-            registry.withheld = withheld
+        withheld = count_withheld(self._cards.values(), unpromised_bytes, self._table.tenants.values())
+        if withheld != self._inventory.withheld_slices:
+            self._inventory.withheld_slices = withheld
             self._frontend.on_offer_changed()
 
     def _report(self, now_s: float) -> None:
         owned = [
             (tenant, tenant.owner)
-            for tenant in self._registry.tenants.values()
+            for tenant in self._table.tenants.values()
             if tenant.owner and tenant.quota_bytes
         ]
         going_on: dict[Hashable, Trouble] = {
             (process.owner, process.gpu): _trouble(process.owner, process.warning())
-            for process in self._registry.unenforced
+            for process in self._usage.unenforced
             if process.owner or not self._may_be_claimed(process.pid)
         }
         for tenant, owner in owned:

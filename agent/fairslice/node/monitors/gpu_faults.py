@@ -10,9 +10,11 @@ from fairslice.core.tenants.tenant import Owner
 from fairslice.core.tenants.violations import WarningEvent
 from fairslice.core.units import SECOND
 from fairslice.node.config import AgentConfig
+from fairslice.node.devices.inventory import Inventory
 from fairslice.node.monitors.event_throttle import EventThrottle, Trouble
+from fairslice.node.state.store import Store
 from fairslice.node.tenants.frontend import Frontend
-from fairslice.node.tenants.table import Registry
+from fairslice.node.tenants.table import TenantTable
 
 UNHEALTHY, SLOWDOWN, MISSING = "GPUUnhealthy", "GPUSlowdown", "GPUDriverMissing"
 
@@ -25,8 +27,11 @@ _Finding = tuple[Owner | None, str, WarningEvent]  # whose, and what tells it fr
 
 
 class GpuFaultMonitor:
-    def __init__(self, registry: Registry, frontend: Frontend, config: AgentConfig) -> None:
-        self._registry, self._throttle = registry, EventThrottle(frontend)
+    def __init__(
+        self, table: TenantTable, inventory: Inventory, store: Store, frontend: Frontend, config: AgentConfig
+    ) -> None:
+        self._table, self._inventory, self._store = table, inventory, store
+        self._throttle = EventThrottle(frontend)
         self._evict_after_s = config.evict_after.gpu_fault_seconds
 
     def review(self) -> None:
@@ -44,7 +49,7 @@ class GpuFaultMonitor:
                 self._throttle.evict(owner, f"the GPU of container {owner.container} is unhealthy", now_s)
 
     def _findings(self) -> Iterator[_Finding]:
-        inventory, driver = self._registry.inventory, self._registry.inventory.driver
+        inventory, driver = self._inventory, self._inventory.driver
         if driver.released:
             message = f"the agent has let go of the driver. To resume, remove the annotation {RELEASE_DRIVER}"
             yield None, "", WarningEvent("GPUDriverReleased", message)
@@ -57,7 +62,7 @@ class GpuFaultMonitor:
         elif time.monotonic_ns() - inventory.heard_ns > SILENT_S * SECOND:
             message = "NVML does not answer. Quotas and turns hold, but a fault of a GPU would go unseen"
             yield None, "", WarningEvent("NVMLNotAnswering", message)
-        if problem := self._registry.store.disk.problem:
+        if problem := self._store.disk.problem:
             yield (
                 None,
                 "",
@@ -74,7 +79,7 @@ class GpuFaultMonitor:
         if card.outage == "rival":
             message = f"{card} is not offered, since {card.fault}: stop that plugin, or exclude this GPU"
             yield None, card.uuid, WarningEvent("GPUOfferedTwice", message)
-        if fault := self._registry.inventory.health.faults.get(card.uuid):
+        if fault := self._inventory.health.faults.get(card.uuid):
             state = f"{card} is unhealthy: {fault.cause}"
             yield (
                 None,
@@ -96,5 +101,5 @@ class GpuFaultMonitor:
                 )
 
     def _owners(self, card: Gpu) -> list[Owner]:
-        tenants = self._registry.tenants.values()
+        tenants = self._table.tenants.values()
         return [t.owner for t in tenants if t.owner and card.uuid in t.quota_bytes and not t.finished]

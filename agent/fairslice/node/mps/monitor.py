@@ -8,20 +8,25 @@ from fairslice.core.devices.gpus import Gpu
 from fairslice.core.tenants.violations import WarningEvent
 from fairslice.gpu.mps import serves_only_root
 from fairslice.node.config import AgentConfig
-from fairslice.node.mps.supervisor import pipes_of, problem_file
+from fairslice.node.devices.inventory import Inventory
+from fairslice.node.state.mps_paths import pipes_of, problem_file
 from fairslice.node.state.records import MpsRecord
+from fairslice.node.state.store import Store
 from fairslice.node.tenants.frontend import Frontend
-from fairslice.node.tenants.table import Registry
+from fairslice.node.tenants.table import TenantTable
 
 # A server gets this long to start, before the agent goes on without it and says so.
 START_S = 10.0
 
 
 class MpsMonitor:
-    def __init__(self, registry: Registry, frontend: Frontend, config: AgentConfig) -> None:
-        self._registry, self._frontend = registry, frontend
+    def __init__(
+        self, table: TenantTable, inventory: Inventory, store: Store, frontend: Frontend, config: AgentConfig
+    ) -> None:
+        self._table, self._inventory, self._store = table, inventory, store
+        self._frontend = frontend
         self._driver_root = config.driver_root
-        self._record = registry.store.read(MpsRecord)
+        self._record = self._store.read(MpsRecord)
         # A daemon may be left from an earlier configuration.
         self.in_use = bool(config.mps or config.hybrid or self._record)
         self.settled = not self.in_use
@@ -35,12 +40,12 @@ class MpsMonitor:
     def review(self) -> None:
         if not self.in_use:
             return
-        registry, now_s = self._registry, time.monotonic()
-        for tenant in list(registry.tenants.values()):
-            if tenant.quota_bytes.keys() <= registry.inventory.cards.keys():
-                registry.update(replace(tenant, sharing=registry.sharing_of(tenant)))
+        now_s = time.monotonic()
+        for tenant in list(self._table.tenants.values()):
+            if tenant.quota_bytes.keys() <= self._inventory.cards.keys():
+                self._table.update(replace(tenant, sharing=self._table.sharing_of(tenant)))
         # A server holds its GPU, which would bar a reset or the unloading of the driver.
-        cards = registry.inventory.cards.values()
+        cards = self._inventory.cards.values()
         wanted = [card for card in cards if card.sharing != "turns" and card.outage in (None, "disk")]
         self._list(wanted)
 
@@ -48,7 +53,7 @@ class MpsMonitor:
         self._since_s = {gpu: self._since_s.get(gpu, now_s) for gpu in problems}
         self._told = {gpu: problem for gpu, problem in self._told.items() if problems.get(gpu) == problem}
         for gpu, problem in problems.items():
-            card = registry.inventory.cards[gpu]
+            card = self._inventory.cards[gpu]
             if gpu not in self._told and (card.has_mps_server or now_s - self._since_s[gpu] >= START_S):
                 self._told[gpu] = problem
                 self._frontend.warn(None, WarningEvent("MPSUnavailable", f"MPS fails on {card}: {problem}"))
@@ -56,7 +61,7 @@ class MpsMonitor:
         self._tell_of_single_users([card for card in wanted if card.has_mps_server])
 
     def _tell_of_single_users(self, served: list[Gpu]) -> None:
-        state_dir = self._registry.store.state_dir
+        state_dir = self._store.state_dir
         closed = {card.uuid: card for card in served if serves_only_root(pipes_of(state_dir, card.uuid))}
         for gpu in closed.keys() - self._only_root:
             message = (
@@ -72,11 +77,11 @@ class MpsMonitor:
         record = MpsRecord(version=1, driver_root=self._driver_root, gpus=gpus)
         if record != self._record:
             self._record = record
-            self._registry.store.write_soon(record)
+            self._store.write_soon(record)
 
     def _problem(self, card: Gpu) -> str:
         with contextlib.suppress(OSError):
-            if problem := problem_file(self._registry.store.state_dir, card.uuid).read_text(errors="replace"):
+            if problem := problem_file(self._store.state_dir, card.uuid).read_text(errors="replace"):
                 return problem
         if card.processes is not None and not card.has_mps_server:
             return "it has no server, so processes that start now take turns. See the log of fairslice-mps"

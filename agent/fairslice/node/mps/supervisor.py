@@ -13,23 +13,13 @@ from pydantic import ValidationError
 
 from fairslice.gpu.driver_files import DriverError, DriverFiles
 from fairslice.gpu.mps import AbsentError, Daemon, MpsError
+from fairslice.node.state.mps_paths import pipes_of, problem_file
 from fairslice.node.state.records import MpsRecord
 
 log = logging.getLogger(__name__)
 
 INTERVAL_S = 2.0
-# The keeper's /dev/shm, on the node. A server and its clients must have the same.
-SHARED_MEMORY = Path("/dev/shm/fairslice-mps")
 FAULTED = "a client's fatal fault has ended the work of all, and none can start until they have exited"
-
-
-def pipes_of(state_dir: Path, gpu: str) -> Path:
-    """Short, since sockets are in it. It is never removed, since containers mount it."""
-    return state_dir / "mps" / gpu[4:12]
-
-
-def problem_file(state_dir: Path, gpu: str) -> Path:
-    return pipes_of(state_dir, gpu).with_suffix(".problem")
 
 
 class MpsSupervisor:

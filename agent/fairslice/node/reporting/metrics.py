@@ -10,28 +10,35 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from fairslice.core.accounting.meter import UsageAccount
-from fairslice.core.allocation.slices import count_by_gpu
 from fairslice.core.tenants.tenant import Owner, Tenant
 from fairslice.core.tenants.usage import Usage
 from fairslice.core.tenants.violations import UnenforcedProcess
 from fairslice.core.units import SECOND
+from fairslice.node.devices.inventory import Inventory
 from fairslice.node.reporting import metric_tables as tables
 from fairslice.node.reporting.metric_tables import AgentState, GpuState, LiveContainer
-from fairslice.node.tenants.table import Registry
+from fairslice.node.tenants.table import TenantTable
+from fairslice.node.tenants.usage_collector import UsageCollector
 
 _HOST = Owner("", "", "")
 
 
 class NodeCollector(Collector):
-    def __init__(self, registry: Registry, conditions: Callable[[], Mapping[str, bool]]) -> None:
-        self._registry = registry
+    def __init__(
+        self,
+        table: TenantTable,
+        usage: UsageCollector,
+        inventory: Inventory,
+        conditions: Callable[[], Mapping[str, bool]],
+    ) -> None:
+        self._table, self._usage, self._inventory = table, usage, inventory
         self._conditions = conditions
         self._version = version("fairslice")
 
     def collect(self) -> Iterator[Metric]:
-        registry, inventory = self._registry, self._registry.inventory
-        readings = registry.meter.read(registry.tenants.values())
-        ratios = registry.accounting.fairness.ratios()
+        inventory = self._inventory
+        readings = self._usage.meter.read(self._table.tenants.values())
+        ratios = self._usage.accounting.fairness.ratios()
         live = {
             account: self._container(account.gpu, reading.tenants, ratios.get(account))
             for account, reading in readings.items()
@@ -52,14 +59,14 @@ class NodeCollector(Collector):
             {(str(each.index), each.reason): None for each in inventory.skipped}
         )
         yield from tables.UNENFORCED.collect(self._unenforced())
-        yield from tables.BILLS.collect(registry.accounting.bills.show(time.monotonic()))
+        yield from tables.BILLS.collect(self._usage.accounting.bills.show(time.monotonic()))
         yield from tables.AGENT_VERSIONS.collect({(self._version, inventory.driver_version): None})
         yield from tables.AGENT.collect({(): self._agent()})
 
     def _container(self, gpu: str, tenants: Sequence[Tenant], received_ratio: float | None) -> LiveContainer:
         """An earlier pod of the same name is kept for some seconds. Only its memory still matters."""
         newest = max(tenants, key=lambda tenant: tenant.serial)
-        usage = reduce(Usage.beside, (self._registry.meter.latest(tenant, gpu) for tenant in tenants))
+        usage = reduce(Usage.beside, (self._usage.meter.latest(tenant, gpu) for tenant in tenants))
         uid = (newest.owner or _HOST).pod_uid
         # Commands of a standalone agent may share a name, and then run side by side.
         present = [tenant for tenant in tenants if (tenant.owner or _HOST).pod_uid == uid]
@@ -73,38 +80,36 @@ class NodeCollector(Collector):
         )
 
     def _gpus(self, live: Mapping[UsageAccount, LiveContainer]) -> dict[tuple[str], GpuState]:
-        registry, meter = self._registry, self._registry.meter
+        meter = self._usage.meter
         charged_bytes = Counter[str]()
         for account, container in live.items():
             charged_bytes[account.gpu] += container.usage.used_bytes
-        withheld = count_by_gpu(registry.withheld)
-        indexes = registry.accounting.fairness.indexes()
+        indexes = self._usage.accounting.fairness.indexes()
         return {
             (gpu,): GpuState(
                 card,
-                withheld[gpu],
+                self._inventory.withheld_slices[gpu],
                 charged_bytes[gpu],
-                registry.accounting.attributions[gpu],
+                self._usage.accounting.attributions[gpu],
                 indexes.get(gpu, 1.0),
                 meter.kernels[gpu],
                 meter.hand_overs[gpu],
             )
-            for gpu, card in registry.inventory.cards.items()
+            for gpu, card in self._inventory.cards.items()
         }
 
     def _unenforced(self) -> dict[tuple[str, ...], list[UnenforcedProcess]]:
         unenforced: dict[tuple[str, ...], list[UnenforcedProcess]] = defaultdict(list)
-        for process in self._registry.unenforced:
+        for process in self._usage.unenforced:
             owner = process.owner or _HOST
             unenforced[owner.namespace, owner.pod, owner.container, process.gpu].append(process)
         return unenforced
 
     def _agent(self) -> AgentState:
-        registry = self._registry
         return AgentState(
             self._conditions(),
-            len(registry.tenants),
-            sum(tenant.owner is None for tenant in registry.tenants.values()),
-            (time.monotonic_ns() - registry.inventory.sampled_ns) / SECOND,
-            registry.arbiter.restarts,
+            len(self._table.tenants),
+            sum(tenant.owner is None for tenant in self._table.tenants.values()),
+            (time.monotonic_ns() - self._inventory.sampled_ns) / SECOND,
+            self._table.arbiter.restarts,
         )

@@ -8,15 +8,17 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fairslice.core.accounting.trends import Trend
-from fairslice.core.allocation.slices import count_by_gpu, gpu_of
+from fairslice.core.allocation.slices import count_reserved
 from fairslice.core.devices.gpus import Gpu
 from fairslice.core.reports.node_reports import GpuReport, NodeReport, SkippedGpu, TenantReport
 from fairslice.core.reports.pod_reports import ContainerReport, GpuUsage, MemoryRefusal, Mode, PodReport
 from fairslice.core.tenants.tenant import Owner, Tenant
 from fairslice.core.tenants.usage import Usage
 from fairslice.core.units import SECOND, SLICE_BYTES, slices_for
+from fairslice.node.devices.inventory import Inventory
 from fairslice.node.reporting.history import History, wall_time
-from fairslice.node.tenants.table import Registry
+from fairslice.node.tenants.table import TenantTable
+from fairslice.node.tenants.usage_collector import UsageCollector
 
 INTERVAL_S = 2.0
 # After this long with no change, every change has been reported and every mean has settled.
@@ -32,48 +34,51 @@ class _Entry(NamedTuple):
 
 
 class ReportBuilder:
-    def __init__(self, registry: Registry, node_name: str, mode: Mode) -> None:
+    def __init__(
+        self, table: TenantTable, usage: UsageCollector, inventory: Inventory, node_name: str, mode: Mode
+    ) -> None:
         self.node_name = node_name
-        self._registry, self._mode = registry, mode
-        self._history = History(registry)
+        self._table, self._usage, self._inventory = table, usage, inventory
+        self._mode = mode
+        self._history = History(table, usage, inventory)
         # These are by tenant's name or, for a container that uses a GPU without being a tenant, by owner.
-        self._intruders: dict[Owner, _Entry] = {}
+        self._non_tenants: dict[Owner, _Entry] = {}
         self._ended: dict[str | Owner, _Entry] = {}
-        self._scene: object = None
+        self._inputs: object = None
         self._changed_s = 0.0
-        registry.on_release.append(self._keep_last_figures)
+        self._table.on_release.append(self._keep_last_figures)
 
     async def run(self) -> None:
-        await self._registry.inventory.settled.wait()
+        await self._inventory.settled.wait()
         while True:
             await self._history.advance()
-            self._follow_intruders()
+            self._follow_non_tenants()
             await asyncio.sleep(INTERVAL_S)
 
     def is_calm(self) -> bool:
         """Whether reports would say what they have been saying. Asking costs far less than making them."""
-        registry, inventory = self._registry, self._registry.inventory
-        scene = (
-            list(registry.tenants.values()),
-            registry.meter.changes,
+        inventory = self._inventory
+        inputs = (
+            list(self._table.tenants.values()),
+            self._usage.meter.changes,
             [
                 (c.uuid, c.fault, c.used_bytes, c.busy_ns, c.sensors.slowdowns)
                 for c in inventory.cards.values()
             ],
             (inventory.skipped, inventory.driver_version, str(inventory.driver.problem)),
-            (registry.unenforced, registry.withheld, registry.arbiter.ready),
+            (self._usage.unenforced, self._inventory.withheld_slices, self._table.arbiter.ready),
         )
-        if scene != self._scene:
-            self._scene, self._changed_s = scene, time.monotonic()
+        if inputs != self._inputs:
+            self._inputs, self._changed_s = inputs, time.monotonic()
         return time.monotonic() - self._changed_s >= CALM_AFTER_S
 
-    def _follow_intruders(self) -> None:
-        owners = {process.owner for process in self._registry.unenforced if process.owner}
+    def _follow_non_tenants(self) -> None:
+        owners = {process.owner for process in self._usage.unenforced if process.owner}
         if owners:
-            owners -= {tenant.owner for tenant in self._registry.tenants.values()}
-        for owner in self._intruders.keys() - owners:
-            self._bury(owner, self._intruders[owner])
-        self._intruders = {
+            owners -= {tenant.owner for tenant in self._table.tenants.values()}
+        for owner in self._non_tenants.keys() - owners:
+            self._keep_ended(owner, self._non_tenants[owner])
+        self._non_tenants = {
             owner: _Entry(
                 owner, "", ContainerReport(name=owner.container, gpus=self._gpu_usages(owner, None, {}))
             )
@@ -83,10 +88,10 @@ class ReportBuilder:
     def _keep_last_figures(self, tenant: Tenant) -> None:
         if tenant.owner and tenant.quota_bytes:
             self._history.finish(tenant)
-            self._bury(tenant.name, self._entry(tenant, tenant.owner, {}))
+            self._keep_ended(tenant.name, self._entry(tenant, tenant.owner, {}))
         self._history.profilers.pop(tenant.name, None)
 
-    def _bury(self, key: str | Owner, entry: _Entry) -> None:
+    def _keep_ended(self, key: str | Owner, entry: _Entry) -> None:
         self._ended[key] = entry._replace(report=entry.report.model_copy(update={"ended": True}))
         if len(self._ended) > MAX_ENDED:
             del self._ended[next(iter(self._ended))]
@@ -94,9 +99,9 @@ class ReportBuilder:
     # The node
 
     def node(self) -> NodeReport:
-        inventory = self._registry.inventory
+        inventory = self._inventory
         tenants_by_gpu: dict[str, list[Tenant]] = defaultdict(list)
-        for tenant in self._registry.tenants.values():
+        for tenant in self._table.tenants.values():
             for gpu in tenant.quota_bytes:
                 tenants_by_gpu[gpu].append(tenant)
         return NodeReport(
@@ -120,8 +125,6 @@ class ReportBuilder:
             )
             for tenant in tenants
         ]
-        # An init container's slices pass to later containers, so IDs are counted and not quotas.
-        held = set[str]().union(*(_slices_on(gpu, tenant) for tenant in tenants))
         busy = trend.pace.busy if trend and trend.pace else 0  # NVML does not tell of a MIG instance
         return GpuReport(
             uuid=gpu,
@@ -134,8 +137,8 @@ class ReportBuilder:
             problem=card.fault,
             slowdowns=tuple(sorted(card.sensors.slowdowns or ())),
             slices=card.slice_count,
-            withheld_slices=count_by_gpu(self._registry.withheld)[gpu],
-            reserved_slices=len(held) or sum(line.slices for line in lines),
+            withheld_slices=self._inventory.withheld_slices[gpu],
+            reserved_slices=count_reserved(gpu, tenants),
             reserved_time=round(min(1, sum(line.time_share for line in lines)), 6),
             used_bytes=card.used_bytes or 0,
             busy=min(1, sum(line.busy for line in lines)) if card.instance else busy,
@@ -150,11 +153,11 @@ class ReportBuilder:
         busy = self._history.count_busy()
         live = {
             tenant.name: self._entry(tenant, tenant.owner, busy)
-            for tenant in sorted(self._registry.tenants.values(), key=lambda tenant: tenant.serial)
+            for tenant in sorted(self._table.tenants.values(), key=lambda tenant: tenant.serial)
             if tenant.owner and tenant.quota_bytes
         }
         by_pod: dict[object, dict[str, _Entry]] = defaultdict(dict)
-        for key, entry in (self._ended | self._intruders | live).items():
+        for key, entry in (self._ended | self._non_tenants | live).items():
             by_pod[entry.owner.pod_uid or key][entry.owner.container] = entry
         now = wall_time()
         for entries in by_pod.values():
@@ -174,18 +177,18 @@ class ReportBuilder:
         """`busy` counts the tenants that have work, by GPU."""
         gpu = max(tenant.quota_bytes, key=lambda gpu: self._history.pace(tenant, gpu).demand)
         trend = self._history.trends.get((tenant.name, gpu))
-        busy_s = self._registry.meter.latest(tenant, gpu).gpu_ns / SECOND
+        busy_s = self._usage.meter.latest(tenant, gpu).gpu_ns / SECOND
         report = ContainerReport(
             name=owner.container,
             ended=tenant.finished,
             enforcement=tenant.enforcement,
-            arbiter_down=not (self._registry.arbiter.ready or tenant.exempt),
+            arbiter_down=not (self._table.arbiter.ready or tenant.exempt),
             time_share=round(tenant.share.guarantee, 6),
             time_limit=round(tenant.share.limit, 6),
             ceiling=tenant.ceiling_percent / 100,
             recent=trend.pace if trend else None,
             idle_since=trend.idle_since if trend else None,
-            mean_busy=round(min(1, busy_s / max(self._registry.clock.now_s() - tenant.admitted_s, 1)), 3),
+            mean_busy=round(min(1, busy_s / max(self._table.clock.now_s() - tenant.admitted_s, 1)), 3),
             highest_demand=trend.highest_demand if trend else 0,
             observed_seconds=math.floor(trend.observed_s) if trend else 0,
             profile=self._history.profilers[tenant.name].profile,
@@ -194,18 +197,18 @@ class ReportBuilder:
         return _Entry(owner, tenant.pool, report)
 
     def _gpu_usages(self, owner: Owner, tenant: Tenant | None, busy: dict[str, int]) -> tuple[GpuUsage, ...]:
-        registry, quota_bytes = self._registry, tenant.quota_bytes if tenant else {}
+        quota_bytes = tenant.quota_bytes if tenant else {}
         unenforced_bytes = Counter[str]()
-        for process in registry.unenforced:
+        for process in self._usage.unenforced:
             if process.owner == owner:
                 unenforced_bytes[process.gpu] += max(process.used_bytes, 1)  # NVML may not say how much
         gpu_usages = []
         for gpu in sorted({*quota_bytes, *unenforced_bytes}):
-            card = registry.inventory.cards.get(gpu) or Gpu(gpu, 0, 0, "", 0, "it is gone", "hardware")
+            card = self._inventory.cards.get(gpu) or Gpu(gpu, 0, 0, "", 0, "it is gone", "hardware")
             usage, trend = Usage(used_bytes=unenforced_bytes[gpu]), None
             if tenant and gpu in quota_bytes:
                 usage, trend = (
-                    registry.meter.latest(tenant, gpu),
+                    self._usage.meter.latest(tenant, gpu),
                     self._history.trends.get((tenant.name, gpu)),
                 )
             gpu_usages.append(
@@ -229,12 +232,6 @@ class ReportBuilder:
                 )
             )
         return tuple(gpu_usages)
-
-
-def _slices_on(gpu: str, tenant: Tenant) -> frozenset[str]:
-    if tenant.granted_bytes is None and len(tenant.quota_bytes) == 1:
-        return tenant.slice_set
-    return frozenset(each for each in tenant.slices if gpu_of(each) == gpu)
 
 
 def _refusal(usage: Usage, trend: Trend | None) -> MemoryRefusal | None:

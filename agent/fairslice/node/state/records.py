@@ -2,17 +2,20 @@
 them; any other change takes a new version."""
 
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, SerializerFunctionWrapHandler, TypeAdapter, field_serializer, field_validator
 
 from fairslice.core.accounting.meter import Total
 from fairslice.core.accounting.summary import UnbilledUsage
+from fairslice.core.allocation.slices import grants_of
 from fairslice.core.devices.gpus import Instance, Sharing
 from fairslice.core.devices.health import Fault
 from fairslice.core.devices.maintenance import Maintenance
 from fairslice.core.tenants.tenant import Tenant
 from fairslice.node.state.clock import Clock
+
+_IDS = TypeAdapter(list[str])
 
 
 class Record(BaseModel):
@@ -21,8 +24,22 @@ class Record(BaseModel):
 
 
 class TenantRecord(Record):
+    """Where a tenant's slices say what it was granted, `granted_bytes` is stored as null."""
+
     FILE = "record.json"
     tenant: Tenant
+
+    @field_validator("tenant", mode="before")
+    @classmethod
+    def _add_grants(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and fields.get("granted_bytes") is None:
+            return fields | {"granted_bytes": grants_of(_IDS.validate_python(fields.get("slices")))}
+        return fields
+
+    @field_serializer("tenant", mode="wrap")
+    def _leave_out_grants(self, tenant: Tenant, serialize: SerializerFunctionWrapHandler) -> Any:
+        implied = tenant.granted_bytes == grants_of(tenant.slices)
+        return serialize(tenant) | ({"granted_bytes": None} if implied else {})
 
 
 class KnownGpu(BaseModel):

@@ -33,10 +33,10 @@ from pydantic import ValidationError
 from fairslice.core.errors import InputError
 from fairslice.core.tenants.limits import Limits, limits_text
 from fairslice.core.tenants.tenant import Enforcement, Tenant
-from fairslice.node.mps.supervisor import pipes_of
 from fairslice.node.state.disk import Disk, holds, replace_file, sync
 from fairslice.node.state.libraries import LIBRARY as LIBRARY
 from fairslice.node.state.libraries import Libraries
+from fairslice.node.state.mps_paths import pipes_of
 from fairslice.node.state.records import Record, TenantRecord
 
 log = logging.getLogger(__name__)

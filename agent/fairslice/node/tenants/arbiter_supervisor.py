@@ -27,12 +27,12 @@ REFUSAL_DELAY_S = 1.0
 
 
 class ArbiterSupervisor:
-    def __init__(self, policy: ArbiterSettings, on_usage: Callable[[str, list[Usage]], None]) -> None:
+    def __init__(self, policy: ArbiterSettings) -> None:
         self.ready = False
         self.restarts = 0
+        self.on_usage: Callable[[str, list[Usage]], None] = lambda name, usages: None
         self.has_heard_tenant = False  # some tenant has spoken to the arbiter since the last collection
         self._policy_json = json.dumps(dataclasses.asdict(policy))
-        self._on_usage = on_usage
         self._puts: dict[str, dict[str, Any]] = {}  # to repeat to the next arbiter
         self._writer: asyncio.StreamWriter | None = None
         self._awaited: deque[asyncio.Future[None]] = deque()
@@ -108,5 +108,5 @@ class ArbiterSupervisor:
             if line is not None:
                 self.ready, self.has_heard_tenant = True, False
                 for name, gpus in line.items():
-                    self._on_usage(name, [Usage.from_json(each) for each in gpus])
+                    self.on_usage(name, [Usage.from_json(each) for each in gpus])
             self._awaited.popleft().set_result(None)

@@ -9,8 +9,8 @@ from fairslice.core.tenants.tenant import Tenant
 from fairslice.core.units import MIB
 from fairslice.gpu.driver_files import ENTRY_LIBRARIES, DriverFiles
 from fairslice.node.config import AgentConfig
-from fairslice.node.mps.supervisor import SHARED_MEMORY
 from fairslice.node.state import store
+from fairslice.node.state.mps_paths import SHARED_MEMORY
 
 _VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 _DEVICE_LIST = Path("/var/run/nvidia-container-devices")

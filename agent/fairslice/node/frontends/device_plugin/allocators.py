@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import replace
 
 from fairslice.core.allocation import plans, slices
 from fairslice.core.allocation.plans import PodPlan
@@ -16,7 +15,9 @@ from fairslice.core.tenants.tenant import Owner, Tenant
 from fairslice.kubelet.channel import KubeletError
 from fairslice.kubelet.podresources import list_containers
 from fairslice.node.config import AgentConfig
-from fairslice.node.tenants.table import Registry
+from fairslice.node.devices.inventory import Inventory
+from fairslice.node.state.store import Store
+from fairslice.node.tenants.table import TenantTable
 
 log = logging.getLogger(__name__)
 
@@ -29,9 +30,14 @@ class SliceAllocator:
     resource = RESOURCE
 
     def __init__(
-        self, registry: Registry, config: AgentConfig, pods: Callable[[], Mapping[str, Pod]]
+        self,
+        table: TenantTable,
+        inventory: Inventory,
+        config: AgentConfig,
+        pods: Callable[[], Mapping[str, Pod]],
     ) -> None:
-        self._registry, self._config, self._pods = registry, config, pods
+        self._table, self._inventory = table, inventory
+        self._config, self._pods = config, pods
         self._served: set[Owner] = set()
         self._planned: frozenset[str] = frozenset()  # the latest answer, if it followed a plan
         self._over: Collection[str] = ()
@@ -47,12 +53,14 @@ class SliceAllocator:
     def health(self) -> dict[str, bool]:
         """A living pod's slices stay healthy on any card. The kubelet goes on counting its request against
         the healthy ones, so it would otherwise take as many away from the cards that are well."""
-        registry = self._registry
-        held = self._slices_of(registry.tenants.keys() - self._over)
-        barred = registry.withheld | self._slices_of(self._lingering)
+        held = self._slices_of(self._table.tenants.keys() - self._over)
+        barred, cards = self._slices_of(self._lingering), self._inventory.cards
+        for gpu, count in self._inventory.withheld_slices.items():
+            if gpu in cards:
+                barred.update(slices.free_ids(cards[gpu], self._table.tenants.values())[-count:])
         return {
             slice_id: slice_id in held or not (card.fault or slice_id in barred)
-            for card in registry.inventory.cards.values()
+            for card in cards.values()
             for slice_id in slices.slice_ids(card.uuid, card.slice_count)
         }
 
@@ -60,8 +68,8 @@ class SliceAllocator:
         """After a lost checkpoint or a deletion by force, the kubelet takes slices for free that are not.
         But we may be the ones who are behind, so only a live process bars its tenant's slices."""
         gpus = await self._planned_gpus(count) if self._config.mode == "controller" else frozenset()
-        capacity, tenants = self._registry.inventory.capacity(), self._holders(available)
-        running = self._slices_of(t.name for t in tenants if self._registry.is_running(t.name))
+        capacity, tenants = self._inventory.capacity(), self._holders(available)
+        running = self._slices_of(t.name for t in tenants if self._table.is_running(t.name))
         living = self._slices_of(t.name for t in tenants if t.name not in self._over)
         usable = [each for each in available if each not in running]
         surely_free = [each for each in usable if each not in living]
@@ -81,35 +89,32 @@ class SliceAllocator:
             raise InputError(". ".join([str(error), *self._obstacles(running)])) from None
 
     def admit(self, ids: Collection[str]) -> Tenant:
-        registry = self._registry
         try:
-            slices.check(ids, registry.inventory.capacity(), planned=frozenset(ids) == self._planned)
+            slices.check(ids, self._inventory.capacity(), planned=frozenset(ids) == self._planned)
         except InputError as error:
             raise InputError(". ".join([str(error), *self._obstacles(())])) from None
         # An init container hands its slices on only at admission, when it has not yet run.
-        if running := self._slices_of(t.name for t in self._holders(ids) if registry.is_running(t.name)):
+        if running := self._slices_of(t.name for t in self._holders(ids) if self._table.is_running(t.name)):
             raise InputError(". ".join(self._obstacles(running)))
-        return registry.admit(ids)
+        return self._table.admit(slices.grants_of(ids), ids)
 
     def _obstacles(self, running: Collection[str]) -> Iterator[str]:
         if running:
             yield f"{len(running)} slices are still in use by an earlier container's processes"
-        for card in self._registry.inventory.cards.values():
+        for card in self._inventory.cards.values():
             if card.fault:
                 yield f"GPU {card.index} is out: {card.fault}"
 
     def _holders(self, ids: Collection[str]) -> list[Tenant]:
         wanted = set(ids)
-        return [
-            tenant for tenant in self._registry.tenants.values() if not wanted.isdisjoint(tenant.slice_set)
-        ]
+        return [tenant for tenant in self._table.tenants.values() if not wanted.isdisjoint(tenant.slice_set)]
 
     def _slices_of(self, names: Iterable[str]) -> set[str]:
-        tenants = self._registry.tenants
+        tenants = self._table.tenants
         return set[str]().union(*(tenants[name].slice_set for name in names if name in tenants))
 
     def _over_on_bad_cards(self) -> set[str]:
-        tenants, good = self._registry.tenants, self._registry.inventory.capacity().keys()
+        tenants, good = self._table.tenants, self._inventory.capacity().keys()
         return {
             name for name in self._over if name in tenants and not tenants[name].quota_bytes.keys() <= good
         }
@@ -125,7 +130,7 @@ class SliceAllocator:
                 ):
                     await asyncio.sleep(LOOK_AGAIN_S)
             # After a lost checkpoint, the kubelet lists every running container as having no slices.
-            known = {tenant.owner for tenant in self._registry.tenants.values()}
+            known = {tenant.owner for tenant in self._table.tenants.values()}
             found = [each for each in found if each[1] not in known] or found
             self._served = {owner for owner in self._served if owner.pod_uid in self._pods()}
             if len(found) == 1:
@@ -143,18 +148,18 @@ class SliceAllocator:
 class TicketAllocator:
     resource = TICKET
 
-    def __init__(self, registry: Registry) -> None:
-        self._registry = registry
+    def __init__(self, table: TenantTable, store: Store) -> None:
+        self._table, self._store = table, store
 
     def note(self, over: Collection[str], lingering: Collection[str]) -> bool:
         return False
 
     def health(self) -> dict[str, bool]:
-        held = {each for tenant in self._registry.tenants.values() for each in tenant.slices}
-        return {ticket: ticket in held or not self._registry.store.disk.problem for ticket in TICKETS}
+        held = {each for tenant in self._table.tenants.values() for each in tenant.slices}
+        return {ticket: ticket in held or not self._store.disk.problem for ticket in TICKETS}
 
     async def prefer(self, available: Collection[str], required: Collection[str], count: int) -> list[str]:
         return list(dict.fromkeys([*required, *available]))[:count]
 
     def admit(self, ids: Collection[str]) -> Tenant:
-        return self._registry.admit(ids, lambda tenant: replace(tenant, granted_bytes=()))
+        return self._table.admit((), ids)

@@ -11,18 +11,21 @@ from fairslice.core.tenants.violations import WarningEvent
 from fairslice.kubelet.plugin import DevicePlugin
 from fairslice.node.config import AgentConfig
 from fairslice.node.devices import cgroups
+from fairslice.node.devices.inventory import Inventory
 from fairslice.node.frontends.device_plugin.allocators import SliceAllocator, TicketAllocator
 from fairslice.node.frontends.device_plugin.conflicts import PluginConflicts
 from fairslice.node.frontends.device_plugin.reconciler import Reconciler
+from fairslice.node.state.store import Store
 from fairslice.node.tenants.frontend import PodSource
 from fairslice.node.tenants.injection import add_mps, container_edits, ticket_edits
-from fairslice.node.tenants.table import Registry
+from fairslice.node.tenants.table import TenantTable
+from fairslice.node.tenants.usage_collector import UsageCollector
 
 log = logging.getLogger(__name__)
 
 # Allocate answers then even if the disk has not. The container cannot start until its files are there.
 STORE_PATIENCE_S = 0.5
-RIVAL_PATIENCE_S = 1.0
+CONFLICT_PATIENCE_S = 1.0
 # How long a container that is confirmed before it starts waits for its files.
 FILES_PATIENCE_S = 5.0
 
@@ -37,21 +40,29 @@ _DISPLACED = WarningEvent(
 
 
 class DevicePluginFrontend:
-    def __init__(self, registry: Registry, config: AgentConfig, source: PodSource) -> None:
-        self._registry = registry
+    def __init__(
+        self,
+        table: TenantTable,
+        usage: UsageCollector,
+        inventory: Inventory,
+        store: Store,
+        config: AgentConfig,
+        source: PodSource,
+    ) -> None:
+        self._inventory, self._store, self._table = inventory, store, table
         self._config = config
         self._source = source
         # A ticket has no quota until its pod is known, so its container must wait for that.
         beneath_kai = config.mode == "kai"
-        self._offer = (
-            TicketAllocator(registry)
+        self._allocator = (
+            TicketAllocator(table, store)
             if beneath_kai
-            else SliceAllocator(registry, config, lambda: source.pods)
+            else SliceAllocator(table, inventory, config, lambda: source.pods)
         )
         self._plugin = DevicePlugin(
-            self, self._offer.resource, config.kubelet_root, beneath_kai or config.confirm_before_start
+            self, self._allocator.resource, config.kubelet_root, beneath_kai or config.confirm_before_start
         )
-        self._reconciler = Reconciler(registry, config, source, self._offer, self)
+        self._reconciler = Reconciler(table, usage, inventory, store, config, source, self._allocator, self)
 
     def conditions(self) -> dict[str, bool]:
         return {"kubelet": self._plugin.registered, "api_server": self._source.synced}
@@ -76,13 +87,11 @@ class DevicePluginFrontend:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._source.run(self._reconciler.wake))
-            await self._registry.inventory.settled.wait()
+            await self._inventory.settled.wait()
             self._reconciler.recover()
             if self._config.mode != "kai":  # beneath KAI, NVIDIA's plugin offers the cards and we do not
-                conflicts = PluginConflicts(
-                    self._registry.inventory, self._plugin, self._config, self._on_displaced
-                )
-                await asyncio.wait([tasks.create_task(conflicts.look())], timeout=RIVAL_PATIENCE_S)
+                conflicts = PluginConflicts(self._inventory, self._plugin, self._config, self._on_displaced)
+                await asyncio.wait([tasks.create_task(conflicts.look())], timeout=CONFLICT_PATIENCE_S)
                 tasks.create_task(conflicts.run())
             tasks.create_task(self._plugin.run(lambda: self.warn(None, _SECOND_AGENT)))
             await self._reconciler.run()
@@ -94,27 +103,27 @@ class DevicePluginFrontend:
     # What the device plugin serves
 
     def health(self) -> dict[str, bool]:
-        return self._offer.health()
+        return self._allocator.health()
 
     async def prefer(self, available: Collection[str], required: Collection[str], count: int) -> list[str]:
-        return await self._offer.prefer(available, required, count)
+        return await self._allocator.prefer(available, required, count)
 
     async def allocate(self, ids: Collection[str]) -> ContainerEdits:
-        registry, inventory = self._registry, self._registry.inventory
-        tenant = self._offer.admit(ids)
-        folder, driver = registry.store.folder(tenant.name), inventory.driver.files
+        inventory = self._inventory
+        tenant = self._allocator.admit(ids)
+        folder, driver = self._store.folder(tenant.name), inventory.driver.files
         if self._config.mode == "kai":
             edits = ticket_edits(folder, list(inventory.cards.values()), self._config, driver)
         else:
             edits = container_edits(
                 folder, [inventory.cards[gpu] for gpu in tenant.quota_bytes], self._config, driver
             )
-        if pipes := registry.store.mps_pipes(tenant):
+        if pipes := self._store.mps_pipes(tenant):
             add_mps(edits, tenant, pipes)
-        await registry.stored(tenant, STORE_PATIENCE_S)
+        await self._table.stored(tenant, STORE_PATIENCE_S)
         self._reconciler.hurry()
         return edits
 
     async def prepare(self, ids: Collection[str]) -> None:
         await self._reconciler.require_settings(ids)
-        await self._registry.store.disk.settle(FILES_PATIENCE_S)
+        await self._store.disk.settle(FILES_PATIENCE_S)

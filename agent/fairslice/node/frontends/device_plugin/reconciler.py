@@ -19,10 +19,13 @@ from fairslice.kubelet.channel import KubeletError
 from fairslice.kubelet.podresources import list_containers
 from fairslice.node.config import AgentConfig
 from fairslice.node.devices import cgroups
+from fairslice.node.devices.inventory import Inventory
 from fairslice.node.frontends.device_plugin.allocators import SliceAllocator, TicketAllocator
 from fairslice.node.frontends.device_plugin.recovery import Recovery
+from fairslice.node.state.store import Store
 from fairslice.node.tenants.frontend import Frontend, PodSource
-from fairslice.node.tenants.table import Registry
+from fairslice.node.tenants.table import TenantTable
+from fairslice.node.tenants.usage_collector import UsageCollector
 
 log = logging.getLogger(__name__)
 
@@ -43,15 +46,19 @@ RELIST_S = 30.0
 class Reconciler:
     def __init__(
         self,
-        registry: Registry,
+        table: TenantTable,
+        usage: UsageCollector,
+        inventory: Inventory,
+        store: Store,
         config: AgentConfig,
         source: PodSource,
-        offer: SliceAllocator | TicketAllocator,
+        allocator: SliceAllocator | TicketAllocator,
         frontend: Frontend,
     ) -> None:
-        self._registry, self._config, self._source = registry, config, source
-        self._offer, self._frontend = offer, frontend
-        self._recovery = Recovery(registry, config, self._offer.resource)
+        self._table, self._usage, self._inventory, self._store = table, usage, inventory, store
+        self._config, self._source = config, source
+        self._allocator, self._frontend = allocator, frontend
+        self._recovery = Recovery(table, inventory, store, config, self._allocator.resource)
         self._wake = asyncio.Event()
         self._reconciling = asyncio.Lock()
         self._hurry_until_s = time.monotonic() + HURRY_FOR_S
@@ -88,7 +95,7 @@ class Reconciler:
         self._relist_s = 0
         await self.confirm()
         wanted = frozenset(ids)
-        holders = [tenant for tenant in self._registry.tenants.values() if tenant.slice_set == wanted]
+        holders = [tenant for tenant in self._table.tenants.values() if tenant.slice_set == wanted]
         tenant = max(holders, key=lambda each: each.serial, default=None)
         if tenant and not tenant.quota_bytes:
             warning = self._warnings.get(tenant.name)
@@ -107,10 +114,10 @@ class Reconciler:
             self.recover()
             listing = await self._ask_kubelet()
             self._identify(listing)
-            for tenant in list(self._registry.tenants.values()):
+            for tenant in list(self._table.tenants.values()):
                 self._configure(tenant)
             await self._release(listing)
-            self._registry.inventory.limit_containers(frozenset(self._cgroup_limits()))
+            self._inventory.limit_containers(frozenset(self._cgroup_limits()))
 
     def recover(self) -> None:
         for owner in self._recovery.rebuild(self._source.pods, self._source.synced):
@@ -119,8 +126,8 @@ class Reconciler:
     def _seem_over(self) -> set[str]:
         if not self._source.synced:
             return set()
-        tenants, pods = self._registry.tenants.values(), self._source.pods
-        now_s = self._registry.clock.now_s()
+        tenants, pods = self._table.tenants.values(), self._source.pods
+        now_s = self._table.clock.now_s()
         claimed = {tenant.owner for tenant in tenants}
         over = {t.name for t in tenants if owners.seems_over(t, pods, claimed, now_s)}
         # Pods that come and go between two rounds would otherwise pile up, and make the rounds rarer still.
@@ -130,13 +137,13 @@ class Reconciler:
 
     async def _ask_kubelet(self) -> Listing | None:
         """None if there was no need to ask, or no answer."""
-        tenants, now_s = self._registry.tenants.values(), time.monotonic()
+        tenants, now_s = self._table.tenants.values(), time.monotonic()
         due = now_s < self._hurry_until_s or now_s >= self._relist_s
         if not (due and any(tenant.owner is None for tenant in tenants)) and not self._seem_over():
             return None
-        newest_serial = self._registry.newest_serial
+        newest_serial = self._table.newest_serial
         try:
-            containers = await list_containers(self._config.kubelet_root, self._offer.resource)
+            containers = await list_containers(self._config.kubelet_root, self._allocator.resource)
         except KubeletError as error:
             log.warning("the kubelet does not say who holds the slices: %s", error)
             self._relist_s, self._kubelet_lists = 0, False
@@ -145,22 +152,22 @@ class Reconciler:
         return Listing(containers, newest_serial)
 
     def _listed(self, listing: Listing | None, names: Collection[str]) -> dict[str, Owner]:
-        tenants = self._registry.tenants.values()
+        tenants = self._table.tenants.values()
         return owners.listed_owners(tenants, listing, names) if listing and names else {}
 
     def _identify(self, listing: Listing | None) -> None:
         """All evidence at once: by the listing alone, a rebuilt init container could pass for the app
         container that has its slices now."""
-        registry, pods = self._registry, self._source.pods
+        pods = self._source.pods
         if texts := {
-            name: cgroups.of_process(max(registry.store.user_pids(name), default=None))
-            for name, tenant in registry.tenants.items()
+            name: cgroups.of_process(max(self._store.user_pids(name), default=None))
+            for name, tenant in self._table.tenants.items()
             if not tenant.pod_uid
         }:
-            tenants, recorded = list(registry.tenants.values()), self._recovery.owners(texts, pods)
+            tenants, recorded = list(self._table.tenants.values()), self._recovery.owners(texts, pods)
             listed = self._listed(listing, texts)
             for tenant in owners.identify(tenants, listed, pods.values(), texts, recorded):
-                registry.update(tenant)
+                self._table.update(tenant)
 
     def _configure(self, tenant: Tenant) -> None:
         owner = tenant.owner
@@ -171,7 +178,7 @@ class Reconciler:
         self._configured[tenant.name] = tenant, pod
         tenant, warning = self._settings(tenant, pod, owner.container)
         finished = pod.containers[owner.container].finished
-        self._registry.update(tenant if tenant.finished == finished else replace(tenant, finished=finished))
+        self._table.update(tenant if tenant.finished == finished else replace(tenant, finished=finished))
         if warning and warning != self._warnings.get(tenant.name):
             self._frontend.warn(owner, warning)
         self._warnings[tenant.name] = warning
@@ -179,7 +186,7 @@ class Reconciler:
     def _cgroup_limits(self) -> Iterator[cgroups.CgroupLimit]:
         if not (root := self._config.cgroup_root):
             return
-        for tenant in self._registry.tenants.values():
+        for tenant in self._table.tenants.values():
             owner, sizes_bytes = tenant.owner, tenant.quota_bytes
             if (
                 not owner
@@ -196,12 +203,12 @@ class Reconciler:
     def _settings(self, tenant: Tenant, pod: Pod, container: str) -> tuple[Tenant, WarningEvent | None]:
         config = self._config
         if not tenant.quota_bytes:
-            pods, cards = self._source.pods.values(), self._registry.inventory.cards
+            pods, cards = self._source.pods.values(), self._inventory.cards
             try:
                 tenant = kai_tickets.redeem(tenant, pod, pods, cards, config.kai_reservation_namespace)
             except InputError as error:
                 return tenant, WarningEvent("GPUNotReserved", f"container {container} cannot start: {error}")
-        elif tenant.granted_bytes and not tenant.configured and tenant.pool == Tenant.pool:
+        elif config.mode == "kai" and not tenant.configured and tenant.pool == Tenant.pool:
             tenant = kai_tickets.in_queue(tenant, pod)  # it was rebuilt, and its files told only its quota
         # With no controller, nothing keeps a tenant from writing a plan of its own.
         return owners.configure(
@@ -211,19 +218,19 @@ class Reconciler:
     async def _release(self, listing: Listing | None) -> None:
         now_s, seem_over = time.monotonic(), self._seem_over()
         self._calm = (
-            self._source.synced and not seem_over and len(self._configured) == len(self._registry.tenants)
+            self._source.synced and not seem_over and len(self._configured) == len(self._table.tenants)
         )
         over = seem_over - self._listed(listing, seem_over).keys() if listing else set()
         self._over_since_s = {name: self._over_since_s.get(name, now_s) for name in over}
-        self._registry.accounting.note_over(over, self._registry.clock.now_s())
+        self._usage.accounting.note_over(over, self._table.clock.now_s())
         due = {name for name, since_s in self._over_since_s.items() if now_s - since_s >= LINGER_S}
-        lingering = {name for name in due if self._registry.is_running(name)}
-        if self._offer.note(seem_over, lingering):
+        lingering = {name for name in due if self._table.is_running(name)}
+        if self._allocator.note(seem_over, lingering):
             self._frontend.on_offer_changed()
         # Each release takes a collection, so those of a busy node go in batches.
         if (gone := due - lingering) and now_s - self._released_s >= LINGER_S / 3:
             self._released_s = now_s
-            await self._registry.release(gone)
+            await self._table.release(gone)
             for name in gone:
                 self._warnings.pop(name, None)
                 self._configured.pop(name, None)

@@ -2,19 +2,24 @@
 
 from collections.abc import Collection, Iterator, Mapping
 
-from fairslice.core.allocation.slices import count_by_gpu
+from fairslice.core.allocation.slices import grants_of
 from fairslice.core.requests.pods import Pod
+from fairslice.core.tenants.grants import Grant
 from fairslice.core.tenants.tenant import Owner
 from fairslice.kubelet.checkpoint import Checkpoint, DeviceAssignment
 from fairslice.node.config import AgentConfig
-from fairslice.node.state import store
-from fairslice.node.tenants.table import Registry
+from fairslice.node.devices.inventory import Inventory
+from fairslice.node.state.store import CONTAINER_FOLDER, Store
+from fairslice.node.tenants.table import TenantTable
 
 
 class Recovery:
-    def __init__(self, registry: Registry, config: AgentConfig, resource: str) -> None:
-        self._registry, self._tickets = registry, config.mode == "kai"
-        self._checkpoint = Checkpoint(config.kubelet_root, resource, store.CONTAINER_FOLDER)
+    def __init__(
+        self, table: TenantTable, inventory: Inventory, store: Store, config: AgentConfig, resource: str
+    ) -> None:
+        self._table, self._inventory, self._store = table, inventory, store
+        self._tickets = config.mode == "kai"
+        self._checkpoint = Checkpoint(config.kubelet_root, resource, CONTAINER_FOLDER)
         self._done = False
 
     def owners(self, names: Collection[str], pods: Mapping[str, Pod]) -> dict[str, Owner]:
@@ -31,25 +36,28 @@ class Recovery:
         there is nothing to do once all is accounted for."""
         if self._done:
             return
-        registry, claims = self._registry, self._checkpoint.claims()
-        damaged, waiting = registry.store.damaged, not synced
+        claims = self._checkpoint.claims()
+        damaged, waiting = self._store.damaged, not synced
         for name, claim in self._as_admitted(claims or {}, pods):
             owner = _owner(claim, pods)
-            if name in registry.tenants or not (name in damaged or (owner and not pods[claim.pod_uid].ended)):
+            if name in self._table.tenants or not (
+                name in damaged or (owner and not pods[claim.pod_uid].ended)
+            ):
                 continue
-            if not self._gpus(name, claim) <= registry.inventory.cards.keys():
+            grants = self._grants(name, claim)
+            if any(gpu not in self._inventory.cards for gpu, _ in grants):
                 waiting = True  # for the driver, since its share follows from the size of its card
                 continue
             lost_files = name not in damaged
-            registry.rebuild(name, claim.ids, owner, self._tickets)
+            self._table.rebuild(name, grants, claim.ids, owner, in_slices=not self._tickets)
             if owner and lost_files:
                 yield owner
         # A kubelet that has lost its checkpoint writes an empty one, so a folder that is not in it may be
         # needed for as long as any pod lacks its tenant.
         if synced and self._all_have_tenants(pods):
             for name in damaged - (claims or {}).keys():
-                if not registry.store.user_pids(name):
-                    registry.store.remove(name)
+                if not self._store.user_pids(name):
+                    self._store.remove(name)
         self._done = not (waiting or damaged)
 
     def _as_admitted(
@@ -60,18 +68,18 @@ class Recovery:
         def rank(name: str) -> tuple[int, int]:
             owner = _owner(claim := claims[name], pods)
             place = list(pods[claim.pod_uid].containers).index(claim.container) if owner else 0
-            return place, self._registry.store.created_ns(name)
+            return place, self._store.created_ns(name)
 
         return [(name, claims[name]) for name in sorted(claims, key=rank)]
 
-    def _gpus(self, name: str, claim: DeviceAssignment) -> set[str]:
+    def _grants(self, name: str, claim: DeviceAssignment) -> tuple[Grant, ...]:
         if not self._tickets:
-            return set(count_by_gpu(claim.ids))
-        limits = self._registry.store.limits(name)
-        return set(limits.quota_bytes if limits else ())
+            return grants_of(claim.ids)
+        limits = self._store.limits(name)
+        return limits.grants if limits else ()
 
     def _all_have_tenants(self, pods: Mapping[str, Pod]) -> bool:
-        owners = {tenant.owner for tenant in self._registry.tenants.values()}
+        owners = {tenant.owner for tenant in self._table.tenants.values()}
         return all(
             Owner(pod.namespace, pod.name, name, pod.uid) in owners
             for pod in pods.values()
