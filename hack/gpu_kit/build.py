@@ -21,7 +21,7 @@ from hack.gpu_kit.native import LIBRARY
 NAME = "fairslice-gpu-kit"
 MOST_BYTES = 40_000_000
 # A standalone agent, `fairslice run` and the doctor import none of these.
-LEFT_OUT = {"cryptography", "kubernetes", "numpy", "rich", "tzdata"}
+LEFT_OUT = {"charset-normalizer", "cryptography", "kubernetes", "numpy", "rich", "tzdata"}
 # Wheels for any glibc up to 2.28, which PyTorch's need too.
 PLATFORMS = ("manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, 29)))
 HERE = Path(__file__).parent

@@ -20,6 +20,7 @@ def read(tmp_path, content: str | bytes, max_rows: int = 10) -> list[tuple[str, 
     "content",
     [
         *(PLAIN.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252")),
+        *(("“5 €”\n" + PLAIN).encode(encoding) for encoding in ("utf-8", "cp1252")),
         *(PLAIN.replace("\n", ending) for ending in ("\r\n", "\r", "\n\n", ",,\n", "\n,\n", "\n# note\n")),
         *(PLAIN.replace(",", separator) for separator in (";", "\t", "|", " , ")),
         *(PLAIN.replace("12000", number) for number in ('"12,000"', "12\u00a0000", "1.2E+04", "12000.0")),

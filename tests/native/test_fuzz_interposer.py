@@ -12,14 +12,13 @@ from random import Random
 
 import pytest
 
+from fairslice.core.requests.request import MAX_GPUS_PER_CONTAINER
 from fairslice.core.units import GIB
 from fairslice.service.sockets import short_path
 from fairslice.sim.machine import Card
 from hack.cluster.waiting import wait_until
 from hack.harness import nonsense
 from tests.native.tools import INTERPOSER_SOURCES, compile_program, gcc, program, sanitized_command
-
-MAX_GPUS = 16
 
 
 def limits_file(time_limit_ppm, gpus):
@@ -28,7 +27,7 @@ def limits_file(time_limit_ppm, gpus):
 
 
 def some_limits(chance):
-    count = chance.choice([1, 1, 2, MAX_GPUS])
+    count = chance.choice([1, 1, 2, MAX_GPUS_PER_CONTAINER])
     gpus = [[f"GPU-{chance.randbytes(18).hex()}", chance.randrange(1 << 40)] for _ in range(count)]
     return {"time_limit_ppm": chance.randint(1, 1_000_000), "gpus": gpus}
 
@@ -63,7 +62,7 @@ def test_a_damaged_limits_file_is_refused_or_gives_only_numbers_that_stand_in_it
     assert 500 < len(accepted) < len(texts)
     for text, read in accepted:
         assert 0 < read["time_limit_ppm"] <= 1_000_000
-        assert 0 < len(read["gpus"]) <= MAX_GPUS
+        assert 0 < len(read["gpus"]) <= MAX_GPUS_PER_CONTAINER
         assert all(len(uuid) < 48 and b"%d" % quota_bytes in text for uuid, quota_bytes in read["gpus"]), text
 
 

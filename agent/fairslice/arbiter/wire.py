@@ -8,6 +8,7 @@ import struct
 from dataclasses import dataclass
 
 from fairslice.core.arbitration.protocol import KernelTotals, Order, ProcessReport, Progress
+from fairslice.core.requests.request import MAX_GPUS_PER_CONTAINER
 from fairslice.core.tenants.usage import KERNEL_BOUNDS_NS, NO_DURATIONS, NO_TRAITS, Histogram, Traits, Usage
 from fairslice.core.units import SECOND
 from fairslice.service import linux
@@ -21,18 +22,17 @@ _SHARED = 0x100
 _MPS_CLIENT = 1
 _MESSAGE = struct.Struct("=BBHIqq")
 
-_MAX_GPUS = 16
 _PROGRESS = struct.Struct("=q40xq")
 _BESIDE = struct.Struct("=32xqq")
 _TRAITS_FROM = 2 + len(KERNEL_BOUNDS_NS) + 1  # among the sums
-_SUMS = struct.Struct(f"={_TRAITS_FROM + 4 + _MAX_GPUS}Q")
+_SUMS = struct.Struct(f"={_TRAITS_FROM + 4 + MAX_GPUS_PER_CONTAINER}Q")
 _LEVELS = struct.Struct("=6Q")
 _TOTAL_AT = _PROGRESS.size
 _COLLECTED_AT = _TOTAL_AT + _SUMS.size
 _GPUS_AT = _COLLECTED_AT + _SUMS.size
-_PEAK_CONTEXTS = struct.Struct(f"={_MAX_GPUS}Q")
-_PEAK_CONTEXTS_AT = _GPUS_AT + _MAX_GPUS * _LEVELS.size
-_WORKED = struct.Struct(f"={_MAX_GPUS}Q")
+_PEAK_CONTEXTS = struct.Struct(f"={MAX_GPUS_PER_CONTAINER}Q")
+_PEAK_CONTEXTS_AT = _GPUS_AT + MAX_GPUS_PER_CONTAINER * _LEVELS.size
+_WORKED = struct.Struct(f"={MAX_GPUS_PER_CONTAINER}Q")
 _WORKED_AT = _PEAK_CONTEXTS_AT + _PEAK_CONTEXTS.size
 
 MESSAGE_BYTES = _MESSAGE.size
@@ -93,7 +93,7 @@ class StatusPage:
         except OSError:
             raise ProtocolError("a status page that is not in memory") from None
         self._fd = fd
-        self._worked_ns = (0,) * _MAX_GPUS
+        self._worked_ns = (0,) * MAX_GPUS_PER_CONTAINER
 
     def progress(self) -> Progress:
         return Progress(*_PROGRESS.unpack(self._read(_PROGRESS.size)))
@@ -118,8 +118,8 @@ class StatusPage:
         page = self._read(_PEAK_CONTEXTS_AT + _PEAK_CONTEXTS.size)
         peak_contexts = _PEAK_CONTEXTS.unpack_from(page, _PEAK_CONTEXTS_AT)
         running_ns, sums = max(0, _PROGRESS.unpack_from(page)[1]), self._take_sums(page)
-        (gpu_ns, kernel_ns, *counts), refusals = sums[:_TRAITS_FROM], sums[-_MAX_GPUS:]
-        traits = sums[_TRAITS_FROM:-_MAX_GPUS]
+        (gpu_ns, kernel_ns, *counts), refusals = sums[:_TRAITS_FROM], sums[-MAX_GPUS_PER_CONTAINER:]
+        traits = sums[_TRAITS_FROM:-MAX_GPUS_PER_CONTAINER]
         kernels = Histogram(tuple(counts), kernel_ns) if any(counts) else NO_DURATIONS
         return [
             Usage(
@@ -144,7 +144,7 @@ class StatusPage:
     def take_work_ns(self) -> list[float]:
         """Its work on each GPU since the last call. A page that is too short to say sets no bound."""
         if os.fstat(self._fd).st_size < _WORKED_AT + _WORKED.size:
-            return [math.inf] * _MAX_GPUS
+            return [math.inf] * MAX_GPUS_PER_CONTAINER
         before, page = self._worked_ns, self._read(_WORKED_AT + _WORKED.size)
         self._worked_ns = _WORKED.unpack_from(page, _WORKED_AT)
         return [max(0, now - then) for now, then in zip(self._worked_ns, before, strict=True)]

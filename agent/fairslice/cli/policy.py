@@ -8,7 +8,7 @@ import click
 
 from fairslice.cli import NumberRange, output_option
 from fairslice.cli.terminal import as_json
-from fairslice.core.pools.spec import MAX_GPUS
+from fairslice.core.pools.spec import MAX_POOL_GPUS
 from fairslice.files import pool_files
 
 
@@ -19,7 +19,7 @@ def command() -> None:
 
 @command.command()
 @click.argument("paths", metavar="FILE...", type=click.Path(path_type=Path), nargs=-1, required=True)
-@click.option("--gpus", type=NumberRange(0, MAX_GPUS), help="The size of the cluster, for warnings.")
+@click.option("--gpus", type=NumberRange(0, MAX_POOL_GPUS), help="The size of the cluster, for warnings.")
 @output_option
 def check(paths: tuple[Path, ...], gpus: float | None, output: str) -> None:
     """Check Pools, with no cluster. The status is 0, or 2 if there is a mistake.

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from pydantic.alias_generators import to_camel
 from pydantic_core import ErrorDetails
 
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.requests.request import suggest
+from fairslice.files.yaml_loader import YamlError, load_all
 
 MAX_FILE_BYTES = 256 * 1024
 
@@ -43,42 +43,22 @@ class Section(BaseModel):
 S = TypeVar("S", bound=Section)
 
 
-class _Loader(yaml.SafeLoader):
-    """PyYAML lets a repeated key replace the first without a word."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        None, None, f"{quoted(key.value)} is given twice", key.start_mark
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
 def load(path: Path, kind: type[S]) -> S:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise InputError(f"{path} is larger than {MAX_FILE_BYTES // 1024} KiB: is it the right file?")
-        documents = [each for each in yaml.load_all(data, _Loader) if each is not None]
+        documents = [value for value, _ in load_all(data, as_kubernetes=False)]
         if len(documents) > 1:
             raise InputError(f"{path} holds {len(documents)} YAML documents: keep one")
         return kind.model_validate(documents[0] if documents else {})
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: not valid YAML: {error.problem}") from None
+    except YamlError as error:
+        raise InputError(f"{path}{f', line {error.line}' if error.line else ''}: {error}") from None
     except ValidationError as error:
         raise InputError(f"{path}: {'; '.join(map(_describe, error.errors()))}") from None
-    except yaml.reader.ReaderError as error:
-        raise InputError(f"{path}: not UTF-8 text, at byte {error.position}: save it as UTF-8") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: not valid YAML: {error}") from None
 
 
 def _describe(error: ErrorDetails) -> str:

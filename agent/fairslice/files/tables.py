@@ -4,10 +4,10 @@ Encoding, separator, titles, comments, totals, empty rows and the spelling of he
 A number that can be read in two ways is refused, never guessed.
 """
 
-import codecs
 import csv
 import io
 import itertools
+import math
 import re
 import unicodedata
 from collections.abc import Collection, Iterator, Mapping
@@ -15,12 +15,15 @@ from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 
+import charset_normalizer
+
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.units import MIB, format_bytes
 
 MAX_FILE_BYTES = 256 * MIB
 MAX_LINES_ABOVE_HEADER = 50
 
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
 _SEPARATORS = ",;\t|"
 _BLANKS = frozenset({"", "-", "na", "n/a", "#n/a", "nan", "none", "null"})
 _TOTALS = frozenset({"total", "totals", "grandtotal", "subtotal"})
@@ -121,14 +124,11 @@ def _read_text(path: Path) -> str:
     if len(data) > MAX_FILE_BYTES:
         raise InputError(f"{path} is larger than {format_bytes(MAX_FILE_BYTES)}: use a part of the file")
 
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = data.decode("utf-8")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")
-    if "\0" in text:
+    # Figures look like noise in every encoding, so it is given no sample to judge: the first that fits wins.
+    decoded = charset_normalizer.from_bytes(
+        data, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=_ENCODINGS
+    ).best()
+    if decoded is None or "\0" in (text := str(decoded)):
         raise InputError(f"{path} is not text: unpack it, or export it from the spreadsheet as CSV in UTF-8")
     # NFKC makes plain spaces of no-break ones. Byte-order marks and DOS's end mark carry no meaning.
     return re.sub("[\ufeff\u200b\x1a]", "", unicodedata.normalize("NFKC", text))

@@ -1,7 +1,8 @@
 import pytest
 
+import hatch_build
 from fairslice.core.errors import InputError
-from fairslice.core.requests.request import TimeRequest, parse_annotations
+from fairslice.core.requests.request import MAX_GPUS_PER_CONTAINER, TimeRequest, parse_annotations
 from fairslice.core.units import GIB, MIB, parse_bytes
 
 
@@ -67,3 +68,8 @@ def test_sizes_are_read_as_kubernetes_writes_them(text, size_bytes):
 def test_a_size_that_is_surely_a_slip_is_refused(text):
     with pytest.raises(InputError, match="like 512Mi or 4Gi"):
         parse_bytes(text)
+
+
+def test_a_container_may_have_as_many_gpus_as_the_interposers_status_page_holds():
+    header = (hatch_build.SOURCES / "interposer/base/protocol.h").read_text()
+    assert f"#define MAX_GPUS {MAX_GPUS_PER_CONTAINER}\n" in header

@@ -2,7 +2,7 @@
 
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.requests.mutable_pod import NVIDIA_GPU, MutablePod
-from fairslice.core.requests.request import MAX_GPUS, MEMORY_RESOURCE
+from fairslice.core.requests.request import MAX_GPUS_PER_CONTAINER, MEMORY_RESOURCE
 from fairslice.core.units import MIB, parse_quantity
 
 _MEMORY_MIB, _MEMORY_PERCENT = "nvidia.com/gpumem", "nvidia.com/gpumem-percentage"
@@ -38,7 +38,10 @@ def _translate_container(draft: MutablePod, name: str, limits: dict[str, str]) -
             raise InputError(f"{key} is {quoted(text)}: write a plain number of {unit}, at most {highest}")
         return int(number)
 
-    gpus, cores_percent = take(NVIDIA_GPU, MAX_GPUS, "GPUs"), take(_CORES_PERCENT, 100, "percent")
+    gpus, cores_percent = (
+        take(NVIDIA_GPU, MAX_GPUS_PER_CONTAINER, "GPUs"),
+        take(_CORES_PERCENT, 100, "percent"),
+    )
     memory_mib, memory_percent = take(_MEMORY_MIB, _MOST_MIB, "MiB"), take(_MEMORY_PERCENT, 100, "percent")
     if not (gpus or cores_percent or memory_mib or memory_percent):
         return

@@ -9,7 +9,7 @@ from fairslice.core.ecosystem.kai import HKUBE_CONTAINER
 from fairslice.core.errors import InputError
 from fairslice.core.pools.spec import pool_name
 from fairslice.core.requests.fields import Field, number, shown
-from fairslice.core.requests.request import LOWEST_LIMIT, MAX_GPUS, MEMORY_RESOURCE, PREFIX
+from fairslice.core.requests.request import LOWEST_LIMIT, MAX_GPUS_PER_CONTAINER, MEMORY_RESOURCE, PREFIX
 from fairslice.core.units import MIB, parse_bytes
 
 
@@ -72,6 +72,8 @@ def _fraction(value: object) -> float:
 
 def _gpus(value: object) -> float:
     gpus = number(value)
-    if not (LOWEST_LIMIT <= gpus < 1 or (0 <= gpus <= MAX_GPUS and gpus.is_integer())):
-        raise InputError(f"{shown(value)} is not a part of one GPU, or a whole number up to {MAX_GPUS}")
+    if not (LOWEST_LIMIT <= gpus < 1 or (0 <= gpus <= MAX_GPUS_PER_CONTAINER and gpus.is_integer())):
+        raise InputError(
+            f"{shown(value)} is not a part of one GPU, or a whole number up to {MAX_GPUS_PER_CONTAINER}"
+        )
     return gpus

@@ -8,7 +8,7 @@ from fairslice.core.requests.mutable_pod import NVIDIA_GPU, MutablePod
 from fairslice.core.requests.pods import Pod
 from fairslice.core.requests.request import (
     LOWEST_LIMIT,
-    MAX_GPUS,
+    MAX_GPUS_PER_CONTAINER,
     MEMORY_RESOURCE,
     POOL,
     TICKET,
@@ -48,7 +48,7 @@ def parse(annotations: Mapping[str, str], containers: Sequence[str], default: st
     container = annotations.get(CONTAINER, default)
     if container not in containers:
         raise InputError(f"{CONTAINER} is {quoted(container)}; {suggest(container, containers)}")
-    devices = parse_count(annotations, "", DEVICES, MAX_GPUS) or 1
+    devices = parse_count(annotations, "", DEVICES, MAX_GPUS_PER_CONTAINER) or 1
     return KaiRequest(container, fraction, memory_mib and memory_mib * MIB, devices)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from fairslice.core.errors import InputError
 from fairslice.core.pools.model import DEFAULT_POOL
-from fairslice.core.pools.spec import API_VERSION, HIGHEST_WEIGHT, LOWEST_WEIGHT, MAX_GPUS
+from fairslice.core.pools.spec import API_VERSION, HIGHEST_WEIGHT, LOWEST_WEIGHT, MAX_POOL_GPUS
 from fairslice.core.requests.fields import Field, number, shown
 
 UNLIMITED = -1
@@ -82,7 +82,7 @@ def warn_of_the_rest(section: Field, carried: Collection[str]) -> None:
 
 
 def _gpus(value: object) -> float:
-    if number(value) != UNLIMITED and not 0 <= number(value) <= MAX_GPUS:
+    if number(value) != UNLIMITED and not 0 <= number(value) <= MAX_POOL_GPUS:
         raise InputError(f"{shown(value)} is not a number of GPUs: write it like 4, or -1 for no limit")
     return _plain(number(value))
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.placement.model import WHOLE_MILLI
-from fairslice.core.pools.spec import HIGHEST_WEIGHT, MAX_GPUS, pool_name
+from fairslice.core.pools.spec import HIGHEST_WEIGHT, MAX_POOL_GPUS, pool_name
 from fairslice.core.requests.fields import number
 from fairslice.core.requests.request import PREFIX
 from fairslice.core.scheduling.constraints import Json
@@ -139,7 +139,7 @@ def _figures(limits: Mapping[str, int], old: Json, problems: list[Problem]) -> J
     figures: dict[str, float] = {}
     for name, value in limits.items():
         figure = LIMITS[name].figure
-        scale, least, most = (1, 1, HIGHEST_WEIGHT) if figure == "weight" else (WHOLE_MILLI, 0, MAX_GPUS)
+        scale, least, most = (1, 1, HIGHEST_WEIGHT) if figure == "weight" else (WHOLE_MILLI, 0, MAX_POOL_GPUS)
         if figure == "maximum" and not 0 <= value <= most * scale:
             figures[figure] = UNLIMITED
         elif least <= value / scale <= most:

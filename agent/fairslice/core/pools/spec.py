@@ -10,7 +10,7 @@ from fairslice.core.pools.schedules import SPAN_KEYS, Span, read_span
 from fairslice.core.requests.fields import Field, number, shown
 
 API_VERSION = "fairslice.io/v1alpha1"
-MAX_GPUS = 1_000_000
+MAX_POOL_GPUS = 1_000_000
 LOWEST_WEIGHT, HIGHEST_WEIGHT = 0.001, 1_000_000
 MAX_NAMESPACES, MAX_SCHEDULES = 5000, 50
 
@@ -103,7 +103,7 @@ def _maximum(value: object) -> Amount:
 def _amount(value: object, hint: str) -> Amount:
     is_percent = isinstance(value, str) and value.rstrip().endswith("%")
     size = number(str(value).rstrip()[:-1] if is_percent else value)
-    if not 0 <= size <= (100 if is_percent else MAX_GPUS):
+    if not 0 <= size <= (100 if is_percent else MAX_POOL_GPUS):
         raise InputError(
             f"{shown(value)} is not a number of GPUs or a part of the cluster: "
             f"write it like 30, 0.5 or 30%, or {hint}"

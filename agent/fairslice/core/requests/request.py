@@ -17,7 +17,7 @@ TICKET = PREFIX + "ticket"  # beneath KAI: it brings the interposer, and no GPU
 POOL, GANG = PREFIX + "pool", PREFIX + "gang"  # labels; the first is also the scheduling gate
 SCHEDULER = "fairslice"
 
-MAX_GPUS = 16  # of one container; MAX_GPUS in the interposer
+MAX_GPUS_PER_CONTAINER = 16  # MAX_GPUS in the interposer's protocol.h
 
 # Below this, a single 10 ms turn would have to be repaid for more than ten seconds.
 LOWEST_LIMIT = 0.001
@@ -68,7 +68,7 @@ def parse_place(values: Mapping[str, str]) -> PlaceRequest:
     models = tuple(filter(None, map(str.strip, re.split("[,|]", values.get("gpu-model", "")))))
     if "gpu-model" in values and not (0 < len(models) <= 64 and all(map(_words, models))):
         raise InputError(f'{PREFIX}gpu-model is {quoted(values["gpu-model"])}: write it like "A100, H100"')
-    gpus = parse_count(values, PREFIX, "gpus", MAX_GPUS)
+    gpus = parse_count(values, PREFIX, "gpus", MAX_GPUS_PER_CONTAINER)
     return PlaceRequest(None if fraction is None else Fraction(str(fraction)), gpus, models)
 
 

@@ -11,7 +11,7 @@ from fairslice.core.placement.model import WHOLE_PPM, GpuType, Placement, Reques
 from fairslice.core.requests.pods import Pod, peak
 from fairslice.core.requests.request import (
     GANG,
-    MAX_GPUS,
+    MAX_GPUS_PER_CONTAINER,
     PREFIX,
     RESOURCE,
     container_values,
@@ -79,7 +79,7 @@ def _container_request(pod: Pod, name: str, cards: Collection[GpuType]) -> Reque
         whole = [
             card.slices
             for card in whole_cards
-            if count % card.slices == 0 and count <= MAX_GPUS * card.slices
+            if count % card.slices == 0 and count <= MAX_GPUS_PER_CONTAINER * card.slices
         ]
         if whole:
             gpus, sizes = count // max(whole), frozenset({max(whole)})

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from fairslice.core.devices.gpus import Sharing
 from fairslice.core.errors import InputError
-from fairslice.core.requests.request import MAX_GPUS
+from fairslice.core.requests.request import MAX_GPUS_PER_CONTAINER
 from fairslice.core.shares import Share
 from fairslice.core.tenants.grants import Grant
 from fairslice.core.tenants.tenant import Owner, Tenant
@@ -50,8 +50,8 @@ class TenantTable:
         It holds its grants at once, but can run only when `stored` returns. `device_ids` are the front end's
         own names for what it gave out, if it has any.
         """
-        if len(grants) > MAX_GPUS:
-            raise InputError(f"a container can have at most {MAX_GPUS} GPUs, not {len(grants)}")
+        if len(grants) > MAX_GPUS_PER_CONTAINER:
+            raise InputError(f"a container can have at most {MAX_GPUS_PER_CONTAINER} GPUs, not {len(grants)}")
         tenant = complete(self._new_tenant(secrets.token_hex(12), grants, device_ids, in_slices=True))
         self._create(tenant)
         log.info("tenant %s has %s", tenant.name, _describe(grants))

@@ -1,0 +1,120 @@
+"""The one reader of YAML and JSON. It bounds what a file can cost, and knows the line of each mistake."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+from yaml.composer import Composer
+from yaml.constructor import SafeConstructor
+from yaml.cyaml import CParser  # type: ignore[attr-defined]
+from yaml.resolver import Resolver
+
+from fairslice.core.errors import InputError, quoted
+
+# Counted with every alias written out, since a few lines of aliases can stand for billions of values.
+MAX_VALUES = 500_000
+MAX_NESTING = 100
+
+_TEXT, _MERGE = "tag:yaml.org,2002:str", "tag:yaml.org,2002:merge"
+_SURROGATES = re.compile(r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}")
+_SPACE = re.compile(r"\s*")
+
+
+class YamlError(InputError):
+    def __init__(self, line: int | None, cause: str) -> None:
+        super().__init__(cause)
+        self.line = line
+
+
+def load_all(data: bytes, as_kubernetes: bool) -> list[tuple[Any, yaml.Node]]:
+    """The value and the node of each document that is not empty."""
+    try:
+        # YAML tells its encodings apart as JSON does. Files joined by `cat` have byte-order marks inside.
+        text = data.decode(json.detect_encoding(data)).replace("\N{BYTE ORDER MARK}", "")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise YamlError(line, "this is not UTF-8 text: save it as UTF-8") from None
+    return [(value, node) for value, node in _parse(_as_yaml(text), as_kubernetes) if value is not None]
+
+
+class _Loader(Composer, CParser, SafeConstructor, Resolver):
+    """libyaml scans, as it takes the tabs that kubectl takes. Python composes, so that we can set bounds."""
+
+    def __init__(self, text: str, as_kubernetes: bool) -> None:
+        CParser.__init__(self, text)
+        for base in (Composer, SafeConstructor, Resolver):
+            base.__init__(self)
+        self._as_kubernetes, self._depth, self._values = as_kubernetes, 0, 0
+        self._sizes: dict[yaml.Node, int] = {}
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        event, before = self.peek_event(), self._values
+        self._depth += 1
+        if self._depth > MAX_NESTING:
+            raise _fault(f"it nests more than {MAX_NESTING} deep", event)
+        node = super().compose_node(parent, index)
+        assert node
+        self._depth -= 1
+        if isinstance(event, yaml.AliasEvent):
+            self._values += self._sizes.get(node, MAX_VALUES)  # not known: it contains itself
+        else:
+            self._values += 1
+            self._sizes[node] = self._values - before
+            self._tidy(node)
+        if self._values > MAX_VALUES:
+            raise _fault(f"it holds more than {MAX_VALUES:,} values", event)
+        return node
+
+    def _tidy(self, node: yaml.Node) -> None:
+        """Kubernetes has no dates and no numbers in base 60, and its keys are text."""
+        is_scalar = isinstance(node, yaml.ScalarNode)
+        if self._as_kubernetes and is_scalar and (":" in node.value or node.tag.endswith("timestamp")):
+            node.tag = _TEXT
+        seen = set()
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+            if not isinstance(key, yaml.ScalarNode):
+                raise _fault("a key is not text; if this is a template, render it first", key)
+            if key.tag != _MERGE:
+                if key.value in seen:
+                    raise _fault(f"{quoted(key.value)} is given twice; is a `---` missing?", key)
+                seen.add(key.value)
+                key.tag = _TEXT
+
+
+def _fault(problem: str, where: Any) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=where.start_mark)
+
+
+def _as_yaml(text: str) -> str:
+    """JSON is YAML, but for its escapes of emoji, and values in a row as jq writes them. Lines stay put."""
+    values, start, decoder = [], 0, json.JSONDecoder()
+    try:
+        while (begin := _SPACE.match(text, start).end()) < len(text):  # type: ignore[union-attr]
+            values.append(text[start : (start := decoder.raw_decode(text, begin)[1])])
+    except (ValueError, RecursionError):
+        return text
+    joined = f"[{','.join(values)}]" if values[1:] else text
+    return _SURROGATES.sub(lambda pair: json.loads(f'"{pair[0]}"'), joined)
+
+
+def _parse(text: str, as_kubernetes: bool) -> Iterator[tuple[Any, yaml.Node]]:
+    loader, node = _Loader(text, as_kubernetes), None
+    try:
+        while loader.check_node():
+            node = loader.get_node()
+            assert node
+            yield loader.construct_document(node), node
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else None
+        context = f", {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
+        near = "".join(text.split("\n")[max(0, line - 2) : line]) if line else ""
+        hint = "; use plain spaces, and no tabs" if set(near) & set("\t\N{NO-BREAK SPACE}") else ""
+        raise YamlError(line, f"not valid YAML or JSON: {error.problem}{context}{hint}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.encode().count(b"\n", 0, error.position) + 1
+        raise YamlError(line, "this is not plain text: save it as UTF-8") from None
+    except (ValueError, LookupError) as error:  # from a value that is not what its tag says
+        line = node.start_mark.line + 1 if node else None
+        raise YamlError(line, f"a value in this document is not valid: {quoted(error)}") from None
