@@ -69,7 +69,7 @@ def build_simgpu(cc: Sequence[str] = (), folder: Path = NATIVE / "simgpu") -> No
     shared = list((SOURCES / "simgpu").glob("*.c"))
     libraries = {"libcuda.so.1": "cuda", "libnvidia-ml.so.1": "nvml", "libsimgpu-control.so": "control"}
     for name, part in libraries.items():
-        sources = [*shared, *(SOURCES / "simgpu" / part).glob("*.c")]
+        sources = [*shared, *(SOURCES / "simgpu" / part).rglob("*.c")]
         # Without -Bsymbolic, cuGetProcAddress would hand out an interposer's exports as the driver's own.
         link_library(cc, folder / name, sources, "-Wl,-Bsymbolic", "-Wl,-z,nodelete", "-Wl,-z,defs")
 

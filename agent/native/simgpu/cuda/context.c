@@ -1,9 +1,9 @@
 /* Contexts: each thread's stack of them, their creation and their end. */
 #include "context.h"
 
-#include "capture.h"
-#include "heap.h"
-#include "pool.h"
+#include "graphs/capture.h"
+#include "memory/heap.h"
+#include "memory/pool.h"
 
 #define DEFAULT_STACK_BYTES KIB
 #define MAX_STACK_BYTES (512 * KIB) /* the most local memory that a thread can have */

@@ -2,7 +2,7 @@
 
 #include "device.h"
 #include "object.h"
-#include "queue.h"
+#include "streams/queue.h"
 
 /* It owns its streams, events, modules, arrays and plain allocations. */
 struct context {

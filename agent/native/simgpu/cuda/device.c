@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "memory/virtual.h"
 #include "mps.h"
-#include "queue.h"
-#include "virtual.h"
+#include "streams/queue.h"
 
 static struct device devices[MAX_CARDS];
 static int device_count;

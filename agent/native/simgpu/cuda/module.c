@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "host_steps.h"
+#include "streams/host_steps.h"
 
 struct module {
     struct object object; /* owns the functions */

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "context.h"
-#include "queue.h"
+#include "streams/queue.h"
 
 /* A CUfunction of a module or a CUkernel of a library. Launches accept either. */
 struct function {

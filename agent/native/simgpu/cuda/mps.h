@@ -1,4 +1,5 @@
-/* This process as a client of MPS. The other end is sim/machine/mps_control.py; NVIDIA's own protocol is private. */
+/* This process as a client of MPS. The other end is sim/machine/mps_control.py; NVIDIA's own protocol is
+ * private. */
 #pragma once
 
 #include "device.h"

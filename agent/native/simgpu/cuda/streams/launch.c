@@ -1,7 +1,7 @@
 /* Kernel launches. A kernel computes nothing; it only takes time. */
 #include <string.h>
 
-#include "module.h"
+#include "../module.h"
 #include "stream.h"
 
 static CUresult launch(const CUlaunchConfig *config, CUfunction handle, void **parameters, void **extra,

@@ -1,5 +1,5 @@
 /* Copies and sets. They run in their streams like kernels, and move no data. */
-#include "range.h"
+#include "../memory/range.h"
 #include "stream.h"
 
 enum path { OVER_BUS = BUS_BYTES_PER_NS, ON_CARD = CARD_BYTES_PER_NS };

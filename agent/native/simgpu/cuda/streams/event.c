@@ -1,5 +1,5 @@
-#include "capture.h"
-#include "pool.h"
+#include "../graphs/capture.h"
+#include "../memory/pool.h"
 
 struct event {
     struct object object;

@@ -1,5 +1,5 @@
 /* What the driver says about an address. */
-#include "peers.h"
+#include "../peers.h"
 #include "range.h"
 
 /* Pools, graphs and virtual memory belong to no context. */

@@ -2,7 +2,7 @@
  * blocks, and a block goes back when its last user does. Every operation takes constant time. */
 #pragma once
 
-#include "context.h"
+#include "../context.h"
 
 struct backing {
     uint64_t bytes;      /* of whole blocks */

@@ -4,7 +4,7 @@
  * through every card's journal for the others, so the last to arrive is sure to see them all. */
 #pragma once
 
-#include "../seat.h"
+#include "../../seat.h"
 
 struct meeting {
     uint64_t id;

@@ -3,7 +3,7 @@
 #include <signal.h>
 #include <stdlib.h>
 
-#include "range.h"
+#include "../memory/range.h"
 
 /* The longer nothing happens, the less often the driver's thread looks. */
 #define SHORTEST_POLL_NS (50 * US)

@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
+#include "../mps.h"
 #include "host_steps.h"
-#include "mps.h"
 
 /* Work is held to this length, so that a full queue's total cannot overflow. */
 #define MAX_JOB_NS (7 * 24 * 3600 * SECOND)

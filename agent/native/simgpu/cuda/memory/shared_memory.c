@@ -1,7 +1,7 @@
 /* Settings of shared memory and of the cache. No kernel's length depends on them, so they are checked and not
  * kept. The card answers as one whose cache and banks have fixed sizes. */
-#include "module.h"
-#include "properties.h"
+#include "../module.h"
+#include "../properties.h"
 
 CUresult cuFuncSetAttribute(CUfunction handle, CUfunction_attribute attribute, int value) {
     ENTER();

@@ -1,7 +1,7 @@
 /* Stream capture. A call that breaks one of its rules fails, and also invalidates the captures concerned. */
 #pragma once
 
-#include "stream.h"
+#include "../streams/stream.h"
 
 /* 0 unless the stream is capturing. */
 uint64_t capture_id(const struct stream *stream);

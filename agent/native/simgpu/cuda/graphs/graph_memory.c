@@ -1,6 +1,6 @@
 #include "graph_memory.h"
 
-#include "queue.h"
+#include "../streams/queue.h"
 
 struct graph_memory {
     struct object object; /* owns the allocations */

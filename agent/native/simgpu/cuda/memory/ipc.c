@@ -3,7 +3,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "peers.h"
+#include "../peers.h"
 #include "range.h"
 
 struct description {

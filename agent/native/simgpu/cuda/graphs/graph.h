@@ -2,8 +2,8 @@
  * checked and not kept. */
 #pragma once
 
+#include "../streams/stream.h"
 #include "graph_memory.h"
-#include "stream.h"
 
 /* What an update of a copy node must leave as it was. */
 struct copy_shape {

@@ -2,7 +2,7 @@
  * is uploaded or launched. That memory is shared by all of a process's graphs, and is kept until trimmed. */
 #pragma once
 
-#include "range.h"
+#include "../memory/range.h"
 
 /* The allocations of one graph, shared with its executables. Functions accept NULL as "none". */
 struct graph_memory;

@@ -1,8 +1,8 @@
 #include "stream.h"
 
-#include "capture.h"
-#include "mps.h"
-#include "pool.h"
+#include "../graphs/capture.h"
+#include "../memory/pool.h"
+#include "../mps.h"
 
 /* Lower is more urgent. Priorities are remembered, and have no effect. */
 enum { LEAST_PRIORITY = 0, GREATEST_PRIORITY = -5 };

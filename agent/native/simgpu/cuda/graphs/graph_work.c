@@ -1,6 +1,6 @@
 /* The work that a kernel node or a copy node stands for. */
+#include "../module.h"
 #include "graph.h"
-#include "module.h"
 
 CUresult graph_kernel_work(const CUDA_KERNEL_NODE_PARAMS_v3 *kernel, struct work *work) {
     FIND(function, KIND_FUNCTION, kernel->func ? kernel->func : (CUfunction)kernel->kern);

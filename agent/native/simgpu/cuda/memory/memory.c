@@ -1,9 +1,9 @@
 /* Allocations that belong to a context: plain, pitched, managed and pinned host memory. */
 #include <sys/mman.h>
 
-#include "../cgroup.h"
-#include "capture.h"
-#include "graph.h"
+#include "../../cgroup.h"
+#include "../graphs/capture.h"
+#include "../graphs/graph.h"
 #include "heap.h"
 #include "pool.h"
 #include "virtual.h"

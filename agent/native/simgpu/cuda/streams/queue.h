@@ -3,7 +3,7 @@
 
 #include <sys/queue.h>
 
-#include "driver.h"
+#include "../driver.h"
 #include "meeting.h"
 
 struct work {

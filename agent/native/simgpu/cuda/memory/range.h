@@ -1,8 +1,8 @@
 /* The process's unified address space. Every allocation, reservation and mapping is a range of it. */
 #pragma once
 
-#include "device.h"
-#include "object.h"
+#include "../device.h"
+#include "../object.h"
 
 #define ALIGNMENT_BYTES UINT64_C(512)
 

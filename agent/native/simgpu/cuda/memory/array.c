@@ -1,7 +1,7 @@
 /* Arrays and mipmapped arrays. Their rows are padded, so they cost more than their descriptors suggest. */
 #include <string.h>
 
-#include "capture.h"
+#include "../graphs/capture.h"
 #include "heap.h"
 #include "virtual.h"
 

@@ -1,7 +1,7 @@
 #include "pool.h"
 
-#include "capture.h"
-#include "graph.h"
+#include "../graphs/capture.h"
+#include "../graphs/graph.h"
 
 #define GROWTH_BYTES (32 * MIB)
 

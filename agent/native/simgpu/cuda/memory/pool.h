@@ -1,8 +1,8 @@
 /* Stream-ordered allocation. Pools belong to no context, and outlive them all. */
 #pragma once
 
+#include "../streams/stream.h"
 #include "range.h"
-#include "stream.h"
 
 /* With no stream, the caller vouches that no queued work uses the memory. */
 void pool_free(struct range *range, const struct stream *stream);

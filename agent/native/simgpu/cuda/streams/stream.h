@@ -1,6 +1,6 @@
 #pragma once
 
-#include "context.h"
+#include "../context.h"
 #include "host_steps.h"
 
 enum { MAX_CAPTURE_STREAMS = 32 };
