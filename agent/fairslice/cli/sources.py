@@ -49,7 +49,7 @@ class ClusterFlags:
         from fairslice.kube.kubeconfig import locate
 
         target = locate(self.kubeconfig, self.context, self.namespace)
-        logging.disable(logging.WARNING)  # a mirror's retries would tear the screen
+        logging.disable(logging.WARNING)  # an informer's retries would tear the screen
         try:
             async with target.api:
                 yield target

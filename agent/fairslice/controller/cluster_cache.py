@@ -1,4 +1,4 @@
-"""Follows the cluster, and keeps the books and the policy current."""
+"""Follows the cluster, and keeps the scheduler's cache and the policy current."""
 
 import asyncio
 import logging

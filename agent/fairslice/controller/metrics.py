@@ -1,4 +1,4 @@
-"""The controller's metrics, read at scrape time. Only the leader has the pools' standings."""
+"""The controller's metrics, read at scrape time. Only the leader has the pools' statuses."""
 
 import math
 import time

@@ -1,4 +1,4 @@
-"""Turns the books into what a pass over the pools is told."""
+"""Turns the scheduler's cache into what a pass over the pools is told."""
 
 import contextlib
 import json

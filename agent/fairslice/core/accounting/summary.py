@@ -50,7 +50,7 @@ class Accounting:
 
     def update(self, tenants: Collection[Tenant], cards: Collection[Gpu], now_s: float) -> None:
         """Call it when the meter is fresh, and before a tenant is dropped."""
-        # As in the pools' books, a MIG instance is a part of a GPU.
+        # As for the pools, a MIG instance is a part of a GPU.
         sizes_gpus = {card.uuid: card.instance.part for card in cards if card.instance}
         self.bills.add(self._reservations(tenants, sizes_gpus, now_s))
         known = list(filter(_has_payer, tenants))

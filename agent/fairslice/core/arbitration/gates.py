@@ -1,4 +1,4 @@
-"""Carries out the line-up: opens and closes a tenant's gates, and waits for its work to drain."""
+"""Carries out the selection: opens and closes a tenant's gates, and waits for its work to drain."""
 
 from fairslice.core.arbitration.protocol import Gate, Order, Peer, ProcessReport
 from fairslice.core.arbitration.tenant_state import ROUND_NS, Drain, Phase, Process, TenantState

@@ -5,7 +5,7 @@ and by weight. A tenant's *lag*, as in EEVDF (Stoica and Abdel-Wahab, 1995), gro
 falls by what it is charged. A tenant also gets on in its own pauses, at nobody's cost. That uses up lag, but
 makes no debt. So a tenant with no lag has had at least its part of the speed that it has alone.
 
-Its *lateness* is its lag over its part: how long ago it was last level. `lineup` keeps that bounded.
+Its *lateness* is its lag over its part: how long ago it was last level. `selection` keeps that bounded.
 """
 
 from collections.abc import Iterable, Sequence

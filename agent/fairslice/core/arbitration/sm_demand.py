@@ -1,6 +1,6 @@
 """How much of a card a tenant takes from those that run beside it, under MPS.
 
-Tenants whose appetites add up to s are expected to run s times slower, if s is above 1. An appetite
+Tenants whose demands add up to s are expected to run s times slower, if s is above 1. A demand
 begins as the part of the multiprocessors that the tenant's grids fill. What grids do not show, such as
 memory bandwidth, is learnt: a party that is slower or faster than expected shares the difference evenly.
 Parties vary, so the blame comes to rest on those who cause it.

@@ -1,4 +1,4 @@
-"""How long a turn lasts, and when the line-up must next be looked at if no process says anything."""
+"""How long a turn lasts, and when the selection must next be looked at if no process says anything."""
 
 import math
 from collections.abc import Sequence

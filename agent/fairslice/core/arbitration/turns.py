@@ -1,7 +1,7 @@
 """Turns on one GPU, or on several that some tenant spans.
 
 This joins the parts: `accounts` moves each tenant's lag as time passes, `selection` says whose gates should
-be open, and `gates` opens and closes them. The line-up is made again whenever a tenant comes, goes or has
+be open, and `gates` opens and closes them. The selection is made again whenever a tenant comes, goes or has
 drained, and at the end of each turn. Those who are chosen again carry on without a message.
 
 Every method takes the time. After each, send what `take_orders` returns, and call `tick` at `wake_ns`.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fairslice.core.placement.cluster import NOWHERE, Cluster
-from fairslice.core.placement.model import WHOLE_MILLI, WHOLE_PPM, Bools, Floats, Ints, Request
+from fairslice.core.placement.model import NEVER, WHOLE_MILLI, WHOLE_PPM, Bools, Floats, Ints, Request
 from fairslice.core.reports.profiles import Profile
 
 
@@ -56,7 +56,7 @@ class FitFailure(NamedTuple):
 
 def find_candidates(cluster: Cluster, request: Request, among: Ints | None = None) -> Candidates:
     """`among` limits the search to these columns, and sets the order of the result."""
-    # A first sieve on one number a node spares most of the work on a cluster that is nearly full.
+    # A first filter on one number a node spares most of the work on a cluster that is nearly full.
     hopeful = (cluster.free_cpu_milli >= request.cpu_milli) & (
         cluster.free_host_memory_mib >= request.host_memory_mib
     )
@@ -119,8 +119,7 @@ def find_fit_failures(cluster: Cluster, request: Request, columns: Ints) -> list
 
 def _time_ppm(cluster: Cluster, request: Request) -> Ints:
     """The time needed on each type of card: more than there is, if it will not do. Type -1 is no card."""
-    never = WHOLE_PPM + 1
     needs = [
-        request.time_ppm_on(card.slices) if request.accepts(card) else never for card in cluster.card_types
+        request.time_ppm_on(card.slices) if request.accepts(card) else NEVER for card in cluster.card_types
     ]
-    return np.array([*needs, never])
+    return np.array([*needs, NEVER])

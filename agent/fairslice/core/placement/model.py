@@ -14,6 +14,8 @@ Bools = NDArray[np.bool_]
 WHOLE_PPM = 1_000_000
 # All of a GPU, in the coarser unit in which policies weigh sizes. Fit is never decided in it.
 WHOLE_MILLI = 1_000
+# The time that a request needs of a GPU that it does not accept: more than there is.
+NEVER = WHOLE_PPM + 1
 
 
 class GpuType(NamedTuple):

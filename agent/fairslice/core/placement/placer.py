@@ -89,7 +89,7 @@ class Placer:
         return find_candidates(self.cluster, request, among).columns
 
     def may_hold_all(self, parts: Sequence[Request], among: Ints) -> Ints:
-        """A quick sieve before `fit_together`: the columns with enough memory, in large enough pieces."""
+        """A quick filter before `fit_together`: the columns with enough memory, in large enough pieces."""
         free = self.cluster.free_slices[:, among].clip(0)
         hopeful = free.sum(axis=0) >= sum(part.gpus * part.slices for part in parts)
         for size in {part.slices for part in parts}:

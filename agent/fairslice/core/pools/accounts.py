@@ -1,6 +1,6 @@
 """The tree of pools: what each holds, what it may still take, and what it is due.
 
-Amounts are millionths of a GPU, kept in the two tenses that `capacity` describes. Work is booked to a leaf
+Amounts are millionths of a GPU, kept for the two horizons that `capacity` describes. Work is booked to a leaf
 and counts for every pool above it. A pool with children has one more child, unseen, for pods of its own.
 """
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fairslice.core.placement.model import Floats
+from fairslice.core.placement.model import NEVER, Floats
 from fairslice.core.pools.capacity import FreeCapacity
-from fairslice.core.pools.resource_requests import NEVER, GpuNeeds, ResourceRequest
+from fairslice.core.pools.resource_requests import GpuNeeds, ResourceRequest
 from fairslice.core.pools.work import Job
 
 
@@ -32,7 +32,7 @@ class CapacityAfterEviction:
         )
 
     def table(self, amounts: Sequence[tuple[int, int]]) -> Floats:
-        """From the memory and the compute of each of the room's spaces."""
+        """From the memory and the compute of each of `FreeCapacity.all_resources`."""
         table = np.zeros((2, self._shape[0] * self._shape[1]))
         table[:, self._cells] = np.array(amounts).reshape(-1, 2).T
         return table.reshape(2, *self._shape)

@@ -1,4 +1,4 @@
-"""What is free on every node and GPU, in two tenses.
+"""What is free on every node and GPU, for two horizons.
 
 *Now* counts every pod that is there or may bind at any moment. *Later* counts those that will stay and those
 that have a promise, and leaves out those that are leaving. A pod may start at once only where it fits in
@@ -47,7 +47,7 @@ class FreeResources:
         return now or (horizon is not NOW and (self.later_memory < 0 or self.later_compute < 0))
 
 
-# So much memory and so much compute of one space.
+# So much memory and so much compute of one GPU or host.
 Claim = tuple[FreeResources, int, int]
 
 
@@ -64,7 +64,7 @@ def total_of(charges: Iterable[Charge]) -> Charge:
 
 
 class Reservation(NamedTuple):
-    """A pod's place, with what it takes of the room and of its pool."""
+    """A pod's place, with what it takes of the cluster and of its pool."""
 
     placements: tuple[Placement, ...]
     claims: list[Claim]

@@ -34,13 +34,14 @@ MOST_PREEMPTING_PODS = 200
 
 
 def decide(snapshot: Snapshot) -> Decisions:
-    # 1. Book the pods that are bound, and gather those that wait into units that start together.
+    # 1. Book the pods that are bound, and gather those that wait into groups that start together.
     this = _Pass(snapshot)
     # 2. Work out each pool's fair share from what all of them hold and want.
     this.apportion()
     # 3. Honour the promises of earlier passes, before anybody else can take their room.
     this.promises.honour(this.work.groups)
-    # 4. Serve firm work within its guarantee, evicting where there is no room, and no more than it takes.
+    # 4. Serve non-preemptible work within its guarantee, evicting where there is no room, and no more than it
+    # takes.
     this.serve(non_preemptible=True)
     this.victims.spare_the_needless()
     # 5. Give preemptible work what is still free.

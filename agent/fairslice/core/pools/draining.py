@@ -148,7 +148,7 @@ class Drains:
         return None if gpus is None else self._pod_requests.reservation(pod_request, machine, gpus)
 
     def _keep(self, reservation: Reservation) -> None:
-        # For now only: firm work that finds nothing else is still promised it, and evicts nobody.
+        # For now only: non-preemptible work that finds nothing else is still promised it, and evicts nobody.
         self._capacity.book(reservation.claims, NOW, +1)
         for resources, memory, compute in reservation.claims:
             before = self._kept.get(resources, (0, 0))

@@ -13,9 +13,9 @@ from typing import NamedTuple
 from fairslice.core.placement.model import Node, Placement, Request
 from fairslice.core.units import SECOND
 
-# Takes the pods of any pool that has no terms. It has no guarantee unless it is given terms itself.
+# Takes the pods of any pool that has no limits. It has no guarantee unless it is given one itself.
 DEFAULT_POOL = "default"
-# From this priority up work is firm: it stays within its pool's guarantee, and is never preempted.
+# From this priority up work is non-preemptible, and must stay within its pool's guarantee.
 NON_PREEMPTIBLE_PRIORITY = 100
 
 

@@ -1,4 +1,4 @@
-"""A unit's places and victims, booked for later while they are being decided."""
+"""A group's places and victims, booked for later while they are being decided."""
 
 from dataclasses import dataclass, field
 
@@ -13,7 +13,7 @@ class PreemptionPlan:
     group: PendingGroup
     capacity: FreeCapacity
     victims: Victims
-    reservations: list[Reservation] = field(default_factory=list)  # in the order of the unit's pods
+    reservations: list[Reservation] = field(default_factory=list)  # in the order of the group's pods
     doomed: dict[Job, tuple[EvictionCause, str]] = field(default_factory=dict)  # each with its `doom`
 
     def add(self, reservation: Reservation) -> None:

@@ -1,4 +1,4 @@
-"""Making room for firm work: the search across nodes, and the victims that a pool's maximum calls for."""
+"""Making room for non-preemptible work: the search across nodes, and the victims of a pool's maximum."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence

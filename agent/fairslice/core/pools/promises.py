@@ -2,7 +2,7 @@
 
 A promise is *ready* once its place is free. It *lapses* if its evictions are refused, or its pod does not
 bind, for the length of a time-out; the pod then rests, twice as long each time, so that it cannot hog room
-or evict without end. It is *withdrawn*, at no cost to the pod, if it no longer makes sense. A unit's
+or evict without end. It is *withdrawn*, at no cost to the pod, if it no longer makes sense. A group's
 promises stand or fall together.
 """
 

@@ -6,11 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fairslice.core.placement.model import WHOLE_PPM, Bools, GpuType, Placement, Request
+from fairslice.core.placement.model import NEVER, WHOLE_PPM, Bools, GpuType, Placement, Request
 from fairslice.core.pools.capacity import FreeCapacity, FreeResources, NodeCapacity, Reservation
 from fairslice.core.pools.model import PoolPod
-
-NEVER = WHOLE_PPM + 1
 
 
 class ContainerNeeds(NamedTuple):
@@ -23,7 +21,7 @@ class ContainerNeeds(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class GpuNeeds:
-    """The side of an ask that concerns GPUs, which many asks share."""
+    """The part of a request that concerns GPUs, which many requests share."""
 
     parts: tuple[ContainerNeeds, ...]
     order: tuple[int, ...]  # of the parts that need a GPU, the largest first

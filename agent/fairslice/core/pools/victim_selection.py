@@ -4,9 +4,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fairslice.core.placement.model import NEVER
 from fairslice.core.pools.accounts import PoolAccount
 from fairslice.core.pools.capacity import FreeResources, NodeCapacity
-from fairslice.core.pools.resource_requests import NEVER, ResourceRequest
+from fairslice.core.pools.resource_requests import ResourceRequest
 from fairslice.core.pools.victims import Loss, Rank, Victims
 from fairslice.core.pools.work import Job
 

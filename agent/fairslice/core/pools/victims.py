@@ -37,7 +37,7 @@ class Victims:
 
     @functools.cached_property
     def losses(self) -> dict[Job, Loss]:
-        """The jobs that are not firm, have had their minimum run time, and can be evicted at all."""
+        """The jobs that are preemptible, have had their minimum run time, and can be evicted at all."""
         now_ns = self._snapshot.now_ns
         started_by_ns = now_ns - self._snapshot.settings.minimum_run_ns
         return {

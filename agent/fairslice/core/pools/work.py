@@ -1,4 +1,4 @@
-"""Pods, gathered into what is decided as one: jobs that run, and units that wait."""
+"""Pods, gathered into what is decided as one: jobs that run, and groups that wait."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -33,8 +33,8 @@ _NO_PAST = Promise((), 0)
 class Job:
     """A bound pod, or a gang's bound members: what is preempted whole.
 
-    A tenant can relabel running pods, so members of another pool, or firm ones, make a job of their own.
-    Joining a gang then shields nobody.
+    A tenant can relabel running pods, so members of another pool, or non-preemptible ones, make a job of
+    their own. Joining a gang then shields nobody.
     """
 
     pods: list[PoolPod]
@@ -74,7 +74,7 @@ class PendingGroup:
 class Work:
     jobs: list[Job] = field(default_factory=list)
     groups: list[PendingGroup] = field(default_factory=list)
-    # Each gang that has bound members: those, and the unit that would make it whole.
+    # Each gang that has bound members: those, and the group that would make it whole.
     gangs: list[tuple[list[Job], PendingGroup | None]] = field(default_factory=list)
     # Waiting pods that are in no unit, and why. None: nothing holds it back.
     aside: list[tuple[PoolPod, WaitReason | None]] = field(default_factory=list)

@@ -28,7 +28,7 @@ class SchedulingCycle:
     cache: SchedulerCache
     uid: str
     now_ns: int
-    # The place that its pool holds for it. That is free for it, whatever the books say.
+    # The place that its pool holds for it. That is free for it, whatever the cache says.
     promised: Placements = ()
 
     @property

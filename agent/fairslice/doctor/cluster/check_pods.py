@@ -17,7 +17,7 @@ from fairslice.kube.api import Api, ApiError, Object, pod_path
 from fairslice.kube.queries import read_pod_state
 
 POLL_S = 1.0
-# For a place to be found, and for the whole errand.
+# For a place to be found, and for the whole task.
 PLACING_S, LONGEST_S = 20, 180
 
 _CONFINED = {

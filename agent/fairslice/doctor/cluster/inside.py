@@ -1,6 +1,6 @@
 """What the doctor's pods run. The findings become the container's termination message.
 
-python -m fairslice.doctor.cluster.inside ERRAND [ARGUMENT...]
+python -m fairslice.doctor.cluster.inside TASK [ARGUMENT...]
 """
 
 import ctypes

@@ -34,7 +34,7 @@ class MpsSupervisor:
             await asyncio.sleep(INTERVAL_S if self._daemons else INTERVAL_S / 10)
 
     def close(self) -> None:
-        """Daemons that have clients run on, and the next keeper takes them over."""
+        """Daemons that have clients run on, and the next supervisor takes them over."""
         for daemon in list(self._daemons.values()):
             with contextlib.suppress(MpsError, OSError):
                 daemon.quit_if_unused()
@@ -46,7 +46,7 @@ class MpsSupervisor:
         except (OSError, ValidationError, DriverError):
             return  # the agent tells of a server that is missing
         for gpu, wanted in record.gpus.items():
-            if wanted or gpu not in self._problems:  # one that is not may be left from an earlier keeper
+            if wanted or gpu not in self._problems:  # one that is not may be left from an earlier run
                 pipes = pipes_of(self._state_dir, gpu)
                 self._daemons[gpu] = Daemon(gpu, pipes, pipes.with_suffix(".logs"), driver)
         for gpu, daemon in list(self._daemons.items()):

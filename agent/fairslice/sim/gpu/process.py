@@ -234,7 +234,7 @@ class Process:
         elapsed_ns, expected_ns = self._clock.now_ns - self._head_began_ns, self._head_ns()
         return self._queued_ns - min(elapsed_ns, expected_ns), max(0, elapsed_ns - expected_ns)
 
-    # The keeper's thread
+    # The thread that speaks to the arbiter
 
     def _is_draining(self) -> bool:
         remaining_ns, overrun_ns = self._load()
