@@ -24,6 +24,7 @@ def read(tmp_path):
         TEXT.replace("\n", "\r\n"),
         TEXT.encode("utf-8-sig"),
         TEXT.encode("utf-16"),
+        "version: 1\ninjection: cdi\ngpus: {exclude:[1]}",
         f"---\n# für alle\n{TEXT}...\n---\n",
         '{"version": "1", "injection": "cdi", "gpus": {"exclude": ["1"], "include": null}}',
     ],

@@ -126,7 +126,7 @@ def _read_text(path: Path) -> str:
 
     # Figures look like noise in every encoding, so it is given no sample to judge: the first that fits wins.
     decoded = charset_normalizer.from_bytes(
-        data, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=_ENCODINGS
+        data, steps=1, chunk_size=1, threshold=math.inf, preemptive_behaviour=False, cp_isolation=_ENCODINGS
     ).best()
     if decoded is None or "\0" in (text := str(decoded)):
         raise InputError(f"{path} is not text: unpack it, or export it from the spreadsheet as CSV in UTF-8")

@@ -1,4 +1,5 @@
-"""The one reader of YAML and JSON. It bounds what a file can cost, and knows the line of each mistake."""
+"""Reads the YAML and JSON that people give us. It bounds what a file can cost, and knows the line of each
+mistake."""
 
 import json
 import re
@@ -39,18 +40,16 @@ def load_all(data: bytes, as_kubernetes: bool) -> list[tuple[Any, yaml.Node]]:
     return [(value, node) for value, node in _parse(_as_yaml(text), as_kubernetes) if value is not None]
 
 
-class _Loader(Composer, CParser, SafeConstructor, Resolver):
-    """libyaml scans, as it takes the tabs that kubectl takes. Python composes, so that we can set bounds."""
+class _BoundedComposer(Composer):
+    """Python composes, so that we can set bounds."""
 
-    def __init__(self, text: str, as_kubernetes: bool) -> None:
-        CParser.__init__(self, text)
-        for base in (Composer, SafeConstructor, Resolver):
-            base.__init__(self)
-        self._as_kubernetes, self._depth, self._values = as_kubernetes, 0, 0
+    def __init__(self) -> None:
+        Composer.__init__(self)
+        self._depth = self._values = 0
         self._sizes: dict[yaml.Node, int] = {}
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
-        event, before = self.peek_event(), self._values
+        event, before = self.peek_event(), self._values  # type: ignore[attr-defined]
         self._depth += 1
         if self._depth > MAX_NESTING:
             raise _fault(f"it nests more than {MAX_NESTING} deep", event)
@@ -68,10 +67,7 @@ class _Loader(Composer, CParser, SafeConstructor, Resolver):
         return node
 
     def _tidy(self, node: yaml.Node) -> None:
-        """Kubernetes has no dates and no numbers in base 60, and its keys are text."""
-        is_scalar = isinstance(node, yaml.ScalarNode)
-        if self._as_kubernetes and is_scalar and (":" in node.value or node.tag.endswith("timestamp")):
-            node.tag = _TEXT
+        """Keys are text, and none may be repeated."""
         seen = set()
         for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
             if not isinstance(key, yaml.ScalarNode):
@@ -81,6 +77,29 @@ class _Loader(Composer, CParser, SafeConstructor, Resolver):
                     raise _fault(f"{quoted(key.value)} is given twice; is a `---` missing?", key)
                 seen.add(key.value)
                 key.tag = _TEXT
+
+
+class _ConfigLoader(_BoundedComposer, yaml.SafeLoader):
+    """PyYAML's own scanner takes what people write by hand, such as `{exclude:[1]}`."""
+
+    def __init__(self, text: str) -> None:
+        yaml.SafeLoader.__init__(self, text)
+        _BoundedComposer.__init__(self)
+
+
+class _KubernetesLoader(_BoundedComposer, CParser, SafeConstructor, Resolver):
+    """libyaml's scanner takes the tabs that kubectl takes."""
+
+    def __init__(self, text: str) -> None:
+        CParser.__init__(self, text)
+        for base in (_BoundedComposer, SafeConstructor, Resolver):
+            base.__init__(self)
+
+    def _tidy(self, node: yaml.Node) -> None:
+        """Kubernetes has no dates and no numbers in base 60."""
+        if isinstance(node, yaml.ScalarNode) and (":" in node.value or node.tag.endswith("timestamp")):
+            node.tag = _TEXT
+        super()._tidy(node)
 
 
 def _fault(problem: str, where: Any) -> yaml.MarkedYAMLError:
@@ -100,8 +119,9 @@ def _as_yaml(text: str) -> str:
 
 
 def _parse(text: str, as_kubernetes: bool) -> Iterator[tuple[Any, yaml.Node]]:
-    loader, node = _Loader(text, as_kubernetes), None
+    node = None
     try:
+        loader = _KubernetesLoader(text) if as_kubernetes else _ConfigLoader(text)
         while loader.check_node():
             node = loader.get_node()
             assert node

@@ -26,7 +26,7 @@ enum {
     UUID_TEXT_SIZE = sizeof "GPU-00000000-0000-0000-0000-000000000000",
 };
 
-/* Mirrored in sim/machine/ledger.py. A MIG instance is a card of its own, which comes after all the whole ones. */
+/* Mirrored in sim/machine/ledger.py. A MIG instance is a card of its own, after all the whole ones. */
 struct card_spec {
     uint64_t memory_bytes, reserved_bytes, context_bytes;
     uint32_t minor;

@@ -45,7 +45,9 @@ def place(
             c.slice_count - count_reserved(c.uuid, tenants) - withheld_slices.get(c.uuid, 0) for c in cards
         ]
         free = [(max(0, each), round(max(0, time) * _PPM)) for each, time in zip(slices, spare, strict=True)]
-        at = _choose(free, count, request.time_share or 0)
+        # With no share stated it is due its part of the memory, so a GPU that has that much time is best.
+        unmet = [max(0, count / card.slice_count - time) for card, time in zip(cards, spare, strict=True)]
+        at = _choose(free, count, request.time_share or 0, unmet if request.time_share is None else ())
         chosen.append(cards[at])
         default = min(default, count / cards[at].slice_count, max(0, spare[at]))
     if len(chosen) > 1 and any(card.instance for card in chosen):
@@ -53,8 +55,8 @@ def place(
     return [Grant(card.uuid, count * SLICE_BYTES) for card in chosen], request.share(default, at_most=1)
 
 
-def _choose(free: Sequence[Amounts], count: int, time_share: float) -> int:
-    if chosen := choose_gpus(free, [(count, round(time_share * _PPM))] * len(free)):
+def _choose(free: Sequence[Amounts], count: int, time_share: float, costs: Sequence[float]) -> int:
+    if chosen := choose_gpus(free, [(count, round(time_share * _PPM))] * len(free), costs=costs):
         return chosen[0]
     fix = "Ask for less, or wait for another command to end"
     if spare_ppm := [time_ppm for slices, time_ppm in free if slices >= count]:

@@ -70,13 +70,13 @@ def _run(tenant: TenantState, rate: float, elapsed_ns: int) -> None:
         return
     tenant.alone_for_ns, tenant.catching_up_ns = 0, CATCH_UP_NS * duty_cycle.sparse
     if duty_cycle.sparse:
-        # While it lags, its promise may rest on its density. Long kernels are best billed alone, and on a
+        # While it lags, its promise may rest on its duty cycle. Long kernels are best billed alone, and on a
         # full GPU nothing else would show that their tenant has become dense.
         may_be_dense = duty_cycle.is_nearly_dense or worked_ns + tenant.others_ns > FULL * elapsed_ns
         is_suspect = tenant.long_for_ns > 0 and may_be_dense
         in_doubt = tenant.late_ns > LAGGING_NS or duty_cycle.is_first_impression or is_suspect
         tenant.unmeasured_ns += elapsed_ns * (PROBES_IN_DOUBT if in_doubt else 1)
-    else:  # little rests on its density, unless the GPU is far from full
+    else:  # little rests on its duty cycle, unless the GPU is far from full
         empty_ns = max(0, FULL * elapsed_ns - worked_ns - tenant.others_ns)
         tenant.unmeasured_ns += elapsed_ns / DENSE_PROBE_ROUNDS + DOUBT * empty_ns
     tenant.advanced_ns = worked_ns / duty_cycle.busy_part

@@ -14,7 +14,7 @@ from fairslice.core.pools.work import Job
 
 
 class CapacityAfterEviction:
-    """Its tables are indexed by memory or compute, then by node, then by host or GPU, as `Space.cell` is."""
+    """Its tables are indexed by memory or compute, then as `FreeResources.cell` is."""
 
     def __init__(self, capacity: FreeCapacity, jobs: Sequence[Job]) -> None:
         self._shape = len(capacity.machines), capacity.width

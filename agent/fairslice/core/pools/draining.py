@@ -63,7 +63,7 @@ class Drains:
         self.placements: list[Placement] = []
 
     def keep_for(self, group: PendingGroup, reason: WaitReason) -> bool:
-        """Serve the first unit of each queue that has waited long enough, and that draining would help."""
+        """Serve the first group of each queue that has waited long enough, and that draining would help."""
         queue, patiences = (
             (group.account, group.non_preemptible),
             (self._now_ns - group.created_ns) // self._patience_ns,
@@ -74,7 +74,7 @@ class Drains:
         if (kind := tuple(group.pod_requests)) in tried:
             return False
         tried.add(kind)
-        # Rounded down to a power of two, so that a few views of the cluster serve all units.
+        # Rounded down to a power of two, so that a few views of the cluster serve all groups.
         drained = self._without_jobs_younger_than(self._patience_ns << patiences.bit_length() - 1)
         if not (_is_within_limits(group, drained) and _may_fit(group, drained)):
             return False

@@ -99,7 +99,7 @@ def turns(
 ) -> Iterator[PendingGroup]:
     """The waiting work below an account, always next from the child whose dominant share is lowest.
 
-    Book what one unit gets before asking for the next. Among equals, the work that came first goes first.
+    Book what one group gets before asking for the next. Among equals, the work that came first goes first.
     """
     if not account.children:
         yield from queues.get(account, ())

@@ -21,7 +21,7 @@ _WEIGHINGS_A_PASS = 600
 
 @dataclass
 class _Leads:
-    """Where victims may yet be found for one ask."""
+    """Where victims may yet be found for one request."""
 
     copies: int  # at most so many such pods fit
     nodes: set[int]
@@ -59,7 +59,7 @@ class Preemptor:
     def plan(
         self, group: PendingGroup, pod_requests: list[ResourceRequest], refused: Collection[str]
     ) -> PreemptionPlan | None:
-        """Places for the whole unit and the victims for them, booked for later; or None, and no change."""
+        """Places for the whole group and the victims for them, booked for later; or None, and no change."""
         key = group.account, tuple(pod_requests)
         if key in self._hopeless:
             return None

@@ -44,7 +44,7 @@ class Promises:
         self._made = 0
 
     def start(self, group: PendingGroup) -> bool:
-        """Give the unit places that are free now, if its pool can afford them."""
+        """Give the group places that are free now, if its pool can afford them."""
         if self._at_once.has_failed(group.pod_requests[0]):
             return False
         headroom_ppm = group.account.headroom_at_once_ppm(group.non_preemptible)

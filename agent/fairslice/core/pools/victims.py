@@ -58,7 +58,7 @@ class Victims:
 
     @functools.cached_property
     def by_resources(self) -> dict[FreeResources, dict[Job, tuple[int, int]]]:
-        """What each holds of each space."""
+        """What each holds of each GPU and host."""
         found: dict[FreeResources, dict[Job, tuple[int, int]]] = defaultdict(dict)
         for job in self.losses:
             for resources, memory, compute in job.claims:

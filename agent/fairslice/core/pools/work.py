@@ -76,14 +76,14 @@ class Work:
     groups: list[PendingGroup] = field(default_factory=list)
     # Each gang that has bound members: those, and the group that would make it whole.
     gangs: list[tuple[list[Job], PendingGroup | None]] = field(default_factory=list)
-    # Waiting pods that are in no unit, and why. None: nothing holds it back.
+    # Waiting pods that are in no group, and why. None: nothing holds it back.
     aside: list[tuple[PoolPod, WaitReason | None]] = field(default_factory=list)
 
 
 def gather(
     snapshot: Snapshot, capacity: FreeCapacity, accounts: PoolAccounts, pod_requests: ResourceRequests
 ) -> Work:
-    """Book every bound pod, and sort the rest into units."""
+    """Book every bound pod, and sort the rest into groups."""
     return _Gatherer(snapshot, capacity, accounts, pod_requests).gather()
 
 

@@ -47,8 +47,8 @@ class TenantTable:
     ) -> Tenant:
         """A new tenant with the default share. `complete` adds whatever else is known of it already.
 
-        It holds its grants at once, but can run only when `stored` returns. `device_ids` are the front end's
-        own names for what it gave out, if it has any.
+        It holds its grants at once, but can run only when `stored` returns. Grants are in whole slices.
+        `device_ids` are the front end's own names for what it gave out, if it has any.
         """
         if len(grants) > MAX_GPUS_PER_CONTAINER:
             raise InputError(f"a container can have at most {MAX_GPUS_PER_CONTAINER} GPUs, not {len(grants)}")

@@ -49,7 +49,7 @@ struct sums {
 /* One process's figures, which the arbiter reads when it likes, even after the process has died.
  * GPUs are in the order of the limits file. */
 struct status {
-    /* `Progress` and `Footprint` in fairslice/core/arbitration/protocol.py say what these are. */
+    /* `Progress` and `KernelTotals` in fairslice/core/arbitration/protocol.py say what these are. */
     _Atomic int64_t work_ns, unused[3];
     _Atomic int64_t beside_ns, beside_alone_ns;
     _Atomic int64_t running_ns;
