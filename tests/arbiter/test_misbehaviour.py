@@ -220,6 +220,21 @@ def test_figures_of_nvml_that_arrive_together_do_not_charge_for_memory_that_was_
     wait_until("the last is believed, as none follows", lambda: rig.usage("tenant").unseen_bytes > GIB)
 
 
+@pytest.mark.slow
+def test_a_pool_that_grows_in_a_call_that_has_not_returned_is_not_taken_for_unseen_memory(rig):
+    program = rig.puppet(rig.admit("tenant"))
+    ask(program, "[ctypes := __import__('ctypes'), block := ctypes.c_uint64()] and 0")
+    take = f"gpu.library.cuMemAllocAsync(ctypes.byref(block), ctypes.c_size_t({512 * MIB}), None)"
+    ask(program, f"[{take}, gpu.library.cuMemFreeAsync(block, None)]")  # the pool now has room to spare
+    rig.machine.set_allocation_delay(2)
+    program.tell(take)
+    time.sleep(0.5)
+    held_bytes = CONTEXT_BYTES + GIB + 2 * MIB  # as if the driver had not used that room
+    rig.ask("observed", gpu=rig.machine.uuids[0], bytes_by_pid={program.pid: held_bytes})
+    assert wait_until("it has heard", lambda: rig.usage("tenant").unseen_bytes) == 2 * MIB
+    assert program.hear() == 0
+
+
 SHORT_PROCESSES = f"""
 import ctypes, os
 from fairslice.sim.workload import Gpu, say

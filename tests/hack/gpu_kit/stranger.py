@@ -19,11 +19,12 @@ class Python(NamedTuple):
 
 
 def confinement() -> list[str]:
-    """A new network namespace has only a loopback, and that is down."""
+    """A new network namespace has only a loopback."""
+    loopback = ["sh", "-c", f'{program("ip")} link set lo up && exec "$@"', "sh"]
     if os.geteuid() != 0:
-        return [program("unshare"), "--user", "--map-current-user", "--net"]
+        return [program("unshare"), "--user", "--map-current-user", "--keep-caps", "--net", *loopback]
     identity = [f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
-    return [program("unshare"), "--net", program("setpriv"), *identity, "env"]
+    return [program("unshare"), "--net", *loopback, program("setpriv"), *identity, "env"]
 
 
 @functools.cache

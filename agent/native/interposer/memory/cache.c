@@ -1,6 +1,7 @@
 #include "memory/cache.h"
 
 #include "memory/quota.h"
+#include "process/unseen.h"
 
 struct reading cache_begin_reading(void) {
     static _Atomic uint64_t serial;
@@ -25,6 +26,8 @@ bool cache_announce(struct cache *cache, uint64_t asked_bytes, uint64_t growth_b
         return false;
     cache->charged_bytes += growth_bytes;
     cache->announced_bytes += asked_bytes;
+    if (cache->gpu >= 0)
+        unseen_ranges[cache->gpu].announced_bytes += asked_bytes;
     return true;
 }
 
@@ -46,5 +49,7 @@ bool cache_note(struct cache *cache, struct reading reading) {
 
 void cache_withdraw(struct cache *cache, uint64_t asked_bytes) {
     cache->announced_bytes -= asked_bytes;
+    if (cache->gpu >= 0)
+        unseen_ranges[cache->gpu].announced_bytes -= asked_bytes;
     refund_excess(cache);
 }

@@ -22,8 +22,10 @@ static struct nvml_reading {
  * fit. A program that allocates and frees without pause is thus never charged for memory that it lacks. */
 void unseen_reconcile(int gpu, uint64_t observed_bytes) {
     struct usage_range *range = &unseen_ranges[gpu];
+    uint64_t announced_bytes = range->announced_bytes; /* first: a call is charged before it withdraws */
     uint64_t used_bytes = process_status->gpus[gpu].used_bytes;
     unseen_note(gpu, used_bytes);
+    unseen_note(gpu, add_sat(used_bytes, announced_bytes));
     uint64_t highest_bytes = atomic_exchange(&range->highest_bytes, used_bytes);
 
     /* A delayed figure may have been read before the previous one arrived, and so before a later free. */
@@ -53,6 +55,7 @@ void unseen_recheck(void) {
 void unseen_after_fork(void) {
     for (int gpu = 0; gpu < MAX_GPUS; gpu++) {
         unseen_ranges[gpu].highest_bytes = unseen_ranges[gpu].lowest_bytes = 0;
+        unseen_ranges[gpu].announced_bytes = 0;
         readings[gpu] = (struct nvml_reading){0};
     }
 }

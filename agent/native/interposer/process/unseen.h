@@ -7,6 +7,8 @@
 /* The highest and lowest that our own count has been since NVML's last figure came. */
 extern struct usage_range {
     _Atomic uint64_t highest_bytes, lowest_bytes;
+    /* What calls that are still in the driver may have added to a pool or to the graphs' memory. */
+    _Atomic uint64_t announced_bytes;
 } unseen_ranges[MAX_GPUS];
 
 /* Call this whenever the count changes. Threads may race here, but NVML's next figure corrects any error. */
