@@ -23,15 +23,25 @@ apt_update() {
     lists_are_fresh=yes
 }
 
-# Unpacks the packages that follow into the folder $1, and lists what they need in its .depends.
+# Unpacks the packages that follow into the folder $1, and lists what they need in its .depends. With
+# $suite set, they come from that release of Debian, through package lists of their own.
 unpack_debian_packages() {
-    local folder=$1 packages=("${@:2}") package
+    local folder=$1 packages=("${@:2}") package options=()
     is_current "$folder/.contents" "${packages[*]}" && return
-    apt_update
     rm -rf "$folder"
-    mkdir -p "$folder/downloads"
+    mkdir -p "$folder/downloads/lists/partial"
+    apt_update
+    if [[ -v suite ]]; then
+        local archive
+        archive=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' 'Identifier: Packages' | sed -n 1p)
+        echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $archive $suite main" \
+            >"$folder/downloads/sources.list"
+        options=(-o "Dir::Etc::sourcelist=$folder/downloads/sources.list" -o Dir::Etc::sourceparts=/dev/null
+            -o "Dir::State::lists=$folder/downloads/lists" -o "Dir::Cache=$folder/downloads")
+        apt-get -qq -o APT::Sandbox::User=root "${options[@]}" update
+    fi
     # apt's own download user cannot reach into root's home.
-    (cd "$folder/downloads" && apt-get -qq -o APT::Sandbox::User=root download "${packages[@]}")
+    (cd "$folder/downloads" && apt-get -qq -o APT::Sandbox::User=root "${options[@]}" download "${packages[@]}")
     for package in "$folder"/downloads/*.deb; do
         dpkg-deb --extract "$package" "$folder"
         dpkg-deb --field "$package" Depends >>"$folder/.depends"

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from kubernetes.utils import parse_quantity
 
-from fairslice.sim.machine import Card
-from hack.cluster import helm
+from fairslice.sim.machine import Card, Machine
+from hack.cluster import driver_container, helm
 from hack.cluster.cluster import Cluster
 from hack.cluster.kubectl import Object, is_ready
 from hack.cluster.node import Node
@@ -40,10 +40,14 @@ class Setup:
     config: helm.Values = field(default_factory=dict)  # the agent's
     mode: str = "node"
     values: helm.Values = field(default_factory=dict)  # any others
+    # The cards, as text, get their driver as from the GPU Operator, and the chart is told nothing of them.
+    by_operator: bool = False
 
     def all_values(self) -> helm.Values:
         gpus: helm.Values = (
-            {"simulate": self.cards}
+            {}
+            if self.by_operator
+            else {"simulate": self.cards}
             if isinstance(self.cards, str)
             else {"config": {"injection": "host-paths", "driverRoot": DRIVER_ROOT}}
         )
@@ -86,7 +90,10 @@ class Agent:
     def install(self, setup: Setup) -> None:
         """Returns once every node makes its offer and the controller, if there is one, is in service."""
         self.setup, self._installed_on = setup, list(self._cluster.nodes)
-        if not isinstance(setup.cards, str):
+        if setup.by_operator:
+            for node in self._cluster.nodes:
+                self.on(node).install_driver(str(setup.cards))
+        elif not isinstance(setup.cards, str):
             cards = json.dumps([asdict(card) for card in setup.cards])
             for node in self._cluster.nodes:
                 node.sandbox.run(sys.executable, "-c", CREATE_MACHINE, DRIVER_ROOT, node.name, stdin=cards)
@@ -95,6 +102,14 @@ class Agent:
             self.on(node).wait_until_serving()
         if setup.mode != "node":
             self.wait_for_controller()
+
+    def install_driver(self, cards: str, version: str = driver_container.VERSION) -> None:
+        words = driver_container.ROOT, self.node.name, version, cards
+        self.node.sandbox.run(sys.executable, driver_container.__file__, *words)
+
+    def machine(self) -> Machine:
+        operators = self.node.sandbox.path(driver_container.ROOT)
+        return Machine(operators if operators.exists() else self.state_dir / "simgpu")
 
     def stop(self) -> None:
         """Deletes the DaemonSet. Returns once no node offers anything."""
@@ -105,6 +120,7 @@ class Agent:
     def remove(self) -> None:
         """Uninstalls the chart, if it is there, and erases the nodes' state."""
         self._cluster.helm("uninstall", helm.RELEASE, "--ignore-not-found")
+        self.kubectl("delete", "--ignore-not-found", "crd/pools.fairslice.io", "configmap/fairslice-profiles")
         self.stop()
         self.erase_state()
         self.setup = None
@@ -114,8 +130,9 @@ class Agent:
 
     def erase_state(self) -> None:
         for node in self._cluster.nodes:
-            with suppress(FileNotFoundError):
-                shutil.rmtree(node.sandbox.path(STATE_DIR))
+            for folder in (STATE_DIR, driver_container.ROOT, "/run/cdi"):
+                with suppress(FileNotFoundError):
+                    shutil.rmtree(node.sandbox.path(folder))
 
     def wait_until_serving(self) -> None:
         def is_serving() -> bool:

@@ -66,7 +66,8 @@ class BareControlPlane:
     def _select_objects(self, selector: Object) -> None:
         for each in self._objects:
             if "webhooks" in each:
-                change = [{"op": "replace", "path": "/webhooks/0/objectSelector", "value": selector}]
+                paths = (f"/webhooks/{at}/objectSelector" for at in range(len(each["webhooks"])))
+                change = [{"op": "replace", "path": path, "value": selector} for path in paths]
                 self.kubectl(
                     "patch", each["kind"], "fairslice", "--type=json", f"--patch={json.dumps(change)}"
                 )

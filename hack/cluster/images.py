@@ -17,12 +17,14 @@ AGENT = "localhost/fairslice:test"
 TENANT = "localhost/fairslice-tenant:test"
 SCHEDULER = "localhost/fairslice-scheduler:test"
 TINYGRAD = "localhost/fairslice-tinygrad:test"
-ALL = (AGENT, TENANT, SCHEDULER, TINYGRAD)
+PRELOADING = "localhost/fairslice-preloading:test"
+ALL = (AGENT, TENANT, PRELOADING, SCHEDULER, TINYGRAD)
 
 HERE = tools.CHECKOUT / "hack/cluster"
 RECIPES = {  # a Dockerfile, and its context
     AGENT: (tools.CHECKOUT / "Dockerfile", tools.CHECKOUT),
     TENANT: (HERE / "tenant/Dockerfile", HERE / "tenant"),
+    PRELOADING: (HERE / "preloading/Dockerfile", HERE / "preloading"),
     SCHEDULER: (HERE / "scheduler/Dockerfile", tools.KUBERNETES / "bin"),
     TINYGRAD: (HERE / "tinygrad/Dockerfile", HERE / "tinygrad"),
 }

@@ -67,6 +67,7 @@ class Node:
         self.name = f"node-{number}"
         self.address = str(IPv4Address(control_plane.API_ADDRESS) + number - 1)
         self.pod_range = f"10.244.{number}.0/24"
+        self.has_cdi = True  # from the runtime's next start
 
     def power_on(self) -> None:
         self.start_runtime()
@@ -88,7 +89,7 @@ class Node:
         mounts = self.sandbox.run("findmnt", "--list", "--noheadings", "--output=TARGET").split()
         if volatile := [mount for mount in reversed(mounts) if mount.startswith(PODS_MOUNTS)]:
             self.sandbox.run("umount", "--no-mtab", "--lazy", *volatile)
-        self.sandbox.run("rm", "-rf", "/run/containerd", "/run/netns")
+        self.sandbox.run("rm", "-rf", "/run/containerd", "/run/netns", "/run/cdi")
 
     def _containers_and_shims(self) -> list[int]:
         """By their PIDs on the host. runc gives each container a cgroup beside that of the daemons."""
@@ -106,7 +107,9 @@ class Node:
         bridge = {"type": "bridge", "bridge": "pods0", "isGateway": True, "ipam": addresses}
         network = {"cniVersion": "1.0.0", "name": "pods", "plugins": [bridge]}
         self.sandbox.write("/run/node/cni/pods.conflist", json.dumps(network))
-        config = self.sandbox.write("/run/node/containerd.toml", CONTAINERD_CONFIG)
+        config = self.sandbox.write(
+            "/run/node/containerd.toml", CONTAINERD_CONFIG + f"enable_cdi = {json.dumps(self.has_cdi)}\n"
+        )
         log = self.sandbox.path("/var/log/containerd.log")
         earlier_bytes = log.stat().st_size if log.exists() else 0
         self.sandbox.start("containerd", f"--config={config}")

@@ -13,6 +13,7 @@ PATH = ":".join(
     [
         str(KUBERNETES / "bin"),
         str(CACHE / "tools/helm/bin"),
+        str(CACHE / "tools/containerd/usr/bin"),
         str(CACHE / "tools/debian/usr/bin"),
         "/usr/sbin:/usr/bin:/sbin:/bin",
     ]

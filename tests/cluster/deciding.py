@@ -24,12 +24,12 @@ PLAN = "fairslice.io/plan"
 _numbers = count(1)
 
 
-def gpu_node(name, gpus, model="NVIDIA T4", slices=CARD_SLICES, **spec):
+def gpu_node(name, gpus, model="NVIDIA T4", slices=CARD_SLICES, injection="own-cdi", **spec):
     room = {"cpu": "64", "memory": "256Gi", "pods": "500", SLICES: str(gpus * slices)}
     cards = [{"uuid": f"GPU-{name}-{number}", "model": model, "slices": slices} for number in range(gpus)]
     metadata, now = {"name": name, "labels": {"host": name}}, datetime.now(UTC).isoformat()
     status = {"capacity": room, "allocatable": room}
-    report = {"reportedAt": now, "gpus": cards}
+    report = {"reportedAt": now, "gpus": cards, "injection": injection}
     return [
         {"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": spec, "status": status},
         {"apiVersion": "fairslice.io/v1alpha1", "kind": "GPUNode", "metadata": metadata, "status": report},

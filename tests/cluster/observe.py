@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from fairslice.sim.machine import Machine
 from hack.cluster.waiting import wait_until
 from tests.cluster.pods import MIB
 from tests.splits import LIMIT_WITHIN, SETTLE_TIMEOUT_S, assert_settles, assert_split_settles, limit_faults
@@ -19,7 +18,7 @@ class Ledger:
     """What the namespace's running containers really use, under the names of `Namespace.container_ids`."""
 
     def __init__(self, agent, namespace):
-        self.machine = Machine(agent.state_dir / "simgpu")
+        self.machine = agent.machine()
         self._container_ids = namespace.container_ids()
 
     def memory_mib(self, gpu=0):

@@ -91,6 +91,12 @@ def look():
     )
 
 
+def libraries():
+    """Reports the names of those that are loaded, and what NVIDIA's runtime would have been asked for."""
+    paths = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines() if ".so" in line}
+    report(loaded=sorted(Path(path).name for path in paths), visible=os.environ.get("NVIDIA_VISIBLE_DEVICES"))
+
+
 def unhooked():
     """Takes the remaining steps under a loader that, like musl's, does not read /etc/ld.so.preload."""
     original = next(Path("/lib").glob("*/ld-linux-*.so.*")).read_bytes()
@@ -111,7 +117,10 @@ def wait():
 if __name__ == "__main__":
     # A container's first process has no default action for SIGTERM.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-    steps = {step.__name__: step for step in (fill, hold, load, spin, describe, look, unhooked, crash, wait)}
+    steps = {
+        step.__name__: step
+        for step in (fill, hold, load, spin, describe, look, libraries, unhooked, crash, wait)
+    }
     for word in sys.argv[1:]:
         name, *arguments = word.split("=")
         steps[name](*arguments)
