@@ -74,6 +74,13 @@ def build_simgpu(cc: Sequence[str] = (), folder: Path = NATIVE / "simgpu") -> No
         link_library(cc, folder / name, sources, "-Wl,-Bsymbolic", "-Wl,-z,nodelete", "-Wl,-z,defs")
 
 
+def build_preload_hook() -> None:
+    draft = NATIVE / f".{os.getpid()}.merge-preload"
+    draft.parent.mkdir(exist_ok=True)
+    subprocess.run([*compiler(), str(SOURCES / "preload_hook/merge.c"), "-o", str(draft)], check=True)
+    draft.replace(NATIVE / "merge-preload")
+
+
 def build_protos() -> None:
     (PACKAGE / "_proto").mkdir(exist_ok=True)
     (PACKAGE / "_proto/__init__.py").touch()
@@ -86,6 +93,7 @@ def build_protos() -> None:
 PARTS: dict[str, Callable[[], None]] = {
     "protos": build_protos,
     "interposer": build_interposer,
+    "preload-hook": build_preload_hook,
     "simgpu": build_simgpu,
 }
 

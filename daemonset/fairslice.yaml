@@ -42,6 +42,32 @@ value: 100
 preemptionPolicy: Never
 
 ---
+# Source: fairslice/templates/network-policy.yaml
+# The metrics name every tenant. `top`, `explain` and `doctor` read the API server, and need no rule.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  namespace: "fairslice"
+  name: fairslice
+  labels:
+    app.kubernetes.io/name: fairslice
+spec:
+  podSelector:
+    matchLabels:
+      app.kubernetes.io/name: fairslice
+  policyTypes: [Ingress]
+  ingress:
+    # No selector can name the API server, and the webhook tells nothing of other pods.
+    - ports: [{port: 9443}]
+    - ports: [{port: 9410}, {port: 9411}]
+      from:
+        - namespaceSelector:
+            matchExpressions:
+              - key: kubernetes.io/metadata.name
+                operator: In
+                values: ["fairslice","monitoring","prometheus","observability","kube-system","gmp-system","cattle-monitoring-system","openshift-monitoring","openshift-user-workload-monitoring"]
+
+---
 # Source: fairslice/templates/controller.yaml
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -99,7 +125,8 @@ data:
   config.yaml: |
     version: 1
     mode: controller
-    injection: envvar
+    hostRoot: /host
+    injection: auto
 ---
 # Source: fairslice/templates/controller.yaml
 apiVersion: v1
@@ -149,7 +176,7 @@ data:
         httpTimeout: 40s
 ---
 # Source: fairslice/templates/controller.yaml
-# The controller fills this.
+# The controller fills this. It outlives the release, and the next one adopts it.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -157,6 +184,10 @@ metadata:
   name: fairslice-profiles
   labels:
     app.kubernetes.io/name: fairslice
+  annotations:
+    helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
 ---
 # Source: fairslice/templates/crds.yaml
 apiVersion: apiextensions.k8s.io/v1
@@ -196,6 +227,8 @@ spec:
                 reportedAt: {type: string, format: date-time}
                 driverVersion: {type: string}
                 driverProblem: {type: string, description: 'Why NVML does not start, or empty.'}
+                injection: {type: string, description: The way in which GPUs reach containers on this node.}
+                injectionNote: {type: string, description: "Why that is not the agent's own CDI file, or empty."}
                 skipped:
                   description: GPUs that are not used, such as those with MIG on while the agent's `mig` is off.
                   type: array
@@ -233,7 +266,7 @@ spec:
                       part: {type: number, description: "Its part of a whole GPU: 1, or less for a MIG instance."}
                       sharing: {type: string, description: "How its tenants share it: turns, mps or hybrid."}
                       healthy: {type: boolean, description: Whether it takes new pods.}
-                      outage: {type: string, description: 'Why it does not: hardware, cordon, rival, driver or disk.'}
+                      outage: {type: string, description: 'Why it does not: hardware, cordon, rival, driver, injection or disk.'}
                       problem: {type: string, description: The same in words.}
                       slowdowns: {type: array, items: {type: string}, description: Why its clocks are held down.}
                       slices: {type: integer, minimum: 0, maximum: 65536, description: Its size in slices of 256 MiB.}
@@ -380,6 +413,11 @@ apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
   name: pools.fairslice.io
+  # Deleting this would delete every Pool. The next release adopts it.
+  annotations:
+    helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
 spec:
   group: fairslice.io
   scope: Cluster
@@ -491,6 +529,8 @@ rules:
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
   - {apiGroups: [fairslice.io], resources: [gpunodes], verbs: [get, create, patch, update]}
   - {apiGroups: [fairslice.io], resources: [gpupods], verbs: [create, patch]}
+  # Nothing can narrow this to one node: an Eviction does not name it. Disruption budgets still hold.
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
 ---
 # Source: fairslice/templates/controller-rights.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -506,9 +546,11 @@ rules:
     verbs: [get, patch]
   - {apiGroups: [fairslice.io], resources: [gpunodes, pools], verbs: [list, watch]}
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
-  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch]}
+  # It deletes a victim only once a disruption budget has had its time, and its own stand-ins.
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [pods/binding, pods/eviction, events], verbs: [create]}
+  - {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   - {apiGroups: [fairslice.io], resources: [pools/status], verbs: [patch]}
 ---
@@ -582,6 +624,7 @@ metadata:
     app.kubernetes.io/name: fairslice
 rules:
   - {apiGroups: [""], resources: [secrets], resourceNames: [fairslice-webhook], verbs: [get, update]}
+  - {apiGroups: [""], resources: [pods], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [fairslice], verbs: [get, update]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [fairslice-profiles], verbs: [list, watch, patch]}
@@ -635,12 +678,17 @@ spec:
       labels:
         app.kubernetes.io/name: fairslice
         app.kubernetes.io/component: agent
+        sidecar.istio.io/inject: "false"
+        admission.datadoghq.com/enabled: "false"
       annotations:
-        checksum/config: "d438c18289f431209b0f58ada39674836581a60ed2ae10437d7be5f93bbd1e68"
+        checksum/config: "5cd9685c3bdf8a311c079475a77406b12cf89a5217534d37a1006c385c6cb09d"
+        linkerd.io/inject: disabled
     spec:
       serviceAccountName: fairslice-agent
       # NVML names processes by their PIDs on the host.
       hostPID: true
+      nodeSelector:
+        kubernetes.io/os: linux
       priorityClassName: system-node-critical
       tolerations:
       - effect: NoSchedule
@@ -659,6 +707,9 @@ spec:
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
+            - name: POD_UID
+              valueFrom:
+                fieldRef: {fieldPath: metadata.uid}
             # NVIDIA's runtime then shows the agent every GPU, through NVML only.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
@@ -688,16 +739,17 @@ spec:
           securityContext:
             # The kubelet's sockets belong to root. Owning them takes no capability.
             runAsUser: 0
-            allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
+            privileged: true
             readOnlyRootFilesystem: true
-            seccompProfile: {type: RuntimeDefault}
           volumeMounts:
             - {name: config, mountPath: /etc/fairslice, readOnly: true}
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
             # The agent hands these paths to the kubelet, so they are the same inside as on the node.
             - {name: state, mountPath: "/var/lib/fairslice"}
+            # A driver container may mount its files later.
+            - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+            - {name: cdi, mountPath: /host/run/cdi}
       volumes:
         - name: config
           configMap: {name: fairslice-agent}
@@ -708,6 +760,10 @@ spec:
           hostPath: {path: "/var/lib/kubelet/pod-resources", type: Directory}
         - name: state
           hostPath: {path: "/var/lib/fairslice", type: DirectoryOrCreate}
+        - name: host
+          hostPath: {path: /, type: Directory}
+        - name: cdi
+          hostPath: {path: /run/cdi, type: DirectoryOrCreate}
 
 ---
 # Source: fairslice/templates/controller.yaml
@@ -733,7 +789,10 @@ spec:
       labels:
         app.kubernetes.io/name: fairslice
         app.kubernetes.io/component: controller
+        sidecar.istio.io/inject: "false"
+        admission.datadoghq.com/enabled: "false"
       annotations:
+        linkerd.io/inject: disabled
         checksum/config: "6ea5212a38af9702a097d6fd6879d3de12e60d30fff049a66d82a142efec9a14"
         kubectl.kubernetes.io/default-container: controller
     spec:
@@ -846,10 +905,10 @@ webhooks:
     admissionReviewVersions: [v1]
     clientConfig:
       service: {namespace: "fairslice", name: fairslice-webhook, path: /pods}
+    sideEffects: None
     rules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
     failurePolicy: Fail
-    sideEffects: None
     reinvocationPolicy: IfNeeded
     matchConditions:
       # An outage therefore blocks no other pod, and not the controller's own.
@@ -862,6 +921,35 @@ webhooks:
           || object.metadata.?labels.orValue({}).exists(key, key.startsWith('fairslice.io/'))
           || object.metadata.?annotations.orValue({}).exists(key,
             key.startsWith('fairslice.io/'))
+      # Its stand-ins never run.
+      - name: not-by-the-controller
+        expression: request.userInfo.username != 'system:serviceaccount:fairslice:fairslice-controller'
+  - name: pod-updates.fairslice.io
+    admissionReviewVersions: [v1]
+    clientConfig:
+      service: {namespace: "fairslice", name: fairslice-webhook, path: /pod-updates}
+    sideEffects: None
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods, pods/ephemeralcontainers], operations: [UPDATE]}
+    # An outage must not keep anybody from changing a running pod.
+    failurePolicy: Ignore
+    timeoutSeconds: 5
+    matchConditions:
+      # An outage therefore blocks no other pod, and not the controller's own.
+      - name: asks-for-a-gpu
+        expression: >-
+          (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(container,
+            [container.?resources.?limits, container.?resources.?requests].exists(amounts,
+              amounts.orValue({}).exists(key,
+                key.startsWith('fairslice.io/'))))
+          || object.metadata.?labels.orValue({}).exists(key, key.startsWith('fairslice.io/'))
+          || object.metadata.?annotations.orValue({}).exists(key,
+            key.startsWith('fairslice.io/'))
+      # Its stand-ins never run.
+      - name: not-by-the-controller
+        expression: request.userInfo.username != 'system:serviceaccount:fairslice:fairslice-controller'
+      - name: changes-the-request
+        expression: object.spec != oldObject.spec || object.metadata.?annotations != oldObject.metadata.?annotations
 ---
 # Source: fairslice/templates/webhooks.yaml
 apiVersion: admissionregistration.k8s.io/v1
@@ -871,14 +959,36 @@ metadata:
   labels:
     app.kubernetes.io/name: fairslice
 webhooks:
+  - name: final-pods.fairslice.io
+    admissionReviewVersions: [v1]
+    clientConfig:
+      service: {namespace: "fairslice", name: fairslice-webhook, path: /final-pods}
+    sideEffects: None
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+    failurePolicy: Fail
+    matchConditions:
+      # An outage therefore blocks no other pod, and not the controller's own.
+      - name: asks-for-a-gpu
+        expression: >-
+          (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(container,
+            [container.?resources.?limits, container.?resources.?requests].exists(amounts,
+              amounts.orValue({}).exists(key,
+                key.startsWith('fairslice.io/'))))
+          || object.metadata.?labels.orValue({}).exists(key, key.startsWith('fairslice.io/'))
+          || object.metadata.?annotations.orValue({}).exists(key,
+            key.startsWith('fairslice.io/'))
+      # Its stand-ins never run.
+      - name: not-by-the-controller
+        expression: request.userInfo.username != 'system:serviceaccount:fairslice:fairslice-controller'
   - name: pools.fairslice.io
     admissionReviewVersions: [v1]
     clientConfig:
       service: {namespace: "fairslice", name: fairslice-webhook, path: /pools}
+    sideEffects: None
     rules:
       - {apiGroups: [fairslice.io], apiVersions: ["*"], resources: [pools], operations: [CREATE, UPDATE]}
     failurePolicy: Fail
-    sideEffects: None
 
 ---
 # Source: fairslice/templates/controller.yaml
@@ -930,12 +1040,14 @@ spec:
           && variables.new.?ownerReferences == variables.old.?ownerReferences
           && [variables.new, variables.old].all(side, side.?annotations.orValue({}).all(key,
             key.startsWith('fairslice.io/')
+            || key in ['cluster-autoscaler.kubernetes.io/scale-down-disabled', 'karpenter.sh/do-not-disrupt']
             || variables.new.?annotations[?key] == variables.old.?annotations[?key]))
           && [variables.new, variables.old].all(side, side.?labels.orValue({}).all(key,
             key.startsWith('nvidia.com/gpu.')
             || variables.new.?labels[?key] == variables.old.?labels[?key])))
       message: >-
-        on its Node, a fairslice agent may change only the labels nvidia.com/gpu.* and the annotations fairslice.io/*
+        on its Node, a fairslice agent may change only the labels nvidia.com/gpu.* and the annotations fairslice.io/*,
+        and keep autoscalers from it
       reason: Forbidden
 ---
 # Source: fairslice/templates/controller-rights.yaml

@@ -13,23 +13,21 @@ agent:
   # Simulated GPUs for each node, such as 2x16Gi, in place of a driver.
   simulate: ""
   # The agent's configuration file: see docs/reference/configuration.md. The chart adds what a key needs:
-  # the right to evict for evictAfter, the mounts for driverRoot and cgroupRoot, privilege for mig,
-  # and a DaemonSet of daemons for mps and hybrid.
+  # mounts for driverRoot and cgroupRoot, privilege for mig, and a DaemonSet of daemons for mps and hybrid.
   config:
-    # It must match the node's container runtime: the wrong one leaves containers with no GPU.
-    injection: envvar
+    # With auto the agent is privileged, finds the node's driver, and tries how GPUs can reach containers.
+    injection: auto
   # On the node, and not mounted noexec. Running pods refer to it, so drain the nodes before a change.
   stateDir: /var/lib/fairslice
   # The kubelet's --root-dir.
   kubeletRoot: /var/lib/kubelet
-  # Needed where NVIDIA's runtime is not the default.
+  # For another injection than auto, where NVIDIA's runtime is not the default.
   runtimeClassName: ""
-  # Needed where no runtime hands the agent the GPUs' device files, where NVIDIA's runtime ignores
-  # NVIDIA_VISIBLE_DEVICES in unprivileged containers, and under SELinux.
+  # For another injection than auto: needed where no runtime hands the agent the GPUs' device files, where
+  # NVIDIA's runtime ignores NVIDIA_VISIBLE_DEVICES in unprivileged containers, and under SELinux.
   privileged: false
-  # Set this unless every node has GPUs, as in {nvidia.com/gpu.present: "true"}. An agent with no driver
-  # waits for one and is never ready, so `helm --wait` times out and upgrades stall.
-  nodeSelector: {}
+  # On a node with no GPU the agent idles. To spare its requests there, add a label that only GPU nodes have.
+  nodeSelector: {kubernetes.io/os: linux}
   affinity: {}
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
@@ -40,6 +38,10 @@ agent:
   resources:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 1Gi}
+  # Other settings for some nodes. Each key of `groups` is a value of the node label `groupLabel`, and holds
+  # any of the settings above.
+  groupLabel: ""
+  groups: {}
 
 controller:
   # The controller's configuration file: see docs/reference/configuration.md.
@@ -58,7 +60,7 @@ controller:
 scheduler:
   image:
     repository: registry.k8s.io/kube-scheduler
-    tag: "" # the cluster's version; set it when rendering with no cluster to ask
+    tag: "" # the cluster's version, which `helm template` takes from --kube-version
   resources:
     requests: {cpu: 100m, memory: 128Mi}
     limits: {memory: 2Gi}
@@ -69,7 +71,18 @@ monitoring:
   rules: false
   dashboard: false # a ConfigMap for Grafana's sidecar
   labels: {} # those by which your Prometheus selects such objects
+  kaiNamespace: "" # beneath KAI: that of its own Prometheus, which then gets our series
 
+# The metrics name every tenant's pods, so only these may read them.
+networkPolicy:
+  enabled: true
+  metricsNamespaces:
+    [monitoring, prometheus, observability, kube-system, gmp-system, cattle-monitoring-system,
+     openshift-monitoring, openshift-user-workload-monitoring]
+  metricsFrom: [] # more of a NetworkPolicy's peers, such as an ipBlock
+
+# For Argo CD, which renders with no cluster to ask but runs hooks. Never apply such output with kubectl.
+alwaysRenderUninstallHook: false
 # A ResourceQuota for the two system priority classes, without which GKE admits them only to kube-system.
 criticalPodQuota: false
 # A SecurityContextConstraints for the agent, and SELinux labels on its state folder.

@@ -4,6 +4,8 @@
 #   [settings.kubelet-device-plugins.nvidia]
 #   enabled = false
 #   device-list-strategy = "volume-mounts"
+#
+# For autoscaling, see eks.yaml.
 agent:
   config:
     injection: volume-mounts

@@ -1,12 +1,7 @@
-# NVIDIA's GPU Operator with CDI, its default since 25.10. Install it with devicePlugin.enabled=false.
+# NVIDIA's GPU Operator. Install it with devicePlugin.enabled=false. The defaults work too: this only keeps
+# the agent off the nodes that have no GPU.
 #
-# The Operator's CDI names for single GPUs come from that plugin, so each node needs a specification of its
-# own: `nvidia-ctk cdi list` must show nvidia.com/gpu=GPU-..., which `nvidia-ctk cdi generate` provides.
-# Where it cannot be had, set agent.config.injection=envvar and controller.config.runtimeClassName=nvidia-legacy.
+# For autoscaling, see the file of your cloud.
 agent:
-  config:
-    injection: cdi
-    cdiKind: nvidia.com/gpu
-  runtimeClassName: nvidia
   nodeSelector:
     nvidia.com/gpu.present: "true"

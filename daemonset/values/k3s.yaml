@@ -1,12 +1,11 @@
-# k3s finds NVIDIA's runtime when it starts, and provides the RuntimeClass nvidia. Label the GPU nodes yourself.
+# k3s, with NVIDIA's driver on each GPU node. Label those nodes yourself.
+#
+# To grow a group of nodes from zero, its autoscaler's template must have fairslice.io/slices.
 agent:
-  config:
-    injection: envvar
   # Change this if k3s runs with --kubelet-arg=root-dir=FOLDER. k0s has /var/lib/k0s/kubelet.
   kubeletRoot: /var/lib/kubelet
-  runtimeClassName: nvidia
   nodeSelector:
     nvidia.com/gpu.present: "true"
 controller:
   config:
-    runtimeClassName: nvidia
+    runtimeClassName: nvidia # which k3s provides; it is needed only on a node whose injection is envvar

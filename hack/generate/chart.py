@@ -79,11 +79,23 @@ def configuration(kind: type[Section], *set_by_the_chart: str) -> Schema:
 
 
 def values_schema() -> str:
-    agent_config = configuration(AgentConfig, "kubeletRoot")
+    agent_config = configuration(AgentConfig, "kubeletRoot", "hostRoot")
     keys = agent_config["properties"]
     keys["enforcement"] = {"enum": [*keys["enforcement"]["enum"], False]}  # YAML reads a bare `off` as false
     keys["driverRoot"] = keys["cgroupRoot"] = keys["configDrive"] = FOLDER
     any_resources = resources("cpu", "memory", "ephemeral-storage")
+    agent = dict(
+        simulate=TEXT,
+        config=agent_config,
+        stateDir=FOLDER,
+        kubeletRoot=FOLDER,
+        runtimeClassName=TEXT,
+        privileged=FLAG,
+        affinity={"type": "object"},
+        maxUnavailable={"anyOf": [COUNT, {**TEXT, "pattern": "^[1-9][0-9]*%$"}]},
+        resources=resources("memory", "ephemeral-storage"),
+        **PLACEMENT,
+    )
     schema = section(
         mode={"enum": ["controller", "node", "kai"]},
         image=section(
@@ -92,16 +104,7 @@ def values_schema() -> str:
             pullSecrets={"type": "array", "items": TEXT},
         ),
         agent=section(
-            simulate=TEXT,
-            config=agent_config,
-            stateDir=FOLDER,
-            kubeletRoot=FOLDER,
-            runtimeClassName=TEXT,
-            privileged=FLAG,
-            affinity={"type": "object"},
-            maxUnavailable={"anyOf": [COUNT, {**TEXT, "pattern": "^[1-9][0-9]*%$"}]},
-            resources=resources("memory", "ephemeral-storage"),
-            **PLACEMENT,
+            **agent, groupLabel=TEXT, groups={"type": "object", "additionalProperties": section(**agent)}
         ),
         controller=section(
             config=configuration(ControllerConfig),
@@ -111,7 +114,13 @@ def values_schema() -> str:
             **PLACEMENT,
         ),
         scheduler=section(image=section(**IMAGE), resources=any_resources),
-        monitoring=section(podMonitor=FLAG, rules=FLAG, dashboard=FLAG, labels=LABELS),
+        monitoring=section(podMonitor=FLAG, rules=FLAG, dashboard=FLAG, labels=LABELS, kaiNamespace=TEXT),
+        networkPolicy=section(
+            enabled=FLAG,
+            metricsNamespaces={"type": "array", "items": TEXT},
+            metricsFrom={"type": "array", "items": {"type": "object"}},
+        ),
+        alwaysRenderUninstallHook=FLAG,
         criticalPodQuota=FLAG,
         openshift=FLAG,
         **{"global": {"type": "object"}},  # which a parent chart passes down
@@ -120,7 +129,7 @@ def values_schema() -> str:
 
 
 def manifest() -> str:
-    return MANIFEST_HEAD + helm.render_text({}, "--no-hooks")
+    return MANIFEST_HEAD + helm.render_text({})
 
 
 GENERATED: dict[Path, Callable[[], str]] = {

@@ -134,5 +134,26 @@ def test_guarantees_that_clash_in_only_one_hour_of_the_week_get_a_warning(check)
 
 
 def test_numbers_of_gpus_are_held_against_a_capacity_only_if_one_is_given(check):
-    assert check([pool("a", guarantee=500)]).stderr == ""
+    assert check([pool("a", guarantee=500), pool("default", maximum=0)]).stderr == ""
     assert "add up to 500 GPUs, and there are 8" in check([pool("a", guarantee=500)], "--gpus=8").stderr
+
+
+def test_a_quota_that_counts_nothing_is_warned_of_with_the_key_that_works(check):
+    hard = {"requests.fairslice.io/gpu-memory": "8Gi", "pods": 3}
+    quota = {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "q"}, "spec": {"hard": hard}}
+    (warning,) = json.loads(check([pool("default", maximum=1), quota], "-o", "json").output)["warnings"]
+    assert "write requests.fairslice.io/slices: 32" in str(warning)
+
+
+@pytest.mark.parametrize(
+    ("more", "warned"),
+    [
+        ([], True),
+        ([pool("default")], True),
+        ([pool("default", maximum=0)], False),
+        ([pool("default", parent="a")], False),
+    ],
+)
+def test_a_default_pool_with_no_maximum_is_warned_of(check, more, warned):
+    result = check([pool("a", maximum=4), *more])
+    assert (result.exit_code, "may take every GPU" in result.output) == (0, warned)

@@ -54,7 +54,7 @@ def examine(root, files, **settings):
     [
         ("envvar", {TOOLKIT: ""}, None),
         ("envvar", {}, "Install NVIDIA's container toolkit"),
-        ("envvar", {TOOLKIT: GUARDED + f"{runtime.BY_MOUNTS} = true"}, "injection to volume-mounts"),
+        ("envvar", {TOOLKIT: GUARDED + f"{runtime.BY_MOUNTS} = true"}, "injection to auto"),
         ("envvar", {TOOLKIT: "= ["}, "Correct it"),
         ("volume-mounts", {TOOLKIT: f"\ufeff{runtime.BY_MOUNTS} = true\r\n"}, None),
         ("volume-mounts", {TOOLKIT: f"#{runtime.BY_MOUNTS} = true"}, f"Set {runtime.BY_MOUNTS} = true"),
@@ -82,7 +82,7 @@ def test_a_runtime_that_gives_gpus_to_any_image_that_names_them_is_flagged(tmp_p
 
 @pytest.mark.parametrize(("toolkit", "name"), [("", "visible-devices"), (GUARDED, "injection")])
 def test_the_advice_to_ignore_the_variable_leaves_the_agent_its_gpus(tmp_path, toolkit, name):
-    assert "agent.privileged=true" in examine(tmp_path, {TOOLKIT: toolkit}, injection="envvar")[name].fix
+    assert " auto." in examine(tmp_path, {TOOLKIT: toolkit}, injection="envvar")[name].fix
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_the_advice_to_ignore_the_variable_leaves_the_agent_its_gpus(tmp_path, t
 )
 def test_the_legacy_hook_is_flagged_where_systemd_has_the_cgroups(tmp_path, files, mode, verdict):
     toolkit = {TOOLKIT: f'[nvidia-container-runtime]\nmode = "{mode}"'}
-    assert examine(tmp_path, files | toolkit)["systemd-reload"].verdict == verdict
+    assert examine(tmp_path, files | toolkit, injection="envvar")["systemd-reload"].verdict == verdict
 
 
 def test_a_device_that_systemd_cannot_name_is_flagged(tmp_path):

@@ -236,3 +236,36 @@ def test_a_hot_card_is_reported_to_its_pods_and_a_power_cap_is_not(rig):
     assert rig.offer() == [SLICES, SLICES]
     for gpu in (0, 1):
         rig.machine.set_slowdown(gpu, 0)
+
+
+def test_a_pod_planned_for_a_gpu_that_is_then_excluded_lands_on_no_other(make_rig):
+    rig = make_rig(2, mode="controller", gpus={"exclude": [1]})
+    rig.start_agent()
+    plan = json.dumps({"places": [{"containers": ["main"], "gpus": [rig.machine.uuids[1]], "slices": 8}]})
+    with pytest.raises(KubeletError, match="is no longer offered"):
+        rig.admit_pod("planned", 8, {"plan": plan})
+
+
+def test_a_container_on_a_gpu_that_is_then_excluded_is_told(make_rig):
+    rig = make_rig(2)
+    rig.start_agent()
+    rig.pod("p")
+    gpu = rig.gpu("p")
+    rig.kill_agent()
+    rig.configure(gpus={"exclude": [gpu]})
+    rig.start_agent()
+    rig.see_event("GPUWithdrawn", "delete the pod", about="p")
+
+
+def test_a_container_whose_device_file_now_means_another_gpu_cannot_start_and_is_evicted(make_rig):
+    rig = make_rig(2)
+    rig.start_agent()
+    folder = rig.pod("p")
+    rig.stop_agent()
+    record = json.loads((folder / "record.json").read_text())
+    (minor,) = record["tenant"]["minors"]
+    record["tenant"]["minors"] = [minor + 1]  # as it was before the driver was loaded again
+    (folder / "record.json").write_text(json.dumps(record))
+    rig.start_agent()
+    wait_until("no mount can be made", lambda: not (folder / "guard").exists())
+    wait_until("it is evicted", lambda: not rig.api.objects("pods"))

@@ -8,7 +8,7 @@ import signal
 import pytest
 
 from fairslice.controller.openstack.entitlements import ask
-from fairslice.core.openstack.entitlements import PROJECT
+from fairslice.core.openstack.entitlements import PROJECT, changes
 from fairslice.openstack import service as adapter
 from fairslice.openstack.service import KEYSTONE, Service
 from hack.cluster.waiting import wait_until
@@ -99,6 +99,24 @@ def test_a_project_that_is_deleted_is_not_taken_for_one_with_no_limits(cloud, se
     cloud.set_limits(project, service, gpu_maximum_milli=500)
     cloud.keystone("DELETE", f"/projects/{project}")
     assert doubts(answer(cloud, "reader", service, project)) == {project: "ProjectMissing"}
+
+
+def test_a_project_gets_nothing_while_it_or_its_domain_is_disabled(cloud, service):
+    domain = cloud.keystone("POST", "/domains", {"domain": {"name": service}})["domain"]["id"]
+    project = cloud.keystone("POST", "/projects", {"project": {"name": "p", "domain_id": domain}})["project"][
+        "id"
+    ]
+    cloud.set_limits(project, service, gpu_guarantee_milli=2000)
+
+    def figures():
+        (change,) = changes({"vision": project}, [], answer(cloud, "reader", service, project))
+        return change.spec["guarantee"], change.spec["maximum"], [each.reason for each in change.problems]
+
+    for kind, key in (("project", project), ("domain", domain)):
+        cloud.keystone("PATCH", f"/{kind}s/{key}", {kind: {"enabled": False}})
+        assert figures() == (0, 0, ["ProjectDisabled"])
+        cloud.keystone("PATCH", f"/{kind}s/{key}", {kind: {"enabled": True}})
+        assert figures() == (2, -1, [])
 
 
 def test_a_keystone_that_hangs_is_given_up_and_holds_up_nothing_else(cloud, monkeypatch):

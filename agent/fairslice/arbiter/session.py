@@ -150,7 +150,7 @@ class TenantSession:
             connection.turns.leave(self.name, connection, time.monotonic_ns())
             last = self._collect(connection.status)
             self._departed = list(map(Usage.beside, self._departed, map(Usage.ended, last)))
-            if any(each.refusals for each in last):
+            if any(each.refusals or each.driver_refusals for each in last):
                 self._on_refusal()
         connection.close()
 

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import math
+import operator
 import os
 import struct
 from dataclasses import dataclass
@@ -34,6 +35,7 @@ _PEAK_CONTEXTS = struct.Struct(f"={MAX_GPUS_PER_CONTAINER}Q")
 _PEAK_CONTEXTS_AT = _GPUS_AT + MAX_GPUS_PER_CONTAINER * _LEVELS.size
 _WORKED = struct.Struct(f"={MAX_GPUS_PER_CONTAINER}Q")
 _WORKED_AT = _PEAK_CONTEXTS_AT + _PEAK_CONTEXTS.size
+_BY_DRIVER_AT = _WORKED_AT + _WORKED.size
 
 MESSAGE_BYTES = _MESSAGE.size
 ALIVE = _MESSAGE.pack(VERSION, _ALIVE, 0, 0, 0, 0)
@@ -115,10 +117,12 @@ class StatusPage:
 
     def collect(self, gpu_count: int) -> list[Usage]:
         """For each GPU, the levels now and the sums since the last collection."""
-        page = self._read(_PEAK_CONTEXTS_AT + _PEAK_CONTEXTS.size)
+        page = self._read(_BY_DRIVER_AT + MAX_GPUS_PER_CONTAINER)
         peak_contexts = _PEAK_CONTEXTS.unpack_from(page, _PEAK_CONTEXTS_AT)
         running_ns, sums = max(0, _PROGRESS.unpack_from(page)[1]), self._take_sums(page)
         (gpu_ns, kernel_ns, *counts), refusals = sums[:_TRAITS_FROM], sums[-MAX_GPUS_PER_CONTAINER:]
+        by_driver = [count if page[_BY_DRIVER_AT + gpu] else 0 for gpu, count in enumerate(refusals)]
+        refusals = tuple(map(operator.sub, refusals, by_driver))
         traits = sums[_TRAITS_FROM:-MAX_GPUS_PER_CONTAINER]
         kernels = Histogram(tuple(counts), kernel_ns) if any(counts) else NO_DURATIONS
         return [
@@ -126,6 +130,7 @@ class StatusPage:
                 gpu_ns=gpu_ns,
                 kernels=kernels,
                 refusals=refusals[gpu],
+                driver_refusals=by_driver[gpu],
                 traits=Traits(*traits) if any(traits) else NO_TRAITS,
                 refused_bytes=refused if refusals[gpu] else 0,
                 used_at_refusal_bytes=used_at_refusal if refusals[gpu] else 0,

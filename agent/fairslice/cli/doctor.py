@@ -165,6 +165,7 @@ class _Sheet:
 
 
 async def _examine_cluster(sheet: _Sheet, cluster: ClusterFlags, nodes: tuple[str, ...]) -> None:
+    from fairslice.doctor.cluster import neighbours
     from fairslice.doctor.cluster.examination import agents_by_node, examine
     from fairslice.doctor.cluster.installation import Installation
 
@@ -172,6 +173,7 @@ async def _examine_cluster(sheet: _Sheet, cluster: ClusterFlags, nodes: tuple[st
         installation = await Installation.read(api)
         agents, sheet.simulated = await agents_by_node(api, installation, nodes), installation.simulated
         sheet.add(None, installation.check())
+        sheet.add(None, await neighbours.check(api, installation))
         results = examine(
             api, installation, agents, namespace if cluster.namespace else installation.namespace
         )

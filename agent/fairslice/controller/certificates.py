@@ -56,12 +56,10 @@ def valid_certificate(pair: bytes, now: datetime) -> x509.Certificate | None:
 
 
 class Certificates:
-    """`kinds` are the plural names of the webhook configurations that must trust us."""
-
-    def __init__(self, api: Api, namespace: str, kinds: list[str]) -> None:
+    def __init__(self, api: Api, namespace: str) -> None:
         self.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self.ready = False
-        self._api, self._namespace, self._kinds = api, namespace, kinds
+        self._api, self._namespace = api, namespace
         self._served = b""
 
     async def run(self) -> None:
@@ -106,7 +104,7 @@ class Certificates:
 
     async def _publish(self, bundle: bytes) -> None:
         text = base64.b64encode(bundle).decode()
-        for kind in self._kinds:
+        for kind in ("mutatingwebhookconfigurations", "validatingwebhookconfigurations"):
             path = f"/apis/admissionregistration.k8s.io/v1/{kind}/fairslice"
             webhooks = (await self._api.get(path)).get("webhooks", [])
             if any(each["clientConfig"].get("caBundle") != text for each in webhooks):

@@ -12,7 +12,7 @@ from fairslice.core.scheduling.cache import SchedulerCache
 from fairslice.core.scheduling.objects import NodeInfo, PodInfo
 from fairslice.kube.api import POOLS, Api, Object
 from fairslice.kube.informer import Informer
-from fairslice.kube.objects import read_budget, read_gpu_node, read_node_info, read_pod_info
+from fairslice.kube.objects import read_budget, read_gpu_node, read_node_info, read_pod_info, read_slice_quota
 from fairslice.kube.own_node import GPU_NODES
 
 log = logging.getLogger(__name__)
@@ -35,11 +35,13 @@ class ClusterCache:
         self.gpu_nodes = Informer(GPU_NODES, read_gpu_node, self._report_changed)
         self.pools = Informer(POOLS, _without_managed_fields, self._pool_changed, self._read_policy)
         self.budgets = Informer("/apis/policy/v1/poddisruptionbudgets", read_budget)
+        self.quotas = Informer("/api/v1/resourcequotas", read_slice_quota)
         self._informers: list[Informer[Any]] = [
             self.nodes,
             self.gpu_nodes,
             self.pools,
             self.budgets,
+            self.quotas,
             self.pods,
         ]
 
@@ -49,7 +51,7 @@ class ClusterCache:
 
     @property
     def knows_pools_and_cards(self) -> bool:
-        return self.pools.has_synced and self.gpu_nodes.has_synced
+        return self.pools.has_synced and self.gpu_nodes.has_synced and self.quotas.has_synced
 
     async def run(self, api: Api) -> None:
         async with asyncio.TaskGroup() as tasks:

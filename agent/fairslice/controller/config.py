@@ -29,6 +29,7 @@ class PoolsConfig(Section):
     gang_timeout_seconds: float = Field(default=_USUAL.gang_timeout_ns / SECOND, ge=1, le=_YEAR_S)
     longest_grace_seconds: float = Field(default=_USUAL.longest_grace_ns / SECOND, ge=1, le=_YEAR_S)
     patience_seconds: float = Field(default=_USUAL.patience_ns / SECOND, ge=0, le=_YEAR_S)
+    budget_patience_seconds: float = Field(default=_USUAL.budget_patience_ns / SECOND, ge=0, le=_YEAR_S)
     usage_half_life_seconds: float | None = Field(default=None, ge=1, le=_YEAR_S)
 
     @property
@@ -76,6 +77,10 @@ class ControllerConfig(Section):
     tolerations: tuple[Toleration, ...] = (
         Toleration(key="nvidia.com/gpu", operator="Exists", effect="NoSchedule"),
     )
+    # JupyterHub's chart, and GKE's autoscaling profiles, name these in pods that their users cannot edit.
+    take_over_schedulers: tuple[str, ...] = ("*user-scheduler", "gke.io/*-scheduler")
+    stand_ins: bool = True
+    empty_group_selector: dict[str, str] = Field(default_factory=dict)
     pools: PoolsConfig = PoolsConfig()
     scrape_interval_seconds: float = Field(
         default=USUAL_SCRAPE_INTERVAL_S, gt=0, le=LONGEST_SCRAPE_INTERVAL_S

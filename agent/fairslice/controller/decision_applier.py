@@ -111,9 +111,11 @@ class DecisionApplier:
         self, eviction: Eviction, victim: PodInfo, pool: str, taker: tuple[PodInfo, PoolPod] | None
     ) -> None:
         pod, grace_s = victim.pod, min(victim.grace_s, self._pools.settings.longest_grace_ns // SECOND)
-        await events.evict(self._api, pod.namespace, pod.name, pod.uid, grace_s)
+        remove = events.delete if eviction.despite_budgets else events.evict
+        await remove(self._api, pod.namespace, pod.name, pod.uid, grace_s)
         self.evictions[pool] += 1
         by = f" for pod {taker[0]} of pool {taker[1].pool} (priority {taker[1].priority})" if taker else ""
+        by += ", which has waited too long for a disruption budget" * eviction.despite_budgets
         about = events.about_pod(pod.namespace, pod.name, pod.uid)
         await events.write_event(self._api, about, "Preempted", f"evicted{by}: {eviction.cause.value}")
 

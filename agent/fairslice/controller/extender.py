@@ -44,7 +44,7 @@ class Extender:
     ) -> None:
         self.binds = Counter[bool]()  # by whether they succeeded
         self._api, self._cache, self._pools, self._may_act = api, cache, pools, may_act
-        self._turned_away: dict[str, frozenset[str]] = {}  # with the nodes that the scheduler had offered
+        self.turned_away: dict[str, frozenset[str]] = {}  # with the nodes that the scheduler had offered
         self._at_barrier: dict[str, asyncio.Event] = {}
 
     def routes(self) -> list[web.RouteDef]:
@@ -67,19 +67,19 @@ class Extender:
         ask before the change has reached us; the pod would then wait five minutes.
         """
         found, deadline_s = [], time.monotonic() + SECOND_THOUGHTS_S
-        for uid in list(self._turned_away):
+        for uid in list(self.turned_away):
             if time.monotonic() > deadline_s:
                 break
-            names = self._turned_away.pop(uid)
+            names = self.turned_away.pop(uid)
             with contextlib.suppress(_NotNow):
                 with contextlib.suppress(InputError):
                     if self._choice(uid).nodes(list(names)):
                         found.append(uid)
-                self._turned_away[uid] = names
+                self.turned_away[uid] = names
         return found
 
     def forget(self, uid: str) -> None:
-        self._turned_away.pop(uid, None)
+        self.turned_away.pop(uid, None)
 
     async def _filter(self, asked: Object) -> Object:
         uid, names = asked["Pod"]["metadata"]["uid"], asked["NodeNames"]
@@ -90,8 +90,8 @@ class Extender:
         except _NotNow as error:
             return {"Error": f"fairslice: {error}"}
         except InputError as error:
-            self._turned_away[uid] = _shared(frozenset(names))
-            self._pools.update_offer(uid, self._turned_away[uid])
+            self.turned_away[uid] = _shared(frozenset(names))
+            self._pools.update_offer(uid, self.turned_away[uid])
             return {
                 "NodeNames": [],
                 "FailedNodes": dict.fromkeys(names, self._why_it_waits(uid, names, error)),
@@ -100,9 +100,9 @@ class Extender:
         home = choice.home if len(self._pools.gang_mates(uid)) > 1 else None
         fitting = [home] if home and home in names else choice.nodes(names)
         if not fitting:
-            self._turned_away[uid] = _shared(frozenset(names))
+            self.turned_away[uid] = _shared(frozenset(names))
         if choice.home:
-            self._pools.note_offer(uid, None if fitting else self._turned_away[uid])
+            self._pools.note_offer(uid, None if fitting else self.turned_away[uid])
         return {"NodeNames": fitting, "FailedNodes": {} if fitting else choice.reasons(names)}
 
     def _why_it_waits(self, uid: str, names: list[str], error: InputError) -> str:
@@ -194,7 +194,7 @@ class Extender:
         pool = self._pools.pods[uid].pool if choice.promised else DEFAULT_POOL
         pool_status, gang = self._pools.decisions.statuses.get(pool), parse_gang(pod.labels, pod.annotations)
         plan = PodPlan(
-            places=demand.places(placements),
+            places=demand.places(placements, {gpu.uuid: gpu.slices for gpu in cache.nodes[node].gpus}),
             time_shares=demand.time_shares,
             pool=pool,
             pool_weight=pool_status.node_weight if pool_status else 1,

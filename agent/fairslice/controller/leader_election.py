@@ -24,11 +24,13 @@ class _Lease(NamedTuple):
     holder: str  # HOSTNAME_UUID
     renewed: str
     transitions: int
+    uid: str
 
 
 def _read(item: Object) -> _Lease:
     spec = item.get("spec", {})
-    return _Lease(spec.get("holderIdentity", ""), spec.get("renewTime", ""), spec.get("leaseTransitions", 0))
+    holder, renewed = spec.get("holderIdentity", ""), spec.get("renewTime", "")
+    return _Lease(holder, renewed, spec.get("leaseTransitions", 0), item["metadata"]["uid"])
 
 
 class LeaderElection:
@@ -37,6 +39,7 @@ class LeaderElection:
     def __init__(self, namespace: str, on_start: Callable[[], None]) -> None:
         path = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
         self._informer = Informer(path, _read, self._changed, fieldSelector=f"metadata.name={SCHEDULER}")
+        self.namespace, self.lease_uid = namespace, ""
         self._on_start = on_start
         self._until_s = 0.0
 
@@ -55,4 +58,4 @@ class LeaderElection:
         if not (self.leads and old and old.transitions == new.transitions):
             log.info("this replica leads")
             self._on_start()
-        self._until_s = time.monotonic() + RENEW_DEADLINE_S
+        self._until_s, self.lease_uid = time.monotonic() + RENEW_DEADLINE_S, new.uid

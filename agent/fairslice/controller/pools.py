@@ -174,7 +174,10 @@ class PoolController:
             now_ns, {u: each.promise for u, each in self._promises.items()}, offered
         )
         return replace(
-            snapshot, measured_gpus=measured, measured_at_ns=self._measured_at_ns or now_ns - SECOND
+            snapshot,
+            measured_gpus=measured,
+            measured_at_ns=self._measured_at_ns or now_ns - SECOND,
+            owed_since_ns=self.decisions.owed_since_ns,
         )
 
     def _adopt(self, snapshot: Snapshot, decisions: Decisions) -> None:

@@ -9,24 +9,33 @@ from aiohttp import web
 
 from fairslice.controller.cluster_cache import ClusterCache
 from fairslice.controller.config import ControllerConfig
+from fairslice.core.devices.injection import NO_DEVICES, VISIBLE_DEVICES
 from fairslice.core.errors import InputError
 from fairslice.core.pools.stored import read_stored
-from fairslice.core.requests.mutable_pod import DEFAULT_SCHEDULER, MutablePod
-from fairslice.core.requests.request import POOL
-from fairslice.core.scheduling.admission import admit, admit_beneath_kai
+from fairslice.core.requests.mutable_pod import MutablePod
+from fairslice.core.requests.request import GPU_POD, RESOURCE, TICKET
+from fairslice.core.scheduling import access
+from fairslice.core.scheduling.admission import admit, admit_beneath_kai, to_slices
 from fairslice.core.scheduling.profile_store import PROFILE, StoredProfiles
 from fairslice.kube.api import Object
 from fairslice.kube.objects import read_family
-from fairslice.kube.pods import containers_of
+from fairslice.kube.pod_drafts import read_draft, restore_spec, restrict_ephemeral_containers, write_spec
 
 
 class Webhook:
     def __init__(self, config: ControllerConfig, cluster: ClusterCache) -> None:
         self.reviews = Counter[tuple[str, bool]]()  # by resource and whether allowed
         self._config, self._cluster = config, cluster
+        self._tolerations = [each.model_dump(by_alias=True, exclude_none=True) for each in config.tolerations]
 
     def routes(self) -> list[web.RouteDef]:
-        return [self._route("pods", self._review_pod), self._route("pools", self._review_pool)]
+        reviews = {
+            "pods": self._review_pod,
+            "final-pods": self._check_pod,
+            "pod-updates": self._review_update,
+            "pools": self._review_pool,
+        }
+        return [self._route(resource, review) for resource, review in reviews.items()]
 
     def _route(self, resource: str, review: Callable[[Object], Object]) -> web.RouteDef:
         async def handle(request: web.Request) -> web.Response:
@@ -45,29 +54,68 @@ class Webhook:
         return web.post(f"/{resource}", handle)
 
     def _review_pod(self, asked: Object) -> Object:
-        config, spec = self._config, asked["object"]["spec"]
-        draft = _read_draft(asked["namespace"], asked["object"])
+        pod = asked["object"]
+        draft = read_draft(asked["namespace"], pod)
+        if self._admit(draft) and self._config.mode != "kai":
+            self._open_gpu_nodes_to(pod["spec"])
+            self._note_profiles(draft, read_family(pod["metadata"]))
+        write_spec(draft, pod["spec"])
+        return _patch(draft, pod["spec"])
+
+    def _admit(self, draft: MutablePod) -> bool:
+        """Returns whether the pod asks for a GPU."""
+        config, cluster = self._config, self._cluster
         if config.mode == "kai":
             admit_beneath_kai(draft)
-        elif admit(draft, config.translate, self._cluster.cache.cards, self._cluster.policy):
-            self._open_gpu_nodes_to(spec)
-            self._note_profiles(draft, read_family(asked["object"]["metadata"]))
-        _write_spec(draft, spec)
-        parts = {"/spec": spec, "/metadata/annotations": draft.annotations, "/metadata/labels": draft.labels}
-        patch = json.dumps([{"op": "add", "path": path, "value": value} for path, value in parts.items()])
-        return {
-            "patchType": "JSONPatch",
-            "patch": base64.b64encode(patch.encode()).decode(),
-            "warnings": draft.warnings,
-        }
+            asks = any(TICKET in limits for limits in draft.limits.values())
+        else:
+            draft.has_quota = draft.namespace in cluster.quotas.items.values()
+            asks = admit(
+                draft, config.translate, cluster.cache.cards, cluster.policy, config.take_over_schedulers
+            )
+        if asks:
+            access.restrict(draft, cluster.cache.injections)
+        return asks
+
+    def _check_pod(self, asked: Object) -> Object:
+        """Sees the pod after every mutation. The API server calls us again only if it called us at first."""
+        final, draft = (read_draft(asked["namespace"], asked["object"]) for _ in range(2))
+        self._admit(draft)
+        if (draft.limits, draft.scheduler) != (final.limits, final.scheduler) or draft.gated > final.gated:
+            raise InputError(
+                "another webhook added to this pod's GPU request after fairslice's had run, so it would go "
+                "round the pools and the scheduler: write the request in the pod, or give the pod the "
+                f"label {GPU_POD}=true, so that fairslice reviews it again"
+            )
+        for name in (name for name in draft.access if draft.access[name] != final.access[name]):
+            raise InputError(
+                f"another webhook added or changed container {name} after fairslice's had run, so it could "
+                f"see every GPU: set {VISIBLE_DEVICES}={NO_DEVICES} in a container that needs none, and "
+                "leave it out in others"
+            )
+        return {}
+
+    def _review_update(self, asked: Object) -> Object:
+        """`kubectl apply` sends again what the first review rewrote, and a pod's spec may not change."""
+        pod, stored = asked["object"], asked["oldObject"]
+        draft, before = read_draft(asked["namespace"], pod), read_draft(asked["namespace"], stored)
+        if asked.get("subResource"):
+            restrict_ephemeral_containers(pod["spec"], stored["spec"])
+            return _patch(draft, pod["spec"])
+        try:
+            draft.exists, draft.chosen = True, _with_fraction(before)
+            if self._config.mode != "kai":
+                to_slices(draft, self._config.translate, self._cluster.cache.cards)
+        except InputError:
+            return {}  # the API server refuses a change of the spec, and the node reports a bad setting
+        restore_spec(draft, pod["spec"], stored["spec"], self._tolerations)
+        return _patch(draft, pod["spec"])
 
     def _open_gpu_nodes_to(self, spec: Object) -> None:
         if self._config.runtime_class_name:
             spec.setdefault("runtimeClassName", self._config.runtime_class_name)
-        for toleration in self._config.tolerations:
-            wanted = toleration.model_dump(by_alias=True, exclude_none=True)
-            if wanted not in spec.get("tolerations", []):
-                spec.setdefault("tolerations", []).append(wanted)
+        own = spec.setdefault("tolerations", [])
+        own += [each for each in self._tolerations if each not in own]
 
     def _note_profiles(self, draft: MutablePod, family: str) -> None:
         """For `explain`, whose user may not read the memory."""
@@ -89,30 +137,19 @@ class Webhook:
         return {"warnings": [str(doubt) for doubt in policy.doubts() if doubt.pool == name]}
 
 
-def _read_draft(namespace: str, pod: Object) -> MutablePod:
-    metadata, spec = pod["metadata"], pod["spec"]
-    limits, kinds = {}, {}
-    for container, kind in containers_of(spec):
-        resources = container.get("resources", {})
-        amounts = {**resources.get("requests", {}), **resources.get("limits", {})}
-        limits[container["name"]] = {key: str(amount) for key, amount in amounts.items() if _is_gpu(key)}
-        kinds[container["name"]] = kind
-    scheduler, node = spec.get("schedulerName", DEFAULT_SCHEDULER), spec.get("nodeName", "")
-    return MutablePod(
-        namespace, metadata.get("annotations", {}), metadata.get("labels", {}), limits, kinds, scheduler, node
-    )
+def _with_fraction(stored: MutablePod) -> str:
+    """The container that was given the pod's fraction, where it is not the one that we would choose now."""
+    apps = [name for name, kind in stored.kinds.items() if kind == "app" and RESOURCE in stored.limits[name]]
+    if stored.main_container in apps:
+        return ""
+    return next((name for name in apps if "fraction" in stored.values(name)), next(iter(apps), ""))
 
 
-def _write_spec(draft: MutablePod, spec: Object) -> None:
-    for container, _ in containers_of(spec):
-        resources = container.setdefault("resources", {})
-        for group in ("requests", "limits"):  # for an extended resource they must be equal
-            others = {key: amount for key, amount in resources.get(group, {}).items() if not _is_gpu(key)}
-            resources[group] = others | draft.limits[container["name"]]
-    spec["schedulerName"] = draft.scheduler
-    if draft.gated and {"name": POOL} not in spec.get("schedulingGates", []):
-        spec.setdefault("schedulingGates", []).append({"name": POOL})
-
-
-def _is_gpu(resource: str) -> bool:
-    return resource.startswith(("fairslice.io/", "nvidia.com/"))
+def _patch(draft: MutablePod, spec: Object) -> Object:
+    parts = {"/spec": spec, "/metadata/annotations": draft.annotations, "/metadata/labels": draft.labels}
+    patch = json.dumps([{"op": "add", "path": path, "value": value} for path, value in parts.items()])
+    return {
+        "patchType": "JSONPatch",
+        "patch": base64.b64encode(patch.encode()).decode(),
+        "warnings": draft.warnings,
+    }

@@ -6,7 +6,9 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from fairslice.core.errors import InputError
-from fairslice.core.pools.policy import PolicyWarning, PoolPolicy, WarningReason, read_policy
+from fairslice.core.pools import quotas
+from fairslice.core.pools.model import DEFAULT_POOL
+from fairslice.core.pools.policy import UNLIMITED, PolicyWarning, PoolPolicy, WarningReason, read_policy
 from fairslice.core.requests.fields import shown
 from fairslice.core.requests.request import suggest
 from fairslice.files import manifests
@@ -43,6 +45,8 @@ def check(
     for each in found:
         if not isinstance(each.value, dict):
             errors.append(each.diagnostic((), f"{shown(each.value)} is not a Pool: is it the right file?"))
+        elif doubts := list(quotas.doubts(each.value)):
+            warnings += [each.diagnostic(path, cause) for path, cause in doubts]
         elif _is_of_another_kind(each.value):
             hint = "; `fairslice convert` reads it" if each.value["kind"] == "Queue" else ""
             warnings.append(each.diagnostic(("kind",), f"{shown(each.value['kind'])} is skipped{hint}"))
@@ -67,6 +71,14 @@ def check(
             hint = suggest(parent, [name for name in sound if name != doubt.pool][:200])
             cause = f"there is no pool {parent}; {hint}" if hint.endswith("?") else doubt.cause
             errors.append(sound[doubt.pool].diagnostic(doubt.path, cause))
+    if policy and not errors and policy.is_default_unlimited:
+        about = sound.get(DEFAULT_POOL)
+        unlimited = (
+            about.diagnostic(("spec",), UNLIMITED)
+            if about
+            else Diagnostic(pools[0].file, None, "", UNLIMITED)
+        )
+        warnings.append(unlimited)
     return CheckResult(policy, in_order(errors), in_order(warnings))
 
 

@@ -9,6 +9,9 @@ from fairslice.core.errors import InputError
 
 NVML_LIBRARY = "libnvidia-ml.so.1"
 ENTRY_LIBRARIES = ("libcuda.so.1", NVML_LIBRARY)
+MIG_MINORS = "proc/driver/nvidia-caps/mig-minors"
+_COMPILERS = ("libnvidia-ptxjitcompiler.so.1", "libnvidia-nvvm*.so.4", "libnvidia-gpucomp.so.*")
+_SHARED_DEVICES = ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", "nvidia-modeset")
 
 
 class DriverError(InputError):
@@ -38,8 +41,13 @@ class DriverFiles:
             "Correct driverRoot, and mount it in the agent's container at the same path"
         )
 
+    def loaded_by_name(self) -> list[Path]:
+        """The entry libraries, and the compilers that libcuda loads when a program brings PTX."""
+        compilers = [path for pattern in _COMPILERS for path in sorted(self.libraries.glob(pattern))]
+        return [self.libraries / name for name in ENTRY_LIBRARIES] + compilers
+
     def device_files(self, cards: Collection[Gpu]) -> list[Path]:
-        shared = [self.devices / name for name in ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools")]
+        shared = [self.devices / name for name in _SHARED_DEVICES]
         own = [name for card in cards for name in (f"nvidia{card.minor}", *self._access_files(card))]
         return [path for path in shared if path.exists()] + [self.devices / name for name in own]
 
@@ -47,7 +55,7 @@ class DriverFiles:
         """A MIG instance opens only to those who can read two more, which the driver numbers in a table."""
         if not card.instance:
             return []
-        table = self.devices.parent / "proc/driver/nvidia-caps/mig-minors"
+        table = self.devices.parent / MIG_MINORS
         stem = f"gpu{card.minor}/gi{card.instance.gpu_instance}"
         try:
             minors = dict(line.split() for line in table.read_text().splitlines())

@@ -63,9 +63,8 @@ async def _clean(api: Api, node: Object) -> bool:
     path, facts = f"/api/v1/nodes/{node['metadata']['name']}", NodeFacts.read(node)
     labels = {key: None for key, value in facts.our_labels.items() if facts.labels.get(key) == value}
     if facts.annotations:
-        await _patch(
-            api, path, {"metadata": {"labels": labels, "annotations": dict.fromkeys(facts.annotations)}}
-        )
+        annotations = dict.fromkeys([*facts.annotations, *facts.our_keeps])
+        await _patch(api, path, {"metadata": {"labels": labels, "annotations": annotations}})
     resources = {name: None for name in node["status"].get("capacity", {}) if name.startswith(PREFIX)}
     if resources:
         await _patch(api, f"{path}/status", {"status": {"capacity": resources, "allocatable": resources}})

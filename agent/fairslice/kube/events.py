@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from fairslice.kube.api import Api, Object, pod_path
+from fairslice.kube.api import STRATEGIC_MERGE, Api, Object, pod_path
 
 
 def timestamp() -> str:
@@ -45,3 +45,14 @@ async def evict(api: Api, namespace: str, name: str, uid: str, grace_s: int | No
         "deleteOptions": {"preconditions": {"uid": uid}, "gracePeriodSeconds": grace_s},
     }
     await api.create(f"{pod_path(namespace, name)}/eviction", eviction)
+
+
+async def delete(api: Api, namespace: str, name: str, uid: str, grace_s: int | None = None) -> None:
+    """As an eviction, but no disruption budget can refuse it."""
+    path, same_pod = pod_path(namespace, name), {"uid": uid}
+    # By this condition a Job's podFailurePolicy can tell that the pod was not at fault.
+    condition = {"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}
+    await api.patch(
+        f"{path}/status", {"metadata": same_pod, "status": {"conditions": [condition]}}, STRATEGIC_MERGE
+    )
+    await api.delete(path, {"preconditions": same_pod, "gracePeriodSeconds": grace_s})

@@ -7,6 +7,7 @@ import sys
 
 from pydantic import ValidationError
 
+from fairslice.core.pools.quotas import QUOTA_KEY
 from fairslice.core.reports.node_reports import NodeReport
 from fairslice.core.requests.pods import peak
 from fairslice.core.requests.request import RESOURCE, SCHEDULER
@@ -40,6 +41,8 @@ def read_pod_info(item: Object) -> PodInfo:
         leaving_since_s=deadline_s and deadline_s - metadata.get("deletionGracePeriodSeconds", 0),
         grace_s=metadata.get("deletionGracePeriodSeconds", spec.get("terminationGracePeriodSeconds", 30)),
         succeeded=status.get("phase") == "Succeeded",
+        unschedulable=conditions.get("PodScheduled", {}).get("reason") == "Unschedulable",
+        has_claims=any("persistentVolumeClaim" in each for each in spec.get("volumes", ())),
         gates=tuple(gate["name"] for gate in spec.get("schedulingGates", [])),
         constraints="" if node else _constraints(spec),
         told=(told.get("reason", ""), told.get("message", "")) if told else None,
@@ -109,3 +112,8 @@ def read_gpu_node(item: Object) -> tuple[str, NodeReport | None]:
 def read_budget(item: Object) -> Budget:
     metadata, allowed = item["metadata"], item.get("status", {}).get("disruptionsAllowed", 0)
     return Budget(metadata["namespace"], metadata["name"], item.get("spec", {}).get("selector"), allowed)
+
+
+def read_slice_quota(item: Object) -> str:
+    """A ResourceQuota's namespace if it counts slices, and else nothing."""
+    return str(item["metadata"]["namespace"]) if QUOTA_KEY in item.get("spec", {}).get("hard", {}) else ""

@@ -13,6 +13,9 @@ from fairslice.kube.informer import Informer
 GPU_NODES = f"/apis/{GROUP_VERSION}/gpunodes"
 # The labels that we set, so that we change and remove no others.
 OUR_LABELS = PREFIX + "labels"
+# With these annotations, Cluster Autoscaler and Karpenter leave a node alone. The last lists those we set.
+KEEP_NODE = ("cluster-autoscaler.kubernetes.io/scale-down-disabled", "karpenter.sh/do-not-disrupt")
+OUR_KEEPS = PREFIX + "annotations"
 
 
 def gpu_pods_path(namespace: str | None) -> str:
@@ -25,12 +28,20 @@ class NodeFacts:
     uid: str
     labels: Mapping[str, str]
     annotations: Mapping[str, str]  # those under our prefix
+    unschedulable: bool = False
+    keeps: frozenset[str] = frozenset()  # those of KEEP_NODE that it has, whoever set them
 
     @classmethod
     def read(cls, item: Object) -> "NodeFacts":
         metadata = item["metadata"]
         ours = {key: text for key, text in metadata.get("annotations", {}).items() if key.startswith(PREFIX)}
-        return cls(metadata["uid"], metadata.get("labels", {}), ours)
+        keeps = frozenset(KEEP_NODE).intersection(metadata.get("annotations", {}))
+        unschedulable = item.get("spec", {}).get("unschedulable", False)
+        return cls(metadata["uid"], metadata.get("labels", {}), ours, unschedulable, keeps)
+
+    @property
+    def our_keeps(self) -> set[str]:
+        return set(KEEP_NODE).intersection(self.annotations.get(OUR_KEEPS, "").split(","))
 
     @property
     def our_labels(self) -> dict[str, str]:
@@ -62,6 +73,20 @@ class OwnNode:
 
     async def annotate(self, key: str, text: str) -> None:
         await self._api.patch(f"/api/v1/nodes/{self.name}", {"metadata": {"annotations": {key: text}}})
+
+    async def keep(self, facts: NodeFacts, is_busy: bool) -> None:
+        """Keeps autoscalers from a busy node. What an administrator has set stays as it is."""
+        changes: dict[str, str | None]
+        if is_busy and (missing := set(KEEP_NODE) - facts.keeps):
+            changes = {
+                **dict.fromkeys(missing, "true"),
+                OUR_KEEPS: ",".join(sorted(missing | facts.our_keeps)),
+            }
+        elif not is_busy and facts.our_keeps:
+            changes = dict.fromkeys([*facts.our_keeps, OUR_KEEPS])
+        else:
+            return
+        await self._api.patch(f"/api/v1/nodes/{self.name}", {"metadata": {"annotations": changes}})
 
     async def set_labels(self, labels: Mapping[str, str]) -> None:
         metadata = {"labels": labels, "annotations": {OUR_LABELS: json.dumps(labels)}}

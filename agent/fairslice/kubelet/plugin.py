@@ -42,9 +42,14 @@ class Allocator(Protocol):
 
 class DevicePlugin(rpc.DevicePluginServicer):
     def __init__(
-        self, allocator: Allocator, resource: str, kubelet_root: Path, confirm_before_start: bool
+        self,
+        allocator: Allocator,
+        resource: str,
+        kubelet_root: Path,
+        confirm_before_start: bool,
+        socket_name: str = SOCKET_NAME,
     ) -> None:
-        self._allocator, self._resource = allocator, resource
+        self._allocator, self._resource, self._socket_name = allocator, resource, socket_name
         self._folder = kubelet_root / "device-plugins"
         self._options = pb.DevicePluginOptions(
             pre_start_required=confirm_before_start, get_preferred_allocation_available=True
@@ -87,12 +92,12 @@ class DevicePlugin(rpc.DevicePluginServicer):
                 on_rival()
                 while not _try_lock(folder_fd):
                     await asyncio.sleep(CHECK_INTERVAL_S)
-            await self._serve()
+            await self.serve()
         finally:
             os.close(folder_fd)
 
-    async def _serve(self) -> None:
-        socket_path = self._folder / SOCKET_NAME
+    async def serve(self) -> None:
+        socket_path = self._folder / self._socket_name
         while True:
             server = grpc.aio.server()
             rpc.add_DevicePluginServicer_to_server(self, server)
@@ -122,7 +127,7 @@ class DevicePlugin(rpc.DevicePluginServicer):
 
     async def _register(self) -> str | None:
         request = pb.RegisterRequest(
-            version="v1beta1", endpoint=SOCKET_NAME, resource_name=self._resource, options=self._options
+            version="v1beta1", endpoint=self._socket_name, resource_name=self._resource, options=self._options
         )
         try:
             async with dial(self._folder / KUBELET_SOCKET) as channel:

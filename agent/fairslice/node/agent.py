@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import gc
 import socket
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector
 
-from fairslice.core.devices.maintenance import Maintenance
+from fairslice.core.devices.maintenance import Maintenance, is_upgrading_driver
 from fairslice.core.errors import InputError
 from fairslice.core.reports.pod_reports import AgentReport
 from fairslice.core.tenants.violations import WarningEvent
@@ -57,12 +57,12 @@ class Agent:
         self._table = table = TenantTable(store, inventory, Clock.resume(stored.clock, store.boot_id), config)
         self._usage = usage = UsageCollector(table, store, inventory, stored, config)
         self._frontend: Frontend = (
-            DevicePluginFrontend(table, usage, inventory, store, config, pods)
+            DevicePluginFrontend(table, usage, inventory, store, config, pods, self._node_labels)
             if pods
             else StandaloneFrontend(table, usage, inventory, store)
         )
-        # NVIDIA's runtime puts NVML into a container when it makes it.
-        self._has_own_nvml = bool(pods) and not config.driver_root
+        self._follows_upgrades = config.follow_driver_upgrades
+        self._keeps_busy_node = config.keep_busy_node and config.mode != "kai"
         self._has_let_go = False
         self._gpu_faults = GpuFaultMonitor(table, inventory, store, self._frontend, config)
         self._mps = MpsMonitor(table, inventory, store, self._frontend, config)
@@ -83,14 +83,19 @@ class Agent:
         self._metrics.register(NodeCollector(table, usage, inventory, self._conditions))
         ProcessCollector(registry=self._metrics)
 
+    def _node_labels(self) -> Mapping[str, str]:
+        return self._node.facts.labels if self._node and self._node.facts else {}
+
     def _conditions(self) -> dict[str, bool]:
         inventory = self._inventory
-        has_gpus = inventory.driver.released or (bool(inventory.cards) and not inventory.driver.problem)
+        is_idle = bool(self._pods) and inventory.is_idle
+        works = bool(inventory.cards) and not (inventory.driver.problem or inventory.injection.problem)
+        has_gpus = inventory.driver.released or is_idle or works
         return (
             {
                 "arbiter": self._table.arbiter.ready,
                 "gpus": inventory.settled.is_set() and has_gpus and self._mps.settled,
-                "nvml": inventory.answering,
+                "nvml": inventory.answering or is_idle,
                 "disk": not self._store.disk.problem,
             }
             | self._frontend.conditions()
@@ -105,19 +110,24 @@ class Agent:
         inventory = self._inventory
         mismatched = isinstance(inventory.driver.problem, DriverMismatchError)
         self._has_let_go |= inventory.driver.released
+        # NVIDIA's runtime puts NVML into a container when it makes it.
+        has_own_nvml = bool(self._pods) and not inventory.driver.files
         # If the two have differed since the agent began, a new container would be no better.
-        if mismatched and self._has_own_nvml and (inventory.driver_version or self._has_let_go):
+        if mismatched and has_own_nvml and (inventory.driver_version or self._has_let_go):
             raise InputError(
                 "the driver has changed version: the agent ends, to get a container with the new NVML"
             )
+        if self._pods and inventory.is_idle:
+            return
         self._gpu_faults.review()
         self._mps.review()
         self._enforcement.sampled.set()
 
     def _on_node_changed(self) -> None:
         if self._node and (facts := self._node.facts):
+            upgrading = self._follows_upgrades and is_upgrading_driver(facts.labels, facts.unschedulable)
             try:
-                self._inventory.maintain(Maintenance.parse(facts.annotations))
+                self._inventory.maintain(Maintenance.parse(facts.annotations).with_upgrade(upgrading))
                 self._told_mistake = ""
             except InputError as error:
                 if str(error) != self._told_mistake:
@@ -158,6 +168,7 @@ class Agent:
             yield self._node.run(self._on_node_changed)
             yield reporter.report_node(self._report_builder, self._inventory, self._node)
             yield reporter.report_pods(self._report_builder, self._pods, self._node)
+            yield reporter.keep_busy_node(self._table, self._node, self._keeps_busy_node)
             if self._config_drive:
                 yield config_drive.announce(self._config_drive, self._node)
 

@@ -53,9 +53,10 @@ class AgentConfig(Section):
     enforcement: Annotated[Enforcement, BeforeValidator(lambda value: "off" if value is False else value)] = (
         "enforce"
     )
-    injection: Literal["envvar", "cdi", "volume-mounts", "host-paths"] = "envvar"
+    injection: Literal["auto", "envvar", "cdi", "volume-mounts", "host-paths"] = "auto"
     cdi_kind: str = Field(default="nvidia.com/gpu", pattern=r"^[\w.-]+/[\w.-]+$")
     driver_root: HostPath | None = None
+    host_root: HostPath | None = None
     gpus: GpuChoice = GpuChoice()
     integrated_memory_fraction: float = Field(default=INTEGRATED_FRACTION, gt=0, le=0.95)
     mig: bool = False
@@ -73,6 +74,9 @@ class AgentConfig(Section):
         default=USUAL_SCRAPE_INTERVAL_S, gt=0, le=LONGEST_SCRAPE_INTERVAL_S
     )
     evict_after: EvictionConfig = EvictionConfig()
+    evict_for_neighbours: bool = True
+    follow_driver_upgrades: bool = True
+    keep_busy_node: bool = True
 
     @model_validator(mode="after")
     def _needs_driver_root(self) -> Self:
@@ -97,6 +101,10 @@ class AgentConfig(Section):
     @property
     def policy(self) -> ArbiterSettings:
         return ArbiterSettings(round(self.pacing_window_ms * MS), self.guests, self.enforcement == "enforce")
+
+    @property
+    def cgroups(self) -> Path | None:
+        return self.cgroup_root or (self.host_root and self.host_root / "sys/fs/cgroup")
 
     @property
     def named_gpus(self) -> set[int | str]:

@@ -33,12 +33,33 @@ async def read_limits(keystone: Service, service_type: str, projects: Collection
         if limit["project_id"] and name in registered and limit["region_id"] == registered[name]["region_id"]:
             own[limit["project_id"]][name] = limit["resource_limit"]
 
-    doubts = {each: await _doubt(keystone, each, own) for each in projects if each not in own}
+    found = {each: await _look_up(keystone, "project", each) for each in projects}
+    doubts = {each: _doubt(keystone, each, found[each], own) for each in projects if each not in own}
+    domain_ids = {each["domain_id"] for each in found.values() if each}
+    domains = {each: await _look_up(keystone, "domain", each) for each in domain_ids}
+    disabled = {
+        project
+        for project, each in found.items()
+        if each
+        and not (each.get("enabled", True) and (domains[each["domain_id"]] or {}).get("enabled", True))
+    }
     defaults = {name: each["default_limit"] for name, each in registered.items()}
-    return Answer(defaults, dict(own), {project: doubt for project, doubt in doubts.items() if doubt})
+    unknown = {project: doubt for project, doubt in doubts.items() if doubt}
+    return Answer(defaults, dict(own), unknown, disabled)
 
 
-async def _doubt(keystone: Service, project: str, seen: Collection[str]) -> Problem | None:
+async def _look_up(keystone: Service, kind: str, key: str) -> Json | None:
+    """Empty if there is none, and None if the token may not see it."""
+    try:
+        found = await keystone.find(f"/{kind}s/{quote(key)}")
+    except CloudError as error:
+        if error.status != 403:
+            raise
+        return None
+    return found[kind] if found else {}
+
+
+def _doubt(keystone: Service, project: str, found: Json | None, seen: Collection[str]) -> Problem | None:
     """Whether a project that lists no limits really has none: Keystone leaves out what a token may not see,
     and says nothing. Which roles of a project's token see other projects depends on the release, so such a
     token is believed once it has shown another's limit."""
@@ -46,15 +67,11 @@ async def _doubt(keystone: Service, project: str, seen: Collection[str]) -> Prob
     hidden = Problem("TooLittleVisible", f"the token may not see the limits of project {project}: {cure}")
     if token.project_scoped and project != token.project_id and not set(seen) - {token.project_id}:
         return hidden
-    try:
-        found = await keystone.find(f"/projects/{quote(project)}")
-    except CloudError as error:
-        if error.status != 403:
-            raise
+    if found is None:
         return None if token.project_scoped else hidden
     if not found:
         return Problem("ProjectMissing", f"Keystone has no project with the ID {project}")
-    return hidden if token.domain_scoped and found["project"]["domain_id"] != token.domain_id else None
+    return hidden if token.domain_scoped and found["domain_id"] != token.domain_id else None
 
 
 async def register(keystone: Service, service_type: str, dry_run: bool) -> list[Addition]:

@@ -5,6 +5,13 @@ app.kubernetes.io/name: fairslice
 app.kubernetes.io/component: {{ . }}
 {{- end }}
 
+{{/* Labels that keep meshes and tracers out of our pods. The API server is outside any mesh, and a Job with a
+proxy never ends. Linkerd needs an annotation. */}}
+{{- define "fairslice.noSidecars" -}}
+sidecar.istio.io/inject: "false"
+admission.datadoghq.com/enabled: "false"
+{{- end }}
+
 {{/* The metadata of a cluster-scoped object of this name. */}}
 {{- define "fairslice.metadata" -}}
 name: {{ . }}

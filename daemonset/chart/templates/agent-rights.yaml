@@ -14,7 +14,11 @@ rules:
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
   - {apiGroups: [fairslice.io], resources: [gpunodes], verbs: [get, create, patch, update]}
   - {apiGroups: [fairslice.io], resources: [gpupods], verbs: [create, patch]}
-  {{- if .Values.agent.config.evictAfter }}
+  {{- $evicts := false }}
+  {{- range include "fairslice.agents" . | fromJsonArray }}
+  {{- $evicts = or $evicts .config.evictAfter (dig "evictForNeighbours" true .config) (dig "followDriverUpgrades" true .config) }}
+  {{- end }}
+  {{- if $evicts }}
   # Nothing can narrow this to one node: an Eviction does not name it. Disruption budgets still hold.
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   {{- end }}
@@ -62,10 +66,14 @@ spec:
           {{- range $field, $prefix := dict "labels" "nvidia.com/gpu." "annotations" "fairslice.io/" }}
           && [variables.new, variables.old].all(side, side.?{{ $field }}.orValue({}).all(key,
             key.startsWith('{{ $prefix }}')
+            {{- if eq $field "annotations" }}
+            || key in ['cluster-autoscaler.kubernetes.io/scale-down-disabled', 'karpenter.sh/do-not-disrupt']
+            {{- end }}
             || variables.new.?{{ $field }}[?key] == variables.old.?{{ $field }}[?key]))
           {{- end }})
       message: >-
-        on its Node, a fairslice agent may change only the labels nvidia.com/gpu.* and the annotations fairslice.io/*
+        on its Node, a fairslice agent may change only the labels nvidia.com/gpu.* and the annotations fairslice.io/*,
+        and keep autoscalers from it
       reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -1,4 +1,6 @@
-{{- $agent := .Values.agent }}
+{{- range $agent := include "fairslice.agents" . | fromJsonArray }}
+{{- with $ }}
+{{- $name := print "fairslice-agent" $agent.suffix }}
 {{- $config := include "fairslice.config" (list $ $agent) }}
 {{- if and (eq ($agent.config.injection | default "") "host-paths") (not $agent.config.driverRoot) }}
 {{- fail "injection: host-paths needs agent.config.driverRoot, the node's folder that holds the driver" }}
@@ -10,11 +12,12 @@
 {{- $mps := regexFindAll "[a-z0-9-]+" (toString ($agent.config.mps | default list) | lower) -1 }}
 {{- range regexFindAll "[a-z0-9-]+" (toString ($agent.config.hybrid | default list) | lower) -1 }}
 {{- if has . $mps }}{{ fail (printf "agent.config.mps and hybrid both name %s: remove it from one of them" .) }}{{ end }}
-{{- end -}}
+{{- end }}
+---
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  {{- include "fairslice.namespaced" (list $ "fairslice-agent") | nindent 2 }}
+  {{- include "fairslice.namespaced" (list $ $name) | nindent 2 }}
 data:
   config.yaml: |
     {{- $config | nindent 4 }}
@@ -22,11 +25,11 @@ data:
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  {{- include "fairslice.namespaced" (list $ "fairslice-agent") | nindent 2 }}
+  {{- include "fairslice.namespaced" (list $ $name) | nindent 2 }}
 spec:
   selector:
     matchLabels:
-      {{- include "fairslice.selector" "agent" | nindent 6 }}
+      {{- include "fairslice.groupSelector" (list "agent" $agent) | nindent 6 }}
   updateStrategy:
     type: RollingUpdate
     # Two agents on one node would fight over its sockets. Tenants run on while there is none.
@@ -34,9 +37,11 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "fairslice.selector" "agent" | nindent 8 }}
+        {{- include "fairslice.groupSelector" (list "agent" $agent) | nindent 8 }}
+        {{- include "fairslice.noSidecars" . | nindent 8 }}
       annotations:
         checksum/config: {{ sha256sum $config | quote }}
+        linkerd.io/inject: disabled
     spec:
       serviceAccountName: fairslice-agent
       # NVML names processes by their PIDs on the host.
@@ -70,6 +75,9 @@ spec:
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
+            - name: POD_UID
+              valueFrom:
+                fieldRef: {fieldPath: metadata.uid}
             # NVIDIA's runtime then shows the agent every GPU, through NVML only.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
@@ -87,7 +95,7 @@ spec:
           securityContext:
             # The kubelet's sockets belong to root. Owning them takes no capability.
             runAsUser: 0
-            {{- if or $agent.privileged $agent.config.mig }}
+            {{- if or $agent.privileged $agent.config.mig $agent.seesHost }}
             privileged: true
             readOnlyRootFilesystem: true
             {{- else }}
@@ -109,7 +117,7 @@ spec:
             {{- end }}
       volumes:
         - name: config
-          configMap: {name: fairslice-agent}
+          configMap: {name: {{ $name }}}
         # The kubelet keeps this one here, whatever its --root-dir.
         - name: device-plugins
           hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}
@@ -127,3 +135,5 @@ spec:
         - name: config-drive
           hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
         {{- end }}
+{{- end }}
+{{- end }}

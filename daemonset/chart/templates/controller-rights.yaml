@@ -17,9 +17,11 @@ rules:
   - {apiGroups: [fairslice.io], resources: [gpunodes, pools], verbs: [list, watch]}
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
   {{- if $schedules }}
-  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch]}
+  # It deletes a victim only once a disruption budget has had its time, and its own stand-ins.
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [pods/binding, pods/eviction, events], verbs: [create]}
+  - {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   - {apiGroups: [fairslice.io], resources: [pools/status], verbs: [patch]}
   {{- end }}
@@ -46,6 +48,9 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [secrets], resourceNames: [fairslice-webhook], verbs: [get, update]}
   {{- if $schedules }}
+  {{- if dig "standIns" true .Values.controller.config }}
+  - {apiGroups: [""], resources: [pods], verbs: [create]}
+  {{- end }}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [fairslice], verbs: [get, update]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [fairslice-profiles], verbs: [list, watch, patch]}

@@ -16,11 +16,15 @@ data:
   {{- end }}
 {{- if $schedules }}
 ---
-# The controller fills this.
+# The controller fills this. It outlives the release, and the next one adopts it.
 apiVersion: v1
 kind: ConfigMap
 metadata:
   {{- include "fairslice.namespaced" (list $ "fairslice-profiles") | nindent 2 }}
+  annotations:
+    helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
 {{- end }}
 ---
 apiVersion: apps/v1
@@ -40,7 +44,9 @@ spec:
     metadata:
       labels:
         {{- include "fairslice.selector" "controller" | nindent 8 }}
+        {{- include "fairslice.noSidecars" . | nindent 8 }}
       annotations:
+        linkerd.io/inject: disabled
         checksum/config: {{ print $config $schedulerConfig | sha256sum | quote }}
         kubectl.kubernetes.io/default-container: controller
     spec:
@@ -88,10 +94,9 @@ spec:
             {{- end }}
         {{- if $schedules }}
         - name: scheduler
-          {{- $version := regexFind "^v[0-9]+[.][0-9]+[.][0-9]+" .Capabilities.KubeVersion.Version }}
-          {{- if not (or $version .Values.scheduler.image.tag) }}
-          {{- fail (printf "Kubernetes %s has no patch number, which the scheduler's image needs: set scheduler.image.tag, as in v1.34.3" .Capabilities.KubeVersion.Version) }}
-          {{- end }}
+          {{- /* Argo CD gives no patch number, and clouds add a suffix. */}}
+          {{- $cluster := semver .Capabilities.KubeVersion.Version }}
+          {{- $version := printf "v%d.%d.%d" $cluster.Major $cluster.Minor $cluster.Patch }}
           {{- with .Values.scheduler.image }}
           image: {{ printf "%s:%s" .repository (.tag | default $version) | quote }}
           {{- end }}

@@ -1,19 +1,23 @@
-{{- $agent := .Values.agent }}
-{{- if or $agent.config.mps $agent.config.hybrid -}}
+{{- range $agent := include "fairslice.agents" . | fromJsonArray }}
+{{- if or $agent.config.mps $agent.config.hybrid }}
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  {{- include "fairslice.namespaced" (list $ "fairslice-mps") | nindent 2 }}
+  {{- include "fairslice.namespaced" (list $ (print "fairslice-mps" $agent.suffix)) | nindent 2 }}
 spec:
   selector:
     matchLabels:
-      {{- include "fairslice.selector" "mps" | nindent 6 }}
+      {{- include "fairslice.groupSelector" (list "mps" $agent) | nindent 6 }}
   # MPS clients end with this pod, so an upgrade leaves it until its node has been drained.
   updateStrategy: {type: OnDelete}
   template:
     metadata:
       labels:
-        {{- include "fairslice.selector" "mps" | nindent 8 }}
+        {{- include "fairslice.groupSelector" (list "mps" $agent) | nindent 8 }}
+        {{- include "fairslice.noSidecars" . | nindent 8 }}
+      annotations:
+        linkerd.io/inject: disabled
     spec:
       # Only for OpenShift's constraints: it never calls the API server.
       serviceAccountName: fairslice-agent
@@ -23,7 +27,7 @@ spec:
       {{- include "fairslice.placement" (list $ $agent) | nindent 6 }}
       containers:
         - name: mps
-          {{- include "fairslice.image" . | nindent 10 }}
+          {{- include "fairslice.image" $ | nindent 10 }}
           args: [mps, {{ printf "--state-dir=%s" $agent.stateDir | quote }}]
           env:
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
@@ -31,7 +35,7 @@ spec:
           # No limit and no probe: either could end every client on the node.
           resources:
             requests: {cpu: 20m, memory: 256Mi}
-          securityContext: {runAsUser: 0, privileged: {{ $agent.privileged }}, readOnlyRootFilesystem: true}
+          securityContext: {runAsUser: 0, privileged: {{ or $agent.privileged $agent.seesHost }}, readOnlyRootFilesystem: true}
           volumeMounts:
             - {name: state, mountPath: {{ quote $agent.stateDir }}}
             - {name: shared-memory, mountPath: /dev/shm}
@@ -42,4 +46,5 @@ spec:
         - name: shared-memory
           hostPath: {path: /dev/shm/fairslice-mps, type: DirectoryOrCreate}
         {{- with include "fairslice.driverVolumes" $agent }}{{ trim . | nindent 8 }}{{ end }}
+{{- end }}
 {{- end }}

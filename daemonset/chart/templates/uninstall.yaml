@@ -4,7 +4,9 @@ annotations:
   helm.sh/hook: post-delete
   helm.sh/hook-weight: {{ quote . }}
   helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
-{{- end -}}
+{{- end }}
+{{- /* `lookup` finds nothing under `helm template`, whose output is applied with no regard for hooks. */}}
+{{- if or .Values.alwaysRenderUninstallHook (lookup "v1" "Namespace" "" "kube-system") }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -41,6 +43,9 @@ spec:
     metadata:
       labels:
         {{- include "fairslice.selector" "uninstall" | nindent 8 }}
+        {{- include "fairslice.noSidecars" . | nindent 8 }}
+      annotations:
+        linkerd.io/inject: disabled
     spec:
       serviceAccountName: fairslice-uninstall
       restartPolicy: Never
@@ -57,3 +62,4 @@ spec:
             limits: {memory: 512Mi}
           securityContext:
             {{- include "fairslice.restricted" . | nindent 12 }}
+{{- end }}

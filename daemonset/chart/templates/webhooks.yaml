@@ -1,4 +1,5 @@
-{{- if ne .Values.mode "node" }}
+{{/* Which pods the webhooks see. */}}
+{{- define "fairslice.gpuPods" -}}
 {{- $translate := .Values.controller.config.translate | default list }}
 {{- $annotations := list }}
 {{- if or (eq .Values.mode "kai") (has "kai" $translate) (has "hkube" $translate) }}
@@ -8,6 +9,31 @@
 {{- if has "hami" $translate }}
 {{- $resources = list "nvidia.com/gpumem" "nvidia.com/gpumem-percentage" "nvidia.com/gpucores" }}
 {{- end -}}
+# An outage therefore blocks no other pod, and not the controller's own.
+- name: asks-for-a-gpu
+  expression: >-
+    (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(container,
+      [container.?resources.?limits, container.?resources.?requests].exists(amounts,
+        amounts.orValue({}).exists(key,
+          key.startsWith('fairslice.io/'){{ with $resources }} || key in {{ toJson . }}{{ end }})))
+    || object.metadata.?labels.orValue({}).exists(key, key.startsWith('fairslice.io/'))
+    || object.metadata.?annotations.orValue({}).exists(key,
+      key.startsWith('fairslice.io/'){{ with $annotations }} || key in {{ toJson . }}{{ end }})
+# Its stand-ins never run.
+- name: not-by-the-controller
+  expression: request.userInfo.username != 'system:serviceaccount:{{ .Release.Namespace }}:fairslice-controller'
+{{- end }}
+
+{{/* Takes (list $ NAME). */}}
+{{- define "fairslice.webhook" -}}
+- name: {{ index . 1 }}.fairslice.io
+  admissionReviewVersions: [v1]
+  clientConfig:
+    service: {namespace: {{ quote (first .).Release.Namespace }}, name: fairslice-webhook, path: /{{ index . 1 }}}
+  sideEffects: None
+{{- end }}
+
+{{- if ne .Values.mode "node" }}
 apiVersion: v1
 kind: Service
 metadata:
@@ -29,40 +55,39 @@ kind: MutatingWebhookConfiguration
 metadata:
   {{- include "fairslice.metadata" "fairslice" | nindent 2 }}
 webhooks:
-  - name: pods.fairslice.io
-    admissionReviewVersions: [v1]
-    clientConfig:
-      service: {namespace: {{ quote .Release.Namespace }}, name: fairslice-webhook, path: /pods}
+  {{- include "fairslice.webhook" (list $ "pods") | nindent 2 }}
     rules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
     failurePolicy: Fail
-    sideEffects: None
     reinvocationPolicy: IfNeeded
     matchConditions:
-      # An outage therefore blocks no other pod, and not the controller's own.
-      - name: asks-for-a-gpu
-        expression: >-
-          (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(container,
-            [container.?resources.?limits, container.?resources.?requests].exists(amounts,
-              amounts.orValue({}).exists(key,
-                key.startsWith('fairslice.io/'){{ with $resources }} || key in {{ toJson . }}{{ end }})))
-          || object.metadata.?labels.orValue({}).exists(key, key.startsWith('fairslice.io/'))
-          || object.metadata.?annotations.orValue({}).exists(key,
-            key.startsWith('fairslice.io/'){{ with $annotations }} || key in {{ toJson . }}{{ end }})
-{{- end }}
-{{- if eq .Values.mode "controller" }}
+      {{- include "fairslice.gpuPods" . | nindent 6 }}
+  {{- include "fairslice.webhook" (list $ "pod-updates") | nindent 2 }}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods, pods/ephemeralcontainers], operations: [UPDATE]}
+    # An outage must not keep anybody from changing a running pod.
+    failurePolicy: Ignore
+    timeoutSeconds: 5
+    matchConditions:
+      {{- include "fairslice.gpuPods" . | nindent 6 }}
+      - name: changes-the-request
+        expression: object.spec != oldObject.spec || object.metadata.?annotations != oldObject.metadata.?annotations
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
 metadata:
   {{- include "fairslice.metadata" "fairslice" | nindent 2 }}
 webhooks:
-  - name: pools.fairslice.io
-    admissionReviewVersions: [v1]
-    clientConfig:
-      service: {namespace: {{ quote .Release.Namespace }}, name: fairslice-webhook, path: /pools}
+  {{- include "fairslice.webhook" (list $ "final-pods") | nindent 2 }}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+    failurePolicy: Fail
+    matchConditions:
+      {{- include "fairslice.gpuPods" . | nindent 6 }}
+  {{- if eq .Values.mode "controller" }}
+  {{- include "fairslice.webhook" (list $ "pools") | nindent 2 }}
     rules:
       - {apiGroups: [fairslice.io], apiVersions: ["*"], resources: [pools], operations: [CREATE, UPDATE]}
     failurePolicy: Fail
-    sideEffects: None
+  {{- end }}
 {{- end }}

@@ -41,10 +41,15 @@ def reservation(group, gpu):
     return holder
 
 
-def place_as_kai_does(namespace, name, annotations, gpu, queue, group="g"):
+def place_as_kai_does(namespace, name, annotations, gpu, queue, group="g", init=None):
     """With no NVIDIA runtime here to obey KAI's NVIDIA_VISIBLE_DEVICES, CUDA's own variable stands in."""
     main = container(0, "fill spin", env=[{"name": "CUDA_VISIBLE_DEVICES", "value": gpu}])
     fractional = pod(name, main, schedulerName="kai-scheduler")
+    if init:
+        fractional["spec"] |= {
+            "initContainers": [main | {"name": init}],
+            "containers": [container(0, "wait")],
+        }
     fractional["metadata"] |= {"annotations": annotations, "labels": {"kai.scheduler/queue": queue}}
     namespace.kubectl.apply(fractional)
     namespace.kubectl("label", "pod", name, f"runai-gpu-group={group}")
@@ -96,3 +101,11 @@ def test_a_container_waits_for_a_reservation_that_its_owner_cannot_forge(agent, 
     reservations.apply(reservation("late", gpu))
     assert wait_until("it starts", lambda: namespace.output("early"))
     assert namespace.report("early")["total_mib"] == 1000
+
+
+def test_an_init_container_is_held_to_kais_request(agent, namespace, reservations):
+    gpu = agent.machine().uuids[0]
+    reservations.apply(reservation("init", gpu))
+    asked = {"gpu-memory": "2000", "gpu-fraction-container-name": "prepare"}
+    place_as_kai_does(namespace, "staged", asked, gpu, "vision", group="init", init="prepare")
+    assert namespace.report("staged", "prepare")["allocated_mib"] == 2000 - CONTEXT_MIB

@@ -39,6 +39,7 @@ EVERY_OPTION = {
     },
     "controller": {"nodeSelector": {"role": "system"}, "tolerations": [{"operator": "Exists"}]},
 }
+WITH_HOOK = {"alwaysRenderUninstallHook": True}
 CONFIGS = {"ConfigMap/fairslice-agent": AgentConfig, "ConfigMap/fairslice-controller": ControllerConfig}
 VARIANTS = {
     **{name: ({}, options) for name, options in PLATFORMS.items()},
@@ -115,7 +116,7 @@ def test_only_the_agents_pod_needs_more_than_the_restricted_profile(control_plan
     kubectl("create", "namespace", "restricted")
     kubectl("label", "namespace", "restricted", "pod-security.kubernetes.io/enforce=restricted")
     wait_until("it has its account", lambda: kubectl.list("serviceaccounts"))
-    objects = named(helm.render({}))
+    objects = named(helm.render(WITH_HOOK))
 
     def try_pod_of(name):
         spec = {**pod_spec(objects[name]), "serviceAccountName": "default"}
@@ -124,39 +125,35 @@ def test_only_the_agents_pod_needs_more_than_the_restricted_profile(control_plan
 
     try_pod_of("Deployment/fairslice-controller")
     try_pod_of("Job/fairslice-uninstall")
+    objects = named(helm.render({"agent": {"config": {"injection": "envvar"}}}))
     with pytest.raises(CommandError, match="hostPID") as refusal:
         try_pod_of("DaemonSet/fairslice-agent")
     assert "privileged" not in str(refusal.value)
 
 
 def test_a_removal_hook_that_fails_ends_before_helm_gives_up_and_is_deleted():
-    hook = named(helm.render({}, "--show-only=templates/uninstall.yaml"))
+    hook = named(helm.render(WITH_HOOK, "--show-only=templates/uninstall.yaml"))
     assert hook["Job/fairslice-uninstall"]["spec"]["activeDeadlineSeconds"] < 300
     for each in hook.values():
         assert "hook-failed" in each["metadata"]["annotations"]["helm.sh/hook-delete-policy"].split(",")
 
 
-def test_a_version_that_names_no_scheduler_image_is_refused_unless_a_tag_is_given():
-    with pytest.raises(CommandError, match=r"set scheduler\.image\.tag"):
-        helm.render({}, "--kube-version=1.34")
-    tagged = {"scheduler": {"image": {"tag": "v1.34.1"}}}
-    assert "kube-scheduler:v1.34.1" in helm.render_text(tagged, "--kube-version=1.34")
-
-
 def test_the_first_pod_is_confined_as_the_restricted_profile_demands():
     first_pod = yaml.safe_load((VALUES.parent / "examples/first-pod.yaml").read_text())
     # The API server judges the hook's context, above.
-    (hook,) = pod_spec(named(helm.render({}))["Job/fairslice-uninstall"])["containers"]
+    (hook,) = pod_spec(named(helm.render(WITH_HOOK))["Job/fairslice-uninstall"])["containers"]
     (main,) = first_pod["spec"]["containers"]
     assert main["securityContext"] | {"readOnlyRootFilesystem": True} == hook["securityContext"]
 
 
-def test_only_evict_after_gives_the_agent_the_right_to_evict():
+def test_an_agent_that_never_evicts_has_no_right_to():
     def rules(values):
         return named(helm.render(values))["ClusterRole/fairslice-agent"]["rules"]
 
     eviction = {"apiGroups": [""], "resources": ["pods/eviction"], "verbs": ["create"]}
-    assert rules(EVERY_OPTION) == [*rules({}), eviction]
+    never = {"evictForNeighbours": False, "followDriverUpgrades": False}
+    assert rules({}) == [*rules({"agent": {"config": never}}), eviction]
+    assert rules({"agent": {"config": never | {"evictAfter": {"kernelSeconds": 60}}}}) == rules({})
 
 
 def test_each_mode_has_only_the_parts_that_it_needs():
@@ -167,18 +164,13 @@ def test_each_mode_has_only_the_parts_that_it_needs():
         return {each["name"] for pod in pods for each in pod["containers"] + webhooks}
 
     assert parts("node") == {"agent"}
-    assert parts("kai") == {"agent", "controller", "pods.fairslice.io"}
-    assert parts("controller") == {
-        "agent",
-        "controller",
-        "scheduler",
-        "pods.fairslice.io",
-        "pools.fairslice.io",
-    }
+    reviews = {f"{name}.fairslice.io" for name in ("pods", "pod-updates", "final-pods")}
+    assert parts("kai") == {"agent", "controller", *reviews}
+    assert parts("controller") == parts("kai") | {"scheduler", "pools.fairslice.io"}
 
 
 @pytest.mark.parametrize(
-    ("key", "platform", "volume"), [("mps", "gke", "driver"), ("hybrid", "bottlerocket", "all-gpus")]
+    ("key", "platform", "volume"), [("mps", "gke", "host"), ("hybrid", "bottlerocket", "all-gpus")]
 )
 def test_the_mps_daemons_get_a_pod_that_reaches_the_driver_as_the_agents_does(key, platform, volume):
     objects = named(helm.render({"agent": {"config": {key: [0]}}}, *PLATFORMS[platform]))

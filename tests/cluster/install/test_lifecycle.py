@@ -122,12 +122,11 @@ def objects_that_name_fairslice(cluster):
 
 def assert_only_the_documented_remains(cluster, untouched):
     wait_until("the last of its pods is gone", lambda: not cluster.kubectl.within("fairslice").list("pods"))
-    empty_namespace = {"Namespace/fairslice", "ServiceAccount/default", "ConfigMap/kube-root-ca.crt"}
+    kept = {"Namespace/fairslice", "ServiceAccount/default", "ConfigMap/kube-root-ca.crt"}
+    kept |= {"CustomResourceDefinition/pools.fairslice.io", "ConfigMap/fairslice-profiles"}
     with suppress(TimeoutError):
-        wait_until(
-            "the garbage is collected", lambda: objects_that_name_fairslice(cluster) == empty_namespace
-        )
-    assert objects_that_name_fairslice(cluster) == empty_namespace
+        wait_until("the garbage is collected", lambda: objects_that_name_fairslice(cluster) == kept)
+    assert objects_that_name_fairslice(cluster) == kept
 
     assert node_metadata(cluster) == untouched
     assert cluster.kubectl.get("node", cluster.node.name)["status"]["allocatable"].get(SLICES, "0") == "0"

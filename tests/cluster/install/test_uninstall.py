@@ -15,7 +15,8 @@ pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 
 @pytest.fixture(scope="module")
 def uninstall(control_plane):
-    hook = [each for each in helm.render({}, "--show-only=templates/uninstall.yaml") if each["kind"] != "Job"]
+    rendered = helm.render({"alwaysRenderUninstallHook": True}, "--show-only=templates/uninstall.yaml")
+    hook = [each for each in rendered if each["kind"] != "Job"]
     control_plane.kubectl.apply(*hook)
     command = [sys.executable, "-m", "fairslice", "uninstall", "-o", "json"]
     kubeconfig = control_plane.kubeconfig("fairslice-uninstall")

@@ -67,6 +67,7 @@ class Cluster:
     def decide(self):
         """A pass whose promises are stored, and no more."""
         decisions = decide(self.snapshot())
+        self.more["owed_since_ns"] = decisions.owed_since_ns
         for key, promise in decisions.promises.items():
             self.change(key, promise=promise)
         return decisions

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fairslice.core.pools.model import EvictionCause, Gang, PoolLimits, WaitReason
+from fairslice.core.pools.model import Eviction, EvictionCause, Gang, PoolLimits, WaitReason
 from fairslice.core.units import SECOND
 from tests.core.pools.rig import FIRM, LOW, Cluster, nodes, victims
 
@@ -118,7 +118,9 @@ def test_a_gang_that_stays_partial_is_evicted_after_the_time_out(pools, priority
     cluster.remove(dead), cluster.decide(), cluster.wait(119)
     assert victims(cluster.decide()) == []
     cluster.wait(1)
-    assert cluster.decide().evictions == [(key, EvictionCause.PARTIAL_GANG, None) for key in survivors]
+    assert cluster.decide().evictions == [
+        Eviction(key, EvictionCause.PARTIAL_GANG, None) for key in survivors
+    ]
 
 
 def test_a_replacement_goes_first_in_its_pool_and_stops_the_clock():

@@ -125,6 +125,46 @@ def test_a_budget_is_spent_only_once():
     assert len(victims(cluster.decide())) == 1, "an eviction that is promised has spent it"
 
 
+@pytest.mark.parametrize("budgets", [("none",), ("none", "other")])
+def test_a_budget_keeps_borrowed_gpus_from_their_owner_only_for_a_while(budgets):
+    cluster = Cluster(POOLS, nodes(1, 1), budget_patience_ns=300 * SECOND)
+    cluster.more["budgets"] = {"none": 0, "other": 5}
+    (borrower,) = cluster.run("a", "n0/0", budgets=budgets)
+    taker = cluster.submit("owner", priority=FIRM)
+    cluster.wait(3600)  # as behind its own pool's other work, which does not count
+    cluster.decide()
+    cluster.wait(299)
+    assert not cluster.decide().evictions
+    cluster.wait(1)
+    for _ in range(2):  # the promise is made, and then honoured
+        assert [(each.victim, each.despite_budgets) for each in cluster.decide().evictions] == [
+            (borrower, True)
+        ]
+    cluster.settle()
+    assert cluster.bound(taker)
+
+
+def test_overdue_work_still_prefers_a_victim_with_no_budget_and_obeys_its_own_pools():
+    cluster = two_gpus()
+    cluster.more["budgets"] = {"none": 0}
+    cluster.run("a", "n0/0", budgets=("none",), priority=0)
+    unguarded = cluster.run("a", "n0/1")
+    cluster.more["owed_since_ns"] = dict.fromkeys(cluster.submit("owner", priority=FIRM), 0)
+    assert victims(cluster.decide()) == unguarded
+
+    own = Cluster(POOLS, nodes(1, 1))
+    own.more["budgets"] = {"none": 0}
+    own.run("owner", "n0/0", budgets=("none",))
+    own.more["owed_since_ns"] = dict.fromkeys(own.submit("owner", priority=FIRM), 0)
+    assert not own.decide().evictions
+
+
+def test_a_fraction_evicts_only_what_it_needs_of_a_large_card():
+    cluster = Cluster(POOLS, nodes(1, 1, slices=400))
+    cluster.run("a", *["n0/0"] * 4, slices=100)
+    assert len(victims_for(cluster, slices=7, fraction_ppm=500_000)) == 2
+
+
 def test_one_victim_is_preferred_to_many_anywhere_in_the_cluster():
     cluster = Cluster(POOLS, nodes(30, 1))
     for index in range(29):

@@ -52,9 +52,11 @@ def test_a_size_is_rounded_up_to_slices(size, slices):
 
 
 @pytest.mark.parametrize("count", [2, 3, 5, 7, 10])
-def test_one_nth_of_a_card_fits_n_times_and_only_on_that_size_of_card(count):
+def test_one_nth_of_a_card_fits_n_times_on_any_card(count):
     (part,) = parts(draft({"fraction": f"{1 / count:.6f}"}))
-    assert (part.slices, accepted(part)) == (317 // count, {A100})
+    assert {card: part.slices_on(card.slices) for card in accepted(part)} == {
+        c: c.slices // count for c in CARDS
+    }
 
 
 def test_a_fraction_is_exact_and_of_the_chosen_model():
@@ -90,7 +92,7 @@ def test_the_pods_fraction_is_for_its_first_container_and_its_other_settings_for
         third={},
         plain={},
     )
-    assert [(each.slices, each.time_ppm) for each in parts(pod)] == [(158, 200_000), (31, 0), (4, 200_000)]
+    assert [(each.slices, each.time_ppm) for each in parts(pod)] == [(29, 200_000), (5, 0), (4, 200_000)]
     assert pod.limits["plain"] == {}
 
 
@@ -124,7 +126,9 @@ def test_a_pod_whose_init_container_asks_needs_its_effective_request_on_one_gpu(
         (draft({"gpus": 2}, init={"slices": 4}, main={"slices": 4}), "only one GPU"),
         (draft({"time-share": 0.6}, init={"slices": 4}, a={"slices": 4}, b={"slices": 4}), "add up to 1.2"),
         (draft({"fraction": 0.001}), "less than 256Mi"),
-        (draft({"fraction": 0.5, "gpu-model": "H100"}), "ask for a size"),
+        (draft({"fraction": 0.5, "gpu-model": "H100"}, init={"slices": 4}, main={}), "ask for a size"),
+        (draft({"fraction": 0.5}, node="n"), "by model and size"),
+        (draft({"fraction": 0.5}, main={"slices": 4}), "which differ"),
         (draft({"gpu-model": ","}, main={"slices": 4}), "write it like"),
         (draft({"time-share": 0.5}), "no container asks for a GPU"),
         (draft({"gang-size": 2}, main={"slices": 4}), "needs both"),
@@ -212,3 +216,41 @@ def test_beneath_kai_only_kais_container_gets_a_ticket_and_slices_are_refused():
     assert pod.limits == {"init": {}, "main": {TICKET: "1"}, "other": {}}
     with pytest.raises(InputError, match="use its gpu-fraction"):
         admit_beneath_kai(draft(main={"slices": 4}))
+
+
+@pytest.mark.parametrize(
+    ("containers", "default", "chosen"),
+    [
+        (["istio-proxy", "app", "other"], None, "app"),
+        (["first", "second"], "second", "second"),
+        (["first", "second"], "absent", "first"),
+        (["envoy"], None, "envoy"),
+    ],
+)
+def test_a_fraction_goes_to_the_main_container_and_stays_there(containers, default, chosen):
+    named = {"kubectl.kubernetes.io/default-container": default} if default else {}
+    pod = draft({"fraction": 0.5}, named, **{name: {} for name in containers})
+    parts(pod)
+    pod.limits, pod.kinds = {"unknown-proxy": {}, **pod.limits}, {"unknown-proxy": "app", **pod.kinds}
+    assert len(parts(pod)) == 1
+    assert [name for name, limits in pod.limits.items() if limits] == [chosen]
+
+
+def test_beneath_kai_a_second_review_gives_a_new_first_container_no_ticket():
+    pod = draft(foreign={"gpu-fraction": "0.5"})
+    pod.scheduler = "kai-scheduler"
+    admit_beneath_kai(pod)
+    pod.limits, pod.kinds = {"unknown-proxy": {}, **pod.limits}, {"unknown-proxy": "app", **pod.kinds}
+    admit_beneath_kai(pod)
+    assert pod.limits == {"unknown-proxy": {}, "main": {TICKET: "1"}}
+
+
+def test_a_fraction_is_admitted_with_no_cards_and_then_fits_any():
+    (part,) = parts(pod := draft({"fraction": 0.5}), cards=Counter())
+    assert [part.slices_on(card.slices) for card in CARDS if part.accepts(card)] == [29, 44, 158]
+    assert parts(pod)[0].slices == 29, "a copy of it is stated anew"
+
+
+def test_beside_an_init_containers_request_a_fraction_is_of_the_commonest_card():
+    (part,) = parts(draft({"fraction": 0.5}, init={"slices": 4}, main={}))
+    assert (part.slices, accepted(part)) == (158, {A100})

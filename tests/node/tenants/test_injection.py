@@ -1,13 +1,10 @@
 from pathlib import Path
 
-import pytest
-
 from fairslice.core.devices.gpus import Gpu, Instance
 from fairslice.core.shares import Share
 from fairslice.core.tenants.edits import ContainerEdits, Mount
 from fairslice.gpu.driver_files import DriverFiles
-from fairslice.node.config import DEFAULTS, AgentConfig
-from fairslice.node.tenants.injection import add_mps, container_edits
+from fairslice.node.tenants.injection import add_mps, by_name, device_edits, driver_edits, interposer_edits
 from fairslice.sim.machine import Machine, parse_cards
 from tests.tenants import tenant_of_slices
 
@@ -15,18 +12,17 @@ CARDS = [Gpu("GPU-a", 0, 3, "model", 0), Gpu("GPU-b", 1, 7, "model", 0)]
 DRIVER = DriverFiles(Path("/driver/lib64"), Path("/driver/bin"), Path("/dev"))
 
 
-def edits(injection):
-    config = AgentConfig.model_validate({"version": 1, "injection": injection, "driverRoot": "/driver"})
-    return container_edits(Path("/state/tenants/t"), CARDS, config, DRIVER)
+def edits(way):
+    if way == "host-paths":
+        return driver_edits(DRIVER, None) + device_edits(DRIVER, None, CARDS)
+    return by_name(way, CARDS, "nvidia.com/gpu")
 
 
-@pytest.mark.parametrize("injection", ["envvar", "cdi", "volume-mounts", "host-paths"])
-def test_every_way_brings_the_interposer_by_mounts_and_nothing_writable(injection):
-    mounts = edits(injection).mounts
+def test_the_interposer_comes_by_mounts_of_ordinary_files_that_a_user_namespace_can_map():
+    mounts = interposer_edits(Path("/state/tenants/t")).mounts
     assert Mount(Path("/state/tenants/t/ld.so.preload"), Path("/etc/ld.so.preload")) in mounts
     assert Mount(Path("/state/tenants/t"), Path("/.fairslice")) in mounts
-    assert all(mount.read_only for mount in mounts)
-    assert edits(injection).environment.keys() == {"NVIDIA_VISIBLE_DEVICES"}
+    assert all(mount.read_only and mount.host_path.is_relative_to("/state") for mount in mounts)
 
 
 def test_envvar_names_the_gpus_to_nvidias_runtime():
@@ -55,7 +51,7 @@ def test_host_paths_bring_the_driver_and_the_device_nodes_by_minor_number():
 def test_host_paths_give_a_mig_instance_its_cards_file_and_only_its_own_access_files(tmp_path):
     machine = Machine.create(tmp_path, parse_cards("40Gi:1g.5Gi+3g.20Gi"))
     card = Gpu(machine.uuids[2], 0, 0, "", 0, instance=Instance(machine.uuids[0], 2, 0, 3 / 7))
-    given = container_edits(tmp_path, [card], DEFAULTS.with_driver(tmp_path), DriverFiles.find(tmp_path))
+    given = device_edits(DriverFiles.find(tmp_path), None, [card])
     devices = {str(mount.container_path) for mount in given.mounts if mount.container_path.parts[1] == "dev"}
     caps = {f"/dev/nvidia-caps/nvidia-cap{minor}" for minor in (21, 22)}
     assert devices == {"/dev/nvidiactl", "/dev/nvidia0"} | caps

@@ -20,6 +20,9 @@ class Place(Message):
     gpus: tuple[str, ...] = Field(min_length=1)
     slices: int = Field(ge=1)
     time_ppm: int | None = Field(default=None, ge=0)  # None: its part of the card's memory
+    # If set, the container gets this part of each GPU, which is `slices` on the smallest. Its pod's limits
+    # may state fewer slices, as they were written before the GPU was known.
+    fraction_ppm: int | None = Field(default=None, ge=1, le=1_000_000)
 
 
 class PodPlan(Message):
@@ -42,6 +45,9 @@ class PodPlan(Message):
 
     def text(self) -> str:
         return self.model_dump_json(exclude_none=True)
+
+    def fraction_ppm_of(self, container: str) -> int:
+        return next((place.fraction_ppm or 0 for place in self.places if container in place.containers), 0)
 
     def gpus_of(self, container: str) -> frozenset[str]:
         return frozenset(gpu for place in self.places if container in place.containers for gpu in place.gpus)

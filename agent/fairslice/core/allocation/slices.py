@@ -36,13 +36,42 @@ def free_ids(card: Gpu, tenants: Iterable[Tenant]) -> list[str]:
     return [each for each in slice_ids(card.uuid, card.slice_count) if each not in held]
 
 
+def count_unnamed(gpu: str, tenant: Tenant) -> int:
+    """The slices of its quota that have no IDs: all of a ticket's, and some of a fraction's on a large
+    GPU."""
+    named = len(tenant.slices) if gpu_of(tenant.slices[0]) in tenant.quota_bytes else 0
+    if named and len(tenant.quota_bytes) > 1:
+        named = count_by_gpu(tenant.slices)[gpu]
+    return max(slices_for(tenant.quota_bytes.get(gpu, 0)) - named, 0)
+
+
+def grants_of_fraction(ids: Iterable[str], fraction_ppm: int, cards: Mapping[str, Gpu]) -> tuple[Grant, ...]:
+    """This part of each GPU that the IDs lie on, and no less than they make."""
+    return tuple(
+        Grant(gpu, max(size_bytes, cards[gpu].slice_count * fraction_ppm // 1_000_000 * SLICE_BYTES))
+        for gpu, size_bytes in grants_of(ids)
+    )
+
+
+def with_fraction(
+    tenant: Tenant, fraction_ppm: int, cards: Mapping[str, Gpu], others: Collection[Tenant]
+) -> Tenant:
+    """For a tenant that was admitted before its plan was known. It grows only into free slices."""
+    if not tenant.quota_bytes.keys() <= cards.keys():
+        return tenant
+    grown = tenant.resized(grants_of_fraction(tenant.slices, fraction_ppm, cards), cards, in_slices=True)
+    fits = all(count_reserved(gpu, [*others, grown]) <= cards[gpu].slice_count for gpu in grown.quota_bytes)
+    return grown if fits else tenant
+
+
 def count_reserved(gpu: str, tenants: Iterable[Tenant]) -> int:
     """An init container's slices pass to later containers, so those that have IDs are counted once."""
     ids, unnamed = set[str](), 0
     for tenant in (each for each in tenants if gpu in each.quota_bytes):
+        unnamed += count_unnamed(gpu, tenant)
         if gpu_of(tenant.slices[0]) not in tenant.quota_bytes:
-            unnamed += slices_for(tenant.quota_bytes[gpu])
-        elif len(tenant.quota_bytes) == 1:
+            continue
+        if len(tenant.quota_bytes) == 1:
             ids |= tenant.slice_set
         else:
             ids.update(each for each in tenant.slices if gpu_of(each) == gpu)

@@ -9,7 +9,7 @@ from fairslice.core.units import SLICE_BYTES
 
 # Why a card takes no new containers: its own fault, an administrator's order, another plugin that offers
 # it, a driver that is missing or released, or a state folder that cannot be written.
-Outage = Literal["hardware", "cordon", "rival", "driver", "disk"]
+Outage = Literal["hardware", "cordon", "rival", "driver", "injection", "disk"]
 
 # Why its clocks are held down. A power cap is usual under load; `hardware` is a cut by half or more.
 Slowdown = Literal["power_cap", "thermal", "power_brake", "hardware"]

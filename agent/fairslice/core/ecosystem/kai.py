@@ -57,7 +57,7 @@ def translate(draft: MutablePod, dialects: Collection[str]) -> None:
     from_hkube = "hkube" in dialects and HKUBE_CONTAINER in draft.limits
     if not (from_hkube or "kai" in dialects):
         return
-    default = HKUBE_CONTAINER if from_hkube else draft.first_container
+    default = HKUBE_CONTAINER if from_hkube else draft.main_container
     if not (request := parse(draft.annotations, list(draft.limits), default)):
         return
     name, limits = request.container, draft.limits[request.container]
@@ -78,13 +78,11 @@ def translate(draft: MutablePod, dialects: Collection[str]) -> None:
 
 def add_ticket(draft: MutablePod) -> None:
     """Beneath KAI: has the interposer brought into the container to which KAI will give the GPU."""
-    if not (request := parse(draft.annotations, list(draft.limits), draft.first_container)):
+    if not (request := parse(draft.annotations, list(draft.limits), draft.main_container)):
         return
-    if draft.kinds[request.container] == "init":
-        # The kubelet does not say which init container holds a ticket.
-        draft.warnings.append(f"{request.container} is an init container, so its GPU limits are not enforced")
-    else:
-        draft.limits[request.container][TICKET] = "1"
+    draft.limits[request.container][TICKET] = "1"
+    # KAI takes whichever container is first when it binds the pod, and by then that may be a proxy.
+    draft.annotations[CONTAINER] = request.container
 
 
 def queue(labels: Mapping[str, str]) -> str | None:

@@ -53,6 +53,7 @@ class Answer:
     defaults: Mapping[str, int]
     own: Mapping[str, Mapping[str, int]]  # by project, of all that the token sees and that have any
     unknown: Mapping[str, Problem] = field(default_factory=dict)  # projects for which it cannot speak
+    disabled: Collection[str] = ()  # projects that are, or whose domain is
 
 
 @dataclass
@@ -126,6 +127,10 @@ def _set_figures(change: Change, answer: Answer | Problem) -> None:
         change.problems.append(answer)
     elif change.project in answer.unknown:
         change.problems.append(answer.unknown[change.project])
+    elif change.project in answer.disabled:
+        change.spec = {"guarantee": 0, "maximum": 0}
+        cause = "the project or its domain is disabled in Keystone, so it gets no GPUs until that is enabled"
+        change.problems.append(Problem("ProjectDisabled", cause))
     elif change.own_limits and not answer.own:
         cure = "if that is meant, delete this Pool, and it comes back with the defaults"
         change.problems.append(Problem("EmptyAnswer", f"Keystone lists no limit of any project: {cure}"))

@@ -147,7 +147,7 @@ class Cluster:
         self.free_host_memory_mib[column] += sign * request.host_memory_mib
         for row, gpu in enumerate(node.gpus):
             if gpu.uuid in placement.gpus and gpu.slices > 0:
-                slices = self.free_slices.item(row, column) + sign * request.slices
+                slices = self.free_slices.item(row, column) + sign * request.slices_on(gpu.slices)
                 time_ppm = self.free_time_ppm.item(row, column) + sign * request.time_ppm_on(gpu.slices)
                 self.free_slices[row, column], self.free_time_ppm[row, column] = slices, time_ppm
                 room = min(slices * WHOLE_MILLI // gpu.slices, time_ppm * WHOLE_MILLI // WHOLE_PPM)

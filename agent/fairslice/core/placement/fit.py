@@ -65,7 +65,7 @@ def find_candidates(cluster: Cluster, request: Request, among: Ints | None = Non
     columns = hopeful.nonzero()[0] if among is None else among[hopeful[among]]
 
     card_type = cluster.card_type.take(columns, axis=1)
-    slices_after = cluster.free_slices.take(columns, axis=1) - request.slices
+    slices_after = cluster.free_slices.take(columns, axis=1) - _slices(cluster, request, card_type)
     time_after_ppm = cluster.free_time_ppm.take(columns, axis=1) - _time_ppm(cluster, request).take(card_type)
     gpu_fits = np.minimum(slices_after, time_after_ppm) >= 0
 
@@ -90,7 +90,7 @@ def find_fit_failures(cluster: Cluster, request: Request, columns: Ints) -> list
     large_enough = np.array([*(card.slices >= request.slices for card in cluster.card_types), False])[
         card_type
     ]
-    has_memory = accepted & (slices >= request.slices)
+    has_memory = accepted & (slices >= _slices(cluster, request, card_type))
     has_both = has_memory & (time_ppm >= _time_ppm(cluster, request)[card_type])
     lacking = {
         Lack.NODE: columns == NOWHERE,
@@ -103,7 +103,9 @@ def find_fit_failures(cluster: Cluster, request: Request, columns: Ints) -> list
     lacks = [*lacking, None]
     first = np.argmax([*lacking.values(), np.ones(len(columns), bool)], axis=0)
 
-    merit = np.where(has_memory, request.slices + time_ppm.clip(0), np.where(accepted, slices.clip(0), -1))
+    merit = np.where(
+        has_memory, slices.max(initial=0) + time_ppm.clip(0), np.where(accepted, slices.clip(0), -1)
+    )
     nth = np.argsort(-merit, axis=0)[np.clip(request.gpus - 1, 0, len(merit) - 1)], np.arange(len(columns))
     exists = accepted.sum(axis=0) >= max(request.gpus, 1)
     pieces = ((free[nth].clip(0) * exists).tolist() for free in (slices, time_ppm))
@@ -115,6 +117,14 @@ def find_fit_failures(cluster: Cluster, request: Request, columns: Ints) -> list
         return FitFailure(lack, piece_slices, piece_ppm) if lack else None
 
     return list(map(refusal, first.tolist(), *pieces))
+
+
+def _slices(cluster: Cluster, request: Request, card_type: Ints) -> Ints | int:
+    """The slices needed on each of these GPUs."""
+    if not request.fraction_ppm:
+        return request.slices
+    needs = [*(request.slices_on(card.slices) for card in cluster.card_types), request.slices]
+    return np.array(needs).take(card_type)
 
 
 def _time_ppm(cluster: Cluster, request: Request) -> Ints:

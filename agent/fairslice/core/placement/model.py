@@ -67,8 +67,16 @@ class Request(NamedTuple):
     models: frozenset[str] = frozenset()  # empty: any
     card_slices: frozenset[int] = frozenset()  # the sizes of card that will do; empty: any
     latency_sensitive: bool = False
+    fraction_ppm: int = 0  # if set, it needs this part of whichever card it gets, and `slices` is the least
+
+    def slices_on(self, card_slices: int) -> int:
+        return max(self.slices, card_slices * self.fraction_ppm // WHOLE_PPM)
 
     def accepts(self, card: GpuType) -> bool:
+        if self.fraction_ppm and not (
+            card.is_whole and card.slices * self.fraction_ppm // WHOLE_PPM >= self.slices
+        ):
+            return False
         if self.gpus > 1 and not card.is_whole:  # CUDA uses a MIG instance only by itself
             return False
         return card.model in (self.models or {card.model}) and card.slices in (
@@ -77,11 +85,13 @@ class Request(NamedTuple):
 
     def time_ppm_on(self, card_slices: int) -> int:
         # Rounded down, so that what fits by memory also fits by time.
-        return self.slices * WHOLE_PPM // card_slices if self.time_ppm is None else self.time_ppm
+        if self.time_ppm is not None:
+            return self.time_ppm
+        return (self.slices_on(card_slices) if self.fraction_ppm else self.slices) * WHOLE_PPM // card_slices
 
     def milli_on(self, card_slices: int) -> int:
         """Its size on such a card: the larger of its parts of memory and of time."""
-        ppm = max(self.slices * WHOLE_PPM // card_slices, self.time_ppm or 0)
+        ppm = max(self.slices_on(card_slices) * WHOLE_PPM // card_slices, self.time_ppm or 0)
         return ppm * WHOLE_MILLI // WHOLE_PPM
 
 

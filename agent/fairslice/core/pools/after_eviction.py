@@ -67,9 +67,10 @@ class FreeTable:
         memory, compute = self.free[:, :, 1:]
         most = np.full(len(memory), np.inf)
         for index in cards.order:
-            gpus, slices, time_ppm = cards.parts[index]
+            gpus, least_slices, slices, time_ppm = cards.parts[index]
             needed_ppm = np.array([*time_ppm, NEVER])[self._card_types]
-            each = np.minimum(_times(memory, slices), _times(compute, needed_ppm))
+            needed_slices = np.array([*slices, least_slices])[self._card_types]
+            each = np.minimum(_times(memory, needed_slices), _times(compute, needed_ppm))
             most = np.minimum(most, np.floor(each.sum(axis=1) / gpus) * ((each > 0).sum(axis=1) >= gpus))
         return most
 

@@ -135,11 +135,13 @@ class FreeCapacity:
             for index in range(request.gpus):
                 if index < len(gpus):
                     _, card_slices, part_ppm = self.cards[gpus[index].card]
-                    claims.append((gpus[index], request.slices, request.time_ppm_on(card_slices)))
                 else:
                     card_slices, part_ppm = self._likely_card_slices(request, machine), WHOLE_PPM
-                memory = request.slices * part_ppm // card_slices
-                time = request.time_ppm_on(card_slices) * part_ppm // WHOLE_PPM
+                slices = request.slices_on(card_slices) if request.fraction_ppm else request.slices
+                needed_ppm = request.time_ppm_on(card_slices)
+                if index < len(gpus):
+                    claims.append((gpus[index], slices, needed_ppm))
+                memory, time = slices * part_ppm // card_slices, needed_ppm * part_ppm // WHOLE_PPM
                 total_ppm += memory if memory > time else time
                 memory_ppm += memory
                 time_ppm += time

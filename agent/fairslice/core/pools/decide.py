@@ -3,7 +3,6 @@
 It is a pure function of the snapshot, which the controller and the simulator share.
 """
 
-import functools
 from collections import Counter, defaultdict
 
 from fairslice.core.placement.model import WHOLE_PPM
@@ -69,6 +68,7 @@ class _Pass:
         self.drains = Drains(snapshot, capacity, self.accounts, pod_requests, self.work.jobs)
         self.queue_lengths: Counter[PoolAccount] = Counter()
         self.preempting_pods = 0
+        self._preemptors: dict[PoolAccount | None, Preemptor] = {}
         self.decisions = Decisions()
 
     def apportion(self) -> None:
@@ -100,16 +100,26 @@ class _Pass:
         left_ppm = group.account.guarantee_left_ppm()
         if group.least_ppm > left_ppm:
             return False
-        plan = self._preemptor.plan(
-            group, self.pod_requests.within(group.pods, group.pod_requests, left_ppm), group.past.refused
-        )
+        pod_requests = self.pod_requests.within(group.pods, group.pod_requests, left_ppm)
+        plan = self._preemptor(None).plan(group, pod_requests, group.past.refused)
+        if not plan and self.snapshot.budgets:
+            key = group.pods[0].key
+            self.decisions.owed_since_ns[key] = self.snapshot.owed_since_ns.get(key, self.snapshot.now_ns)
+        if not plan and self.victims.is_overdue(group):
+            with self.victims.despite_budgets(group):
+                plan = self._preemptor(group.account).plan(group, pod_requests, group.past.refused)
         if plan:
             self.promises.make(plan)
             self.preempting_pods += len(group.pods)
         return bool(plan)
 
-    @functools.cached_property
-    def _preemptor(self) -> Preemptor:
+    def _preemptor(self, overdue: PoolAccount | None) -> Preemptor:
+        """Each remembers which jobs it may take, and those differ for a pool whose work is overdue."""
+        if overdue not in self._preemptors:
+            self._preemptors[overdue] = self._new_preemptor()
+        return self._preemptors[overdue]
+
+    def _new_preemptor(self) -> Preemptor:
         finders = self.at_once, FitFinder(self.capacity, self.pod_requests, FreeResources.free_later)
         non_preemptible_pods = sum(
             len(group.pods) for group in self.work.groups if group.non_preemptible and not group.promises
@@ -161,14 +171,26 @@ class _Pass:
         for group in self.work.groups:
             if _joins_a_victim(group):
                 group.promises, group.wait = (), Wait(WaitReason.GANG_INCOMPLETE, group.account.name)
+            key, is_in_hand = group.pods[0].key, group.promises or group.past.lapses
+            if is_in_hand and key in self.snapshot.owed_since_ns:
+                decisions.owed_since_ns[key] = self.snapshot.owed_since_ns[key]
             past = group.past if group.past.lapses else None
             for index, pod in enumerate(group.pods):
                 settle(pod, group.promises[index] if group.promises else past, group.wait)
         for pod, reason in self.work.aside:
             settle(pod, None, reason and Wait(reason, self.accounts.of(pod.pool).name))
+        overdue = {
+            pod.key: group.account
+            for group in self.work.groups
+            if group.promises and self.victims.is_overdue(group)
+            for pod in group.pods
+        }
         for job in self.work.jobs:
             if job.doom:
-                decisions.evictions += [Eviction(pod.key, *job.doom) for pod in job.pods]
+                despite = overdue.get(job.doom[1], job.account) is not job.account
+                decisions.evictions += [
+                    Eviction(p.key, *job.doom, despite and bool(p.budgets)) for p in job.pods
+                ]
         decisions.kept = self.drains.placements
         decisions.statuses = self._statuses(waiting)
         decisions.borrowed_gpus = {

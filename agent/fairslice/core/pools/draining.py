@@ -124,7 +124,7 @@ class Drains:
         nodes = drained.free_table.copies(pod_request).nonzero()[0]
         bounds = np.zeros(len(nodes), np.int64)
         for index in pod_request.cards.order[:1]:
-            gpus, slices, _ = pod_request.cards.parts[index]
+            gpus, slices, *_ = pod_request.cards.parts[index]
             lacks = 100 * (slices - self._free_slices[nodes]).clip(0, slices) // max(slices, 1)
             bounds += np.sort(lacks, axis=1)[:, :gpus].sum(axis=1)
         return sorted(zip(bounds.tolist(), nodes.tolist(), strict=True))
@@ -138,7 +138,7 @@ class Drains:
 
         def reluctance(gpu: FreeResources) -> float:
             part = pod_request.cards.parts[pod_request.cards.order[0]]
-            return _lack(gpu, part.slices, part.time_ppm[gpu.card])
+            return _lack(gpu, part.slices[gpu.card], part.time_ppm[gpu.card])
 
         memories, computes = drained.free_table.free
         memory_mib, cpu_milli = free(machine.host)

@@ -27,12 +27,12 @@ def place_containers(
     free, costs = list(map(free_of, gpus)), list(map(reluctance, gpus)) if reluctance else ()
     chosen: list[list[FreeResources]] = [[] for _ in pod_request.requests]
     for index in pod_request.cards.order:
-        count, slices, time_ppm = pod_request.cards.parts[index]
-        needed = [(slices, time_ppm[gpu.card]) for gpu in gpus]
+        count, _, slices, time_ppm = pod_request.cards.parts[index]
+        needed = [(slices[gpu.card], time_ppm[gpu.card]) for gpu in gpus]
         if (positions := choose_gpus(free, needed, count, costs)) is None:
             return None
         for at in positions:
-            free[at] = free[at][0] - slices, free[at][1] - needed[at][1]
+            free[at] = free[at][0] - needed[at][0], free[at][1] - needed[at][1]
             chosen[index].append(gpus[at])
     return chosen
 
@@ -86,7 +86,7 @@ class FitFinder:
         )
         if pod_request.cards.order and self._capacity.cards:
             part = pod_request.cards.parts[pod_request.cards.order[0]]
-            passing &= (slices >= part.slices) & (time_ppm >= min(part.time_ppm))
+            passing &= (slices >= part.least_slices) & (time_ppm >= min(part.time_ppm))
         return passing
 
     def _tightest_first(self, passing: Bools) -> Iterator[int]:

@@ -38,6 +38,8 @@ class Settings:
     # should grant no longer a grace period than this.
     longest_grace_ns: int = 600 * SECOND
     patience_ns: int = 60 * SECOND  # after which room is kept for work that smaller pods overtake
+    # After this long, a disruption budget no longer keeps borrowed GPUs from work that has a guarantee.
+    budget_patience_ns: int = 600 * SECOND
     usage_half_life_ns: int | None = None  # None: measured use is shown, but changes nothing
 
 
@@ -103,6 +105,7 @@ class Snapshot:
     # By pool: `PoolStatus.measured_gpus` from the pass at `measured_at_ns`.
     measured_gpus: Mapping[str, float] = field(default_factory=dict)
     measured_at_ns: int = 0
+    owed_since_ns: Mapping[str, int] = field(default_factory=dict)  # as the last pass left it
 
 
 class WaitReason(enum.Enum):
@@ -161,6 +164,7 @@ class Eviction(NamedTuple):
     victim: str
     cause: EvictionCause
     taker: str | None  # the pod whose promise names it; None for a partial gang
+    despite_budgets: bool = False
 
 
 class PoolStatus(NamedTuple):
@@ -198,3 +202,5 @@ class Decisions:
     statuses: dict[str, PoolStatus] = field(default_factory=dict)  # for each pool, and the default one
     # By bound pod, or a gang's first: its part, by size, of what its pool holds above its guarantee.
     borrowed_gpus: dict[str, float] = field(default_factory=dict)
+    # By waiting pod, or a gang's first: since when its guarantee has covered it, with no victims to be had.
+    owed_since_ns: dict[str, int] = field(default_factory=dict)

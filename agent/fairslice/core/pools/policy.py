@@ -5,6 +5,7 @@ another must have a meaning. Only a cycle has none. Whatever else is odd between
 """
 
 import enum
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -16,6 +17,10 @@ from fairslice.core.pools.spec import Pool, read_pool
 from fairslice.core.requests.fields import Field, FieldPath, spelt
 
 MAX_DEPTH = 8
+UNLIMITED = (
+    f"a namespace that no pool names may take every GPU: give a Pool named {DEFAULT_POOL} a maximum, "
+    "which may be 0 or 100%"
+)
 _ROUNDING_GPUS = 1e-6
 
 
@@ -65,6 +70,15 @@ class PoolPolicy:
 
     def __bool__(self) -> bool:
         return bool(self.pools)
+
+    @property
+    def is_default_unlimited(self) -> bool:
+        name: str | None = DEFAULT_POOL
+        while name in self._all:
+            if self._all[name].usual.maximum.size < math.inf:
+                return False
+            name = self._all[name].parent
+        return True
 
     def pool_of(self, namespace: str, label: str | None) -> str:
         if not self:

@@ -109,9 +109,10 @@ class Promises:
         is_ready = _is_ready(stored)
         named, begun = self._named(group, stored)
         # The smallest first: a pool is open until it is down to its guarantee, so only the last may cross it.
-        for job in [] if is_ready else sorted(named, key=lambda job: job.charge):
-            if not job.doom and (job in begun or self._victims.may_take(job, group.account)):
-                plan.doom(job, EvictionCause.ROOM, named[job])
+        with self._victims.despite_budgets(group):
+            for job in [] if is_ready else sorted(named, key=lambda job: job.charge):
+                if not job.doom and (job in begun or self._victims.may_take(job, group.account)):
+                    plan.doom(job, EvictionCause.ROOM, named[job])
         for reservation in filter(None, reservations):
             plan.add(reservation)
         if not plan.fits(LATER):

@@ -15,8 +15,10 @@ class ContainerNeeds(NamedTuple):
     """What one container needs of GPUs."""
 
     gpus: int
-    slices: int
-    time_ppm: tuple[int, ...]  # on each type of card; NEVER if it will not do
+    least_slices: int
+    # These two are for each type of card. The time is NEVER if that will not do.
+    slices: tuple[int, ...]
+    time_ppm: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +92,7 @@ class ResourceRequests:
     def _cards_of(self, requests: tuple[Request, ...], smallest_card_slices: int) -> GpuNeeds:
         key = (
             smallest_card_slices,
-            *((r.gpus, r.slices, r.time_ppm, r.models, r.card_slices) for r in requests),
+            *((r.gpus, r.slices, r.time_ppm, r.models, r.card_slices, r.fraction_ppm) for r in requests),
         )
         if key in self._cards:
             return self._cards[key]
@@ -103,9 +105,8 @@ class ResourceRequests:
                 if request.accepts(card) and card.slices >= request.slices
             ]
             # With no such card in the cluster the cost is a guess, which only colours the reason for waiting.
-            guess = GpuType(
-                "", max(request.card_slices or (self._capacity.largest_card_slices, request.slices))
-            )
+            likely = WHOLE_PPM if request.fraction_ppm else self._capacity.largest_card_slices
+            guess = GpuType("", max(request.card_slices or (likely, request.slices)))
             largest = max(card.slices_per_gpu for card in usable or [guess])
             usable = [card for card in usable if card.slices_per_gpu >= min(smallest_card_slices, largest)]
             costs_ppm = {card: _cost_ppm(request, card) for card in usable or [guess]}
@@ -114,10 +115,12 @@ class ResourceRequests:
             times = [
                 request.time_ppm_on(card.slices) if card in usable else NEVER for card in self._capacity.cards
             ]
-            parts.append(ContainerNeeds(request.gpus, request.slices, tuple(times)))
+            slices = tuple(request.slices_on(card.slices) for card in self._capacity.cards)
+            parts.append(ContainerNeeds(request.gpus, request.slices, slices, tuple(times)))
             nodes &= self._card_counts @ (np.array(times) < NEVER) >= request.gpus
         order = sorted(
-            (index for index, part in enumerate(parts) if part.gpus), key=lambda index: -parts[index].slices
+            (index for index, part in enumerate(parts) if part.gpus),
+            key=lambda index: -parts[index].least_slices,
         )
         cards = self._cards[key] = GpuNeeds(tuple(parts), tuple(order), least_ppm, most_ppm, nodes)
         return cards
@@ -125,4 +128,4 @@ class ResourceRequests:
 
 def _cost_ppm(request: Request, card: GpuType) -> int:
     time_ppm = (request.time_ppm or 0) * card.part_ppm // WHOLE_PPM
-    return request.gpus * max(request.slices * card.part_ppm // card.slices, time_ppm)
+    return request.gpus * max(request.slices_on(card.slices) * card.part_ppm // card.slices, time_ppm)

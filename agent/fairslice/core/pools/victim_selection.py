@@ -38,11 +38,11 @@ class VictimSelector:
         taken: dict[FreeResources, tuple[int, int]] = {}
         gpus: list[list[FreeResources]] = [[] for _ in pod_request.requests]
         for index in pod_request.cards.order:
-            count, slices, time_ppm = pod_request.cards.parts[index]
+            count, _, slices, time_ppm = pod_request.cards.parts[index]
             options = []
             for gpu in machine.gpus.values():
                 memory, compute = taken.get(gpu, (0, 0))
-                need = memory + slices, compute + time_ppm[gpu.card]
+                need = memory + slices[gpu.card], compute + time_ppm[gpu.card]
                 if time_ppm[gpu.card] < NEVER and (jobs := self._free(gpu, need, chosen)) is not None:
                     options.append((self.cost(jobs), gpu.later_memory, gpu.cell, gpu, need))
             for *_, gpu, need in sorted(options):

@@ -1,13 +1,14 @@
 """Who may be preempted, and who should be first."""
 
+import contextlib
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from fairslice.core.pools.accounts import PoolAccount
 from fairslice.core.pools.capacity import LATER, FreeCapacity, FreeResources
 from fairslice.core.pools.model import EvictionCause, Snapshot
-from fairslice.core.pools.work import Job
+from fairslice.core.pools.work import Job, PendingGroup
 
 NEARLY_FINISHED = 0.9
 
@@ -34,6 +35,22 @@ class Victims:
     def __init__(self, snapshot: Snapshot, capacity: FreeCapacity, jobs: Sequence[Job]) -> None:
         self._snapshot, self._capacity, self._jobs = snapshot, capacity, jobs
         self._allowed = Counter(snapshot.budgets)
+        self._overdue: PoolAccount | None = None
+
+    def is_overdue(self, group: PendingGroup) -> bool:
+        """Whether it has waited so long that other pools' disruption budgets no longer hold it back."""
+        snapshot = self._snapshot
+        waited_ns = snapshot.now_ns - snapshot.owed_since_ns.get(group.pods[0].key, snapshot.now_ns)
+        return bool(snapshot.budgets) and waited_ns >= snapshot.settings.budget_patience_ns
+
+    @contextlib.contextmanager
+    def despite_budgets(self, group: PendingGroup) -> Iterator[None]:
+        """Sets those aside, if the group is overdue. Its own pool's budgets are its team's own choice."""
+        self._overdue = group.account if self.is_overdue(group) else None
+        try:
+            yield
+        finally:
+            self._overdue = None
 
     @functools.cached_property
     def losses(self) -> dict[Job, Loss]:
@@ -44,8 +61,6 @@ class Victims:
             job: _loss(job, now_ns)
             for job in self._jobs
             if not (job.non_preemptible or job.stuck or job.started_ns > started_by_ns)
-            # The Eviction API refuses a pod that has two budgets.
-            and all(len(pod.budgets) < 2 for pod in job.pods)
         }
 
     @functools.cached_property
@@ -81,8 +96,10 @@ class Victims:
         return True
 
     def within_budgets(self, job: Job, along_with: Sequence[Job] = ()) -> bool:
-        if not any(pod.budgets for pod in job.pods):
+        if not any(pod.budgets for pod in job.pods) or self._overdue not in (None, job.account):
             return True
+        if any(len(pod.budgets) > 1 for pod in job.pods):  # the Eviction API refuses such a pod
+            return False
         before = Counter(_budgets(along_with))
         return all(
             before[name] + count <= self._allowed[name] for name, count in Counter(_budgets([job])).items()

@@ -93,6 +93,8 @@ class NodeReport(Message):
     # Empty and not None, so that a merge patch clears them.
     driver_version: str = ""
     driver_problem: str = ""
+    injection: str = ""  # an `Injection`, or one of a later release
+    injection_note: str = ""
     gpus: tuple[GpuReport, ...] = ()
     skipped: tuple[SkippedGpu, ...] = ()
     machine: OpenStackMachine | None = Field(default=None, exclude=True)  # the controller writes it
@@ -101,7 +103,8 @@ class NodeReport(Message):
         return (now - self.reported_at).total_seconds() > 3 * HEARTBEAT_S
 
     def facts(self) -> object:
-        return self.driver_version, self.driver_problem, self.skipped, [gpu.facts() for gpu in self.gpus]
+        driver = self.driver_version, self.driver_problem, self.injection, self.injection_note
+        return driver, self.skipped, [gpu.facts() for gpu in self.gpus]
 
     def summary(self) -> dict[str, str]:
         """The columns of `kubectl get gpunodes`."""

@@ -2,12 +2,27 @@
 
 import json
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from fairslice.core.requests.pods import ContainerKind
 from fairslice.core.requests.request import PREFIX, SCHEDULER, container_values
 
 NVIDIA_GPU = "nvidia.com/gpu"
 DEFAULT_SCHEDULER = "default-scheduler"
+DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
+# Other webhooks may put these first among a pod's containers.
+_PROXIES = (
+    *("istio-proxy", "linkerd-proxy", "envoy", "envoy-sidecar", "consul-dataplane", "kuma-sidecar"),
+    *("daprd", "vault-agent", "cloud-sql-proxy", "gke-gcsfuse-sidecar"),
+)
+
+
+class ContainerAccess(NamedTuple):
+    """What in a container's spec bears on the GPUs that it sees, and on the interposer."""
+
+    visible_devices: str | None = None  # its own NVIDIA_VISIBLE_DEVICES, if it sets that
+    has_env_from: bool = False  # from which that variable could come too
+    mount_paths: tuple[str, ...] = ()
 
 
 @dataclass
@@ -21,16 +36,27 @@ class MutablePod:
     node: str = ""
     gated: bool = False
     warnings: list[str] = field(default_factory=list)
+    access: dict[str, ContainerAccess] = field(default_factory=dict)
+    has_quota: bool = False  # a ResourceQuota in its namespace counts slices
+    has_user_namespace: bool = False
+    exists: bool = False  # it is being updated, and its request was settled when it was made
+    chosen: str = ""  # the container that an earlier review took for the main one
 
     @property
-    def first_container(self) -> str:
-        return next((name for name, kind in self.kinds.items() if kind == "app"), "")
+    def main_container(self) -> str:
+        """The one that a request of the whole pod is for."""
+        apps = [name for name, kind in self.kinds.items() if kind == "app"]
+        own = [name for name in apps if name not in _PROXIES]
+        preferred = self.chosen, self.annotations.get(DEFAULT_CONTAINER, ""), *own, *apps
+        return next((name for name in preferred if name in apps), "")
 
     def values(self, container: str) -> dict[str, str]:
-        return container_values(self.annotations, container, self.limits, container == self.first_container)
+        return container_values(self.annotations, container, self.limits, container == self.main_container)
 
     def set_default(self, container: str, key: str, value: str) -> None:
         """Gives one container a setting, unless it has that in our own spelling already."""
+        if self.exists and self.values(container).get(key, value) != value:
+            self.warnings.append(f"the {key} of container {container} stays as it was: create the pod again")
         if key not in self.values(container):
             entries = json.loads(self.annotations.get(PREFIX + "containers", "{}"))
             entries.setdefault(container, {})[key] = value

@@ -15,6 +15,10 @@ RESOURCE = PREFIX + "slices"
 MEMORY_RESOURCE = PREFIX + "gpu-memory"  # the webhook turns it into slices
 TICKET = PREFIX + "ticket"  # beneath KAI: it brings the interposer, and no GPU
 POOL, GANG = PREFIX + "pool", PREFIX + "gang"  # labels; the first is also the scheduling gate
+GPU_POD = PREFIX + "gpu-pod"  # a label, by which stand-ins keep off the nodes that have such pods
+EXACT = (
+    PREFIX + "exact-fraction"
+)  # a label: its fraction is of one size of card, so that a quota can count it
 SCHEDULER = "fairslice"
 
 MAX_GPUS_PER_CONTAINER = 16  # MAX_GPUS in the interposer's protocol.h

@@ -2,15 +2,18 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping
+from fnmatch import fnmatchcase
 
 from fairslice.core.ecosystem import hami, kai
 from fairslice.core.errors import InputError, quoted
-from fairslice.core.placement.model import GpuType, Request
+from fairslice.core.placement.model import WHOLE_PPM, GpuType, Request
 from fairslice.core.pools.policy import PoolPolicy
 from fairslice.core.requests.mutable_pod import DEFAULT_SCHEDULER, NVIDIA_GPU, MutablePod
 from fairslice.core.requests.pods import Container, Pod
 from fairslice.core.requests.request import (
+    EXACT,
     GANG,
+    GPU_POD,
     MEMORY_RESOURCE,
     POD_WIDE_KEYS,
     POOL,
@@ -28,21 +31,26 @@ from fairslice.core.units import MIB, SLICE_BYTES, format_bytes, parse_quantity,
 # Well above the largest card. More than this is a mistake of units, whatever nodes may come.
 MOST_SLICES_ON_A_GPU = 2048
 LARGEST_CONTEXT_BYTES = 550 * MIB
+# What a fraction is stated as a part of while no node reports a card. No card in use is smaller.
+SMALLEST_CARD_SLICES = 15
 
 _POD_WIDE = {PREFIX + key for key in POD_WIDE_KEYS}
 
 
 def admit(
-    draft: MutablePod, dialects: Collection[str], cards: Mapping[GpuType, int], policy: PoolPolicy
+    draft: MutablePod,
+    dialects: Collection[str],
+    cards: Mapping[GpuType, int],
+    policy: PoolPolicy,
+    taken_over: Collection[str] = (),
 ) -> bool:
-    """Rewrites the draft, and returns whether it asks for a GPU. `cards` counts those of the cluster."""
-    kai.translate(draft, dialects)
-    if "hami" in dialects:
-        hami.translate(draft)
-    _refuse_unknown_labels(draft)
-    counts = {name: _slices(draft, name, cards) for name in draft.limits}
+    """Rewrites the draft, and returns whether it asks for a GPU. `cards` counts those of the cluster.
+    `taken_over` has patterns for the names of the schedulers that ours replaces."""
+    counts = to_slices(draft, dialects, cards)
     containers = {name: Container(count, kind=draft.kinds[name]) for name, count in counts.items()}
-    demand = demand_of(Pod(draft.namespace, "", "", containers, draft.annotations), cards)
+    demand = demand_of(
+        Pod(draft.namespace, "", "", containers, draft.annotations, labels=draft.labels), cards
+    )
     gang = parse_gang(draft.labels, draft.annotations)
     parse_progress(draft.annotations)
 
@@ -58,11 +66,29 @@ def admit(
     policy.pool_of(draft.namespace, draft.labels.get(POOL))
 
     draft.gated = bool(policy or gang)
+    if demand.containers:
+        draft.labels[GPU_POD] = "true"
+    if not draft.node and any(fnmatchcase(draft.scheduler, pattern) for pattern in taken_over):
+        if draft.scheduler not in (DEFAULT_SCHEDULER, SCHEDULER):
+            draft.warnings.append(f"fairslice schedules GPU pods, in place of {quoted(draft.scheduler)}")
+        draft.scheduler = SCHEDULER
     if not draft.node and draft.scheduler in (DEFAULT_SCHEDULER, SCHEDULER):
         draft.scheduler = SCHEDULER
     else:
-        _check_bypass(draft, demand.parts)
+        _check_bypass(draft, demand.parts, cards)
     return bool(demand.containers)
+
+
+def to_slices(draft: MutablePod, dialects: Collection[str], cards: Mapping[GpuType, int]) -> dict[str, int]:
+    """Rewrites each container's request, and returns its slices."""
+    # Another webhook may yet put a container first, so the choice of container is written down.
+    if (fraction := draft.annotations.pop(PREFIX + "fraction", None)) is not None:
+        draft.set_default(draft.main_container, "fraction", fraction)
+    kai.translate(draft, dialects)
+    if "hami" in dialects:
+        hami.translate(draft)
+    _refuse_unknown_labels(draft)
+    return {name: _slices(draft, name, cards) for name in draft.limits}
 
 
 def admit_beneath_kai(draft: MutablePod) -> None:
@@ -81,7 +107,7 @@ def _refuse_unknown_labels(draft: MutablePod) -> None:
     labels = [key for key in draft.labels if key.startswith(PREFIX)]
     for key in {PREFIX + "gang-size", PREFIX + "time-share", PREFIX + "time-limit"}.intersection(labels):
         raise InputError(f"{key} is among the labels: move it to the annotations")
-    refuse_unknown(labels, (POOL, GANG), "label")
+    refuse_unknown(labels, (POOL, GANG, GPU_POD, EXACT), "label")
 
 
 def _slices(draft: MutablePod, name: str, cards: Mapping[GpuType, int]) -> int:
@@ -101,6 +127,8 @@ def _slices(draft: MutablePod, name: str, cards: Mapping[GpuType, int]) -> int:
         if not place.gpus and counts[MEMORY_RESOURCE] > max(sizes, default=0):
             draft.set_default(name, "gpus", "1")  # or so many slices would be read as several whole GPUs
     if place.fraction:
+        if not draft.exists and counts.get(RESOURCE) == _least_slices(place):
+            del counts[RESOURCE]  # from a review that knew of no card
         counts[PREFIX + "fraction"] = _fraction_slices(draft, place, cards, counts.get(RESOURCE))
     if not counts:
         return 0
@@ -138,29 +166,53 @@ def _stated_memory_slices(text: str) -> int:
 def _fraction_slices(
     draft: MutablePod, place: PlaceRequest, cards: Mapping[GpuType, int], stated: int | None
 ) -> int:
-    """Slices are fixed before the card is known, so a fraction is taken of the commonest size of card."""
+    """A pod's limits are fixed before its card is known, so they state the least that it can get, and its
+    plan tells the node the rest. Where a quota counts the limits, or an init container hands its slices on,
+    they must be exact, so the fraction is of the commonest size."""
     assert place.fraction
+    if draft.has_quota:
+        draft.labels[EXACT] = "true"
     sizes = Counter[int]()
     for card, count in sorted(cards.items(), key=lambda entry: -entry[0].slices):
         if card.is_whole and place.accepts(card.model):
             sizes[card.slices] += count
-    if not sizes:
-        raise InputError(
-            "a fraction is a part of a whole card, and no node reports one that would do: "
-            f"ask for a size with {MEMORY_RESOURCE}"
-        )
-    counts = {size: int(place.fraction * size) * (place.gpus or 1) for size in sizes}
-    if stated and stated in counts.values():
+    counts = {size: _part_of(size, place) * (place.gpus or 1) for size in sizes}
+    if stated and (draft.exists or stated in counts.values()):
         return stated
-    size = sizes.most_common(1)[0][0]
+    is_exact = EXACT in draft.labels or any(
+        kind == "init" and _asks(draft, name) for name, kind in draft.kinds.items()
+    )
+    if not sizes:
+        if not is_exact:
+            return _least_slices(place)
+        raise InputError(
+            "under a ResourceQuota, or beside an init container's request, a fraction is of a card that "
+            f"the cluster has, and no node reports one that would do: ask for a size with {MEMORY_RESOURCE}"
+        )
+    usable = [size for size in sizes if counts[size]]
+    size = sizes.most_common(1)[0][0] if is_exact else min(usable, default=max(sizes))
     card_size = format_bytes(size * SLICE_BYTES)
     if not counts[size]:
         raise InputError(
             f"a fraction of {float(place.fraction):g} is less than 256Mi of {card_size}: ask for more"
         )
-    if len(set(counts.values())) > 1:
+    if is_exact and len(set(counts.values())) > 1:
         draft.warnings.append(f"the fraction is of a {card_size} card; {PREFIX}gpu-model can choose another")
     return counts[size]
+
+
+def _part_of(card_slices: int, place: PlaceRequest) -> int:
+    return Request(fraction_ppm=round((place.fraction or 0) * WHOLE_PPM)).slices_on(card_slices)
+
+
+def _least_slices(place: PlaceRequest) -> int:
+    return max(_part_of(SMALLEST_CARD_SLICES, place), 1) * (place.gpus or 1)
+
+
+def _asks(draft: MutablePod, name: str) -> bool:
+    return "fraction" in draft.values(name) or not draft.limits[name].keys().isdisjoint(
+        (RESOURCE, MEMORY_RESOURCE)
+    )
 
 
 def _check_size(draft: MutablePod, name: str, part: Request, cards: Collection[GpuType]) -> None:
@@ -170,6 +222,9 @@ def _check_size(draft: MutablePod, name: str, part: Request, cards: Collection[G
             f"container {name} asks for {part.slices} slices, which is {size} of one GPU, and no GPU is that "
             f"large: check the unit, or set {PREFIX}gpus"
         )
+    if part.fraction_ppm and not any(map(part.accepts, cards)):
+        draft.warnings.append("no node reports a GPU that would do: the pod will wait for one")
+        return
     if part.slices * SLICE_BYTES < LARGEST_CONTEXT_BYTES:
         draft.warnings.append(
             f"container {name} has {size} of GPU memory, and a CUDA context alone takes 100Mi to 550Mi: "
@@ -179,11 +234,17 @@ def _check_size(draft: MutablePod, name: str, part: Request, cards: Collection[G
         draft.warnings.append(f"no node reports a GPU of that model with {size}: the pod will wait for one")
 
 
-def _check_bypass(draft: MutablePod, parts: Collection[Request]) -> None:
+def _check_bypass(draft: MutablePod, parts: Collection[Request], cards: Collection[GpuType]) -> None:
     """A pod may go round our scheduler only for what a node can give by itself."""
     way = "spec.nodeName" if draft.node else f"schedulerName {quoted(draft.scheduler)}"
-    cure = "use a nodeSelector" if draft.node else "remove it"
+    setting = "controller.config.takeOverSchedulers"
+    cure = "use a nodeSelector" if draft.node else f"remove it, or have an administrator add it to {setting}"
     if draft.gated:
         raise InputError(f"{way} would go round pools and gangs: {cure}")
-    if any(part.models or (part.gpus > 1 and part.slices not in part.card_slices) for part in parts):
-        raise InputError(f"{way} goes round the scheduler that chooses GPUs by model and number: {cure}")
+    for part in parts:
+        sizes = (
+            {card.slices for card in cards if part.accepts(card)} if part.fraction_ppm else part.card_slices
+        )
+        varies = part.fraction_ppm and {part.slices_on(size) for size in sizes} != {part.slices}
+        if part.models or varies or (part.gpus > 1 and part.slices not in sizes):
+            raise InputError(f"{way} goes round the scheduler that chooses GPUs by model and size: {cure}")

@@ -18,7 +18,7 @@ from fairslice.core.reports.node_reports import GpuReport, NodeReport
 from fairslice.core.reports.profiles import Profile
 from fairslice.core.scheduling.demand import Demand, demand_of
 from fairslice.core.scheduling.loads import Expected, loads
-from fairslice.core.scheduling.objects import NodeInfo, PodInfo
+from fairslice.core.scheduling.objects import STAND_IN, NodeInfo, PodInfo
 from fairslice.core.scheduling.profile_store import ProfileStore
 from fairslice.core.scheduling.replicas import Replicas
 from fairslice.core.units import SECOND
@@ -36,6 +36,7 @@ class SchedulerCache:
         self.reports: dict[str, NodeReport] = {}
         self.nodes: dict[str, Node] = {}  # with the GPUs that take new pods
         self.cards = Counter[GpuType]()  # all that are reported
+        self.injections: dict[str, str] = {}  # by node that has GPUs
         self.plans: dict[str, PodPlan] = {}  # of the pods that are bound, or being bound
         self.placements: dict[str, Placements] = {}  # the same; of pods with no plan too
         self.replicas = Replicas()
@@ -62,6 +63,9 @@ class SchedulerCache:
         if report:
             self.reports[name] = report
             self.cards += Counter(_type_of(gpu) for gpu in report.gpus if gpu.slices)
+        self.injections.pop(name, None)
+        if report and any(gpu.healthy for gpu in report.gpus):
+            self.injections[name] = report.injection
         if kinds != self.cards.keys():
             self._demands.clear()
         self.replicas.set_host(name, report.machine.host if report and report.machine else None)
@@ -94,7 +98,7 @@ class SchedulerCache:
             self._book_bound(workload)
             if workload.uses_gpu:
                 self._gpu_pods_on[workload.node].add(uid)
-        if not former and workload.uses_gpu:
+        if not former and workload.uses_gpu and STAND_IN not in workload.pod.labels:
             with contextlib.suppress(InputError):
                 for part in self.demand(uid).parts:
                     self.placer.observe(part)
@@ -105,6 +109,13 @@ class SchedulerCache:
             each = self.pods[uid]
             self._demands[uid] = demand_of(each.pod, self.cards, each.cpu_milli, each.host_memory_mib)
         return self._demands[uid]
+
+    def stated_free_slices(self, node: str) -> int:
+        """What an autoscaler takes for free: the node's total, less the limits of its pods."""
+        stated = sum(
+            self.pods[uid].stated_slices for uid in self._gpu_pods_on.get(node, ()) if uid in self.placements
+        )
+        return self.hosts[node].slices - stated
 
     def recall(self, uid: str, containers: Iterable[str]) -> Profile | None:
         """Of those that share a place, the last that is remembered: init containers come first."""
@@ -216,12 +227,7 @@ class SchedulerCache:
         if plan:
             self.plans[uid] = plan
         places = self._places(workload, plan) if workload.uses_gpu else ()
-        placements = [
-            Placement(
-                Request(gpus=len(place.gpus), slices=place.slices, time_ppm=place.time_ppm), node, place.gpus
-            )
-            for place in places
-        ]
+        placements = [Placement(_request_of(place), node, place.gpus) for place in places]
         first, *rest = placements or [Placement(Request(gpus=0), node, ())]
         request = first.request._replace(
             cpu_milli=workload.cpu_milli, host_memory_mib=workload.host_memory_mib
@@ -256,6 +262,15 @@ class SchedulerCache:
             Placement(part, workload.node, tuple(gpus[: part.gpus]) or ("",)) for part in demand.parts
         ]
         return demand.places(fitting or anywhere)
+
+
+def _request_of(place: Place) -> Request:
+    return Request(
+        gpus=len(place.gpus),
+        slices=place.slices,
+        time_ppm=place.time_ppm,
+        fraction_ppm=place.fraction_ppm or 0,
+    )
 
 
 def _type_of(gpu: GpuReport) -> GpuType:

@@ -122,6 +122,8 @@ class SchedulingCycle:
                     for card in usable
                     if card.slices_per_gpu >= promised.slices_per_gpu and card.part_ppm <= promised.part_ppm
                 ]
+            if part.fraction_ppm:  # it is rounded to slices, so it may cost a little more on another size
+                usable = [card for card in usable if card.slices in {cards[gpu].slices for gpu in gpus}]
             models, sizes = (frozenset(c.model for c in usable), frozenset(c.slices for c in usable))
             return part._replace(models=models, card_slices=sizes or NO_SIZE)
 
@@ -134,6 +136,8 @@ def _closeness(refusal: FitFailure) -> tuple[int, int]:
 
 def _describe(part: Request, refusal: FitFailure) -> str:
     wanted, free = (format_bytes(slices * SLICE_BYTES) for slices in (part.slices, refusal.slices))
+    if part.fraction_ppm:
+        wanted = f"{part.fraction_ppm / WHOLE_PPM:g} of the memory"
     where = "on one GPU" if part.gpus == 1 else f"on each of {part.gpus} GPUs"
     detail = {
         Lack.CARDS: f" for {wanted} {where}",

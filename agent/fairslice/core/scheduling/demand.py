@@ -1,6 +1,6 @@
 """What a pod needs of a node, in placement's terms, and the plan that follows from where it was put."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
@@ -8,8 +8,9 @@ from typing import NamedTuple
 from fairslice.core.allocation.plans import Place
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.placement.model import WHOLE_PPM, GpuType, Placement, Request
-from fairslice.core.requests.pods import Pod, peak
+from fairslice.core.requests.pods import Container, Pod, peak
 from fairslice.core.requests.request import (
+    EXACT,
     GANG,
     MAX_GPUS_PER_CONTAINER,
     PREFIX,
@@ -33,10 +34,15 @@ class Demand:
     containers: tuple[tuple[str, ...], ...]  # of each part; none for a pod with no GPU
     time_shares: dict[str, float]  # by container, where one is stated
 
-    def places(self, placements: Sequence[Placement]) -> tuple[Place, ...]:
+    def places(self, placements: Sequence[Placement], sizes: Mapping[str, int] = {}) -> tuple[Place, ...]:
+        """`sizes` has the slices of the node's GPUs."""
         return tuple(
             Place(
-                containers=names, gpus=each.gpus, slices=each.request.slices, time_ppm=each.request.time_ppm
+                containers=names,
+                gpus=each.gpus,
+                slices=min(each.request.slices_on(sizes.get(gpu, 0)) for gpu in each.gpus),
+                time_ppm=each.request.time_ppm,
+                fraction_ppm=each.request.fraction_ppm or None,
             )
             for names, each in zip(self.containers, placements, strict=False)
         )
@@ -46,7 +52,7 @@ def demand_of(pod: Pod, cards: Collection[GpuType], cpu_milli: int = 0, host_mem
     """`cards` are the kinds that the cluster has."""
     asking = [name for name, container in pod.containers.items() if container.slice_count]
     requests = {name: _container_request(pod, name, cards) for name in asking}
-    if any(pod.containers[name].kind == "init" for name in asking):
+    if has_init_request(pod.containers.values()):
         parts = {tuple(asking): _on_one_gpu(pod, requests, cards)}
     else:  # the largest first, while it has the most choice
         by_size = sorted(asking, key=lambda name: -requests[name].slices)
@@ -59,21 +65,29 @@ def demand_of(pod: Pod, cards: Collection[GpuType], cpu_milli: int = 0, host_mem
     )
 
 
+def has_init_request(containers: Iterable[Container]) -> bool:
+    """Such a pod's containers hand slices on to each other, so a fraction is of one size of card."""
+    return any(each.kind == "init" and each.slice_count for each in containers)
+
+
 def _container_request(pod: Pod, name: str, cards: Collection[GpuType]) -> Request:
     first = next((each for each, container in pod.containers.items() if container.kind == "app"), None)
     values = container_values(pod.annotations, name, pod.containers, name == first)
     time, place, count = parse_settings(values, PREFIX), parse_place(values), pod.containers[name].slice_count
     usable = [card for card in cards if place.accepts(card.model)]
     whole_cards = [card for card in usable if card.is_whole]
-    gpus, sizes = place.gpus or 1, frozenset[int]()
+    gpus, sizes, fraction_ppm = place.gpus or 1, frozenset[int](), 0
     if count % gpus:
         raise InputError(
             f"{RESOURCE} of container {name} is {count}, which {gpus} GPUs cannot share equally: "
             f"write a multiple of {gpus}"
         )
-    if place.fraction:
-        fitting = {card.slices for card in whole_cards if int(place.fraction * card.slices) * gpus == count}
+    if place.fraction and (EXACT in pod.labels or has_init_request(pod.containers.values())):
+        part = Request(fraction_ppm=round(place.fraction * WHOLE_PPM))
+        fitting = {card.slices for card in whole_cards if part.slices_on(card.slices) * gpus == count}
         sizes = frozenset(fitting) or NO_SIZE
+    elif place.fraction:
+        fraction_ppm = round(place.fraction * WHOLE_PPM)
     elif not place.gpus and all(count > card.slices for card in usable):
         # More than any card has means whole GPUs, as it does on a node with no controller.
         whole = [
@@ -90,6 +104,7 @@ def _container_request(pod: Pod, name: str, cards: Collection[GpuType]) -> Reque
         models=(frozenset(card.model for card in usable) or _NO_MODEL) if place.models else frozenset(),
         card_slices=sizes,
         latency_sensitive=time.latency_sensitive,
+        fraction_ppm=fraction_ppm,
     )
 
 

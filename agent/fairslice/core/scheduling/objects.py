@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from fairslice.core.requests.pods import Pod
+from fairslice.core.requests.pods import Pod, peak
 from fairslice.core.requests.request import PREFIX
 from fairslice.core.scheduling.constraints import Json
 
 ADMITTED = PREFIX + "Admitted"  # the type of the condition that says why a pod waits
+STAND_IN = PREFIX + "stand-in-for"  # a label, with the UID of a pod that waits
 INSTANCE = PREFIX + "openstack-instance"  # on a Node: the ID that its agent found on the config drive
 
 
@@ -26,6 +27,8 @@ class PodInfo:
     leaving_since_s: float | None = None
     grace_s: int = 30
     succeeded: bool = False
+    unschedulable: bool = False
+    has_claims: bool = False  # of persistent volumes
     gates: tuple[str, ...] = ()
     constraints: str = ""  # JSON for `constraints.allows`; as text it is a key for what that answers
     told: tuple[str, str] | None = None  # the reason and message of its ADMITTED condition
@@ -39,6 +42,10 @@ class PodInfo:
     @property
     def uses_gpu(self) -> bool:
         return any(container.slice_count for container in self.pod.containers.values())
+
+    @property
+    def stated_slices(self) -> int:
+        return peak((each.slice_count, each.kind) for each in self.pod.containers.values())
 
     def __str__(self) -> str:
         return f"{self.pod.namespace}/{self.pod.name}"

@@ -19,6 +19,14 @@ class ContainerEdits:
     devices: list[Mount] = field(default_factory=list)
     cdi_devices: list[str] = field(default_factory=list)
 
+    def __add__(self, other: "ContainerEdits") -> "ContainerEdits":
+        return ContainerEdits(
+            self.environment | other.environment,
+            self.mounts + other.mounts,
+            self.devices + other.devices,
+            self.cdi_devices + other.cdi_devices,
+        )
+
 
 def prepend_paths(environment: Mapping[str, str], firsts: Mapping[str, str]) -> dict[str, str]:
     """The environment with one entry put at the head of each of these search paths."""

@@ -51,6 +51,9 @@ class Tenant:
     finished: bool = False  # an init container that has done its work
     sharing: Sharing = "turns"
     integrated: bool = False  # one of its GPUs takes its memory from the host
+    # If its container was given its GPUs as /dev/nvidiaN: each N, in the order of `quota_bytes`.
+    minors: tuple[int, ...] = ()
+    misnumbered: bool = False  # those files have come to mean other GPUs
 
     @cached_property
     def slice_set(self) -> frozenset[str]:
@@ -70,6 +73,11 @@ class Tenant:
             memory_part=memory_part(grants, cards, in_slices),
             integrated=any(cards[gpu].integrated for gpu, _ in grants if gpu in cards),
         )
+
+    def is_renumbered(self, cards: Mapping[str, Gpu]) -> bool:
+        """Whether its container's device files would now lead to other GPUs."""
+        given = zip(self.quota_bytes, self.minors, strict=False)
+        return any(gpu in cards and cards[gpu].minor != minor for gpu, minor in given)
 
     @property
     def pod_uid(self) -> str | None:

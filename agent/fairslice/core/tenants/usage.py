@@ -69,6 +69,7 @@ class Usage:
     hand_overs: Histogram = NO_DURATIONS  # how long the next holder waited for its work to drain
     dropped_connections: int = 0  # by the arbiter: they broke the protocol or were too many
     refusals: int = 0
+    driver_refusals: int = 0  # of memory that the quota allowed, and the GPU did not have
     traits: Traits = NO_TRAITS
 
     # The latest refusal in the period, and the highest use
@@ -96,6 +97,7 @@ class Usage:
             self.hand_overs.plus(other.hand_overs),
             self.dropped_connections + other.dropped_connections,
             self.refusals + other.refusals,
+            self.driver_refusals + other.driver_refusals,
             self.traits.plus(other.traits),
             refused.refused_bytes,
             refused.used_at_refusal_bytes,

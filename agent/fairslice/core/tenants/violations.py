@@ -99,3 +99,11 @@ def refusal_event(tenant: Tenant, usage: Usage, new_refusals: int) -> WarningEve
         f"report: {new_refusals}). Its quota is {format_bytes(sum(tenant.quota_bytes.values()))}, which "
         "includes each process's CUDA context: use less, or ask for more slices",
     )
+
+
+def shortage_event(tenant: Tenant, gpu: str) -> WarningEvent:
+    return WarningEvent(
+        "GPUMemoryShort",
+        f"the driver refused {_who(tenant)} memory that is within its quota, since {gpu} is full. Something "
+        "there holds more than it was given: see the Events GPUMemoryOverQuota and GPUProcessNotEnforced",
+    )

@@ -11,7 +11,7 @@ from fairslice.core.explain.waiting import sentence, why_waiting
 from fairslice.core.requests.request import PREFIX, RESOURCE
 from fairslice.core.units import slices_for
 from fairslice.doctor.cluster import inside
-from fairslice.doctor.cluster.installation import AGENT, Installation
+from fairslice.doctor.cluster.installation import Installation
 from fairslice.doctor.report import Finding, Verdict
 from fairslice.kube.api import Api, ApiError, Object, pod_path
 from fairslice.kube.queries import read_pod_state
@@ -49,7 +49,8 @@ def inspector_pod(installation: Installation, node: str) -> Object:
             {"name": "config", "mountPath": str(inside.CONFIG_FOLDER), "readOnly": True},
         ],
     }
-    volumes = [{"name": "host", "hostPath": {"path": "/"}}, {"name": "config", "configMap": {"name": AGENT}}]
+    config = {"name": installation.daemon_set["metadata"]["name"]}
+    volumes = [{"name": "host", "hostPath": {"path": "/"}}, {"name": "config", "configMap": config}]
     return _pod(installation, "inspector", {}, nodeName=node, containers=[container], volumes=volumes)
 
 

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.explain.waiting import sentence
-from fairslice.core.requests.request import suggest
+from fairslice.core.requests.request import RESOURCE, TICKET, suggest
 from fairslice.doctor.cluster import check_pods
 from fairslice.doctor.cluster.installation import Installation, find
 from fairslice.doctor.host import gpus
@@ -35,12 +35,14 @@ async def examine(
     places = asyncio.Semaphore(NODES_AT_ONCE)
 
     async def of_node(node: str) -> list[Finding]:
+        here, agent = installation.of_agent(agents[node]), _agent(agents[node], installation.namespace)
         async with places, asyncio.TaskGroup() as both:
-            agent = _agent(agents[node], installation.namespace)
-            inspector = check_pods.inspector_pod(installation, node)
-            inspection = both.create_task(check_pods.run(api, installation.namespace, inspector))
-            trial = both.create_task(_try(api, installation, node, canary_namespace, agent))
             item = await find(api, f"{GPU_NODES}/{node}")
+            if agent.verdict is Verdict.PASS and not item and not await _offers_slices(api, node):
+                return [Finding("agent", Verdict.PASS, "It is ready, and idles, as the node has no GPU.")]
+            inspector = check_pods.inspector_pod(here, node)
+            inspection = both.create_task(check_pods.run(api, installation.namespace, inspector))
+            trial = both.create_task(_try(api, here, node, canary_namespace, agent))
         return [agent, *_reported(item), *inspection.result(), *trial.result()]
 
     tasks = {node: asyncio.create_task(of_node(node)) for node in agents}
@@ -51,6 +53,12 @@ async def examine(
         for task in tasks.values():
             task.cancel()
         await asyncio.gather(*tasks.values(), return_exceptions=True)
+
+
+async def _offers_slices(api: Api, node: str) -> bool:
+    """An agent makes its offer before its first report."""
+    capacity = (await find(api, f"/api/v1/nodes/{node}") or {}).get("status", {}).get("capacity", {})
+    return any(capacity.get(name, "0") != "0" for name in (RESOURCE, TICKET))
 
 
 def _reported(gpu_node: Object | None) -> Iterable[Finding]:

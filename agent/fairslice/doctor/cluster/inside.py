@@ -50,7 +50,7 @@ def canary() -> Iterator[Finding]:
         yield _quota(gpu)
         yield from _sharing(gpu)
     except (OSError, CudaError) as error:
-        fix = "Match agent.config.injection to the node's runtime, and give GPU pods NVIDIA's runtime class."
+        fix = "Set agent.config.injection to auto, or give GPU pods NVIDIA's runtime class."
         yield Finding("quota", Verdict.FAIL, f"A pod with slices cannot use its GPU: {error}.", fix=fix)
 
 

@@ -1,11 +1,12 @@
 """What is installed, read from the chart's own objects, and the checks that need no pod."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import yaml
 
+from fairslice.core.devices.injection import BY_NVIDIAS_RUNTIME
 from fairslice.core.errors import InputError
 from fairslice.doctor.report import Finding, Verdict
 from fairslice.kube.api import Api, ApiError, Object
@@ -30,6 +31,7 @@ class Installation:
     deployment: Object | None
     controller_config: Object
     runtime_classes: frozenset[str]  # all that the cluster has
+    groups: tuple[tuple[Object, Object], ...] = ()  # the other DaemonSets of agents, with their configuration
 
     @classmethod
     async def read(cls, api: Api) -> Self:
@@ -54,6 +56,8 @@ class Installation:
                 ) from None
 
         classes = await api.get("/apis/node.k8s.io/v1/runtimeclasses")
+        ours = await api.get(f"/apis/apps/v1/namespaces/{namespace}/daemonsets")
+        groups = [each for each in ours["items"] if each["metadata"]["name"].startswith(AGENT + "-")]
         return cls(
             namespace,
             daemon_set,
@@ -61,7 +65,16 @@ class Installation:
             await find(api, f"/apis/apps/v1/namespaces/{namespace}/deployments/{CONTROLLER}"),
             await config(CONTROLLER),
             frozenset(each["metadata"]["name"] for each in classes["items"]),
+            tuple([(each, await config(each["metadata"]["name"])) for each in groups]),
         )
+
+    def of_agent(self, pod: Object) -> Self:
+        """As it is on this agent's node."""
+        owners = {each["name"] for each in pod["metadata"].get("ownerReferences", ())}
+        for daemon_set, config in self.groups:
+            if daemon_set["metadata"]["name"] in owners:
+                return replace(self, daemon_set=daemon_set, agent_config=config)
+        return self
 
     @property
     def mode(self) -> str:
@@ -86,8 +99,12 @@ class Installation:
         yield self._runtime_class()
 
     def _agents(self) -> Finding:
-        status = self.daemon_set.get("status", {})
-        wanted, ready = status.get("desiredNumberScheduled", 0), status.get("numberReady", 0)
+        statuses = [
+            each.get("status", {}) for each in (self.daemon_set, *(group[0] for group in self.groups))
+        ]
+        wanted, ready = (
+            sum(s.get(key, 0) for s in statuses) for key in ("desiredNumberScheduled", "numberReady")
+        )
         if not wanted:
             fix = (
                 "Give the GPU nodes the labels in agent.nodeSelector, and their taints to agent.tolerations."
@@ -114,7 +131,7 @@ class Installation:
                 choice = " or ".join(sorted(self.runtime_classes)) or "nothing"
                 summary = f"{key} is {value}, but there is no such RuntimeClass."
                 return Finding(name, Verdict.FAIL, summary, fix=f"Create it, or set that value to {choice}.")
-        needs_runtime = self.agent_config.get("injection", "envvar") in ("envvar", "volume-mounts")
+        needs_runtime = self.agent_config.get("injection") in BY_NVIDIAS_RUNTIME
         if agents and not tenants and needs_runtime and not self.simulated and self.mode != "kai":
             summary = (
                 f"The agent has the runtime class {agents}. GPU pods may need it too, and are not given it."

@@ -5,6 +5,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from pathlib import Path
 
 from fairslice.core.devices import plugin_conflicts
 from fairslice.core.devices.gpus import Gpu, is_chosen
@@ -15,6 +16,7 @@ from fairslice.core.requests.request import RESOURCE
 from fairslice.doctor.host.files import Host
 from fairslice.doctor.report import Finding, Verdict
 from fairslice.gpu.driver_files import NVML_LIBRARY, DriverFiles
+from fairslice.gpu.host_driver import ROOTS, HostDriver
 from fairslice.gpu.mig import NO_INSTANCES
 from fairslice.gpu.nvml import GpuError, Nvml
 from fairslice.kubelet.channel import KubeletError
@@ -31,6 +33,7 @@ _FIXES = {
     "hardware": "Drain the card and reset it, or replace it.",
     "cordon": "Remove it from that annotation when it is ready.",
     "driver": "Bring the driver back.",
+    "injection": "Mend that, or set agent.config.injection to a way that the node's runtime has.",
     "disk": "Make room in the state folder, or make it writable.",
 }
 
@@ -51,7 +54,7 @@ def check(host: Host) -> Iterator[Finding]:
 def judge(report: NodeReport) -> Iterator[Finding]:
     version = report.driver_version
     if report.driver_problem:
-        fix = "Install the driver. If it is there, give the agent agent.runtimeClassName or a driverRoot."
+        fix = "Install the driver. If it is there, name its folder in agent.config.driverRoot."
         yield Finding("driver", Verdict.FAIL, f"{report.driver_problem.partition('. ')[0]}.", fix=fix)
         return
     major = version.partition(".")[0]
@@ -68,9 +71,22 @@ def judge(report: NodeReport) -> Iterator[Finding]:
     else:
         yield Finding("driver", Verdict.PASS, f"NVML starts, with driver {version}.")
     yield from _cards(report)
+    if report.injection_note:
+        summary = (
+            f"GPUs reach containers by {report.injection}, as {report.injection_note}. So an image's own "
+            "/etc/ld.so.preload is hidden, and pods that mount one, as some tracers do, are refused."
+        )
+        yield Finding(
+            "cdi", Verdict.WARN, summary, fix="Turn on CDI: for containerd 1.7, set enable_cdi = true."
+        )
+    elif report.injection == "own-cdi":
+        yield Finding("cdi", Verdict.PASS, "The runtime has been seen to use the agent's CDI file.")
     if taken := [gpu for gpu in report.gpus if gpu.outage == "rival"]:
         summary = " ".join(f"GPU {gpu.index}: {gpu.problem}." for gpu in taken)
-        fix = "Stop that plugin on this node, or leave the card to it with agent.config.gpus.exclude."
+        fix = (
+            "Stop that plugin on this node, as with the GPU Operator's devicePlugin.enabled=false, or "
+            "leave the card to it with agent.config.gpus.exclude."
+        )
         yield Finding("rivals", Verdict.FAIL, summary, fix=fix)
     else:
         yield Finding("rivals", Verdict.PASS, "No other plugin competes for these GPUs.")
@@ -101,12 +117,18 @@ def _cards(report: NodeReport) -> Iterator[Finding]:
         yield Finding("gpus", Verdict.PASS, summary)
 
 
+def _nvml_library(host: Host) -> Path | None:
+    root = host.config.driver_root
+    if host.config.injection == "auto" and (found := HostDriver.find(host, (root,) if root else ROOTS)):
+        return host.path(found.libraries[NVML_LIBRARY])
+    return DriverFiles.find(host.path(root)).libraries / NVML_LIBRARY if root else None
+
+
 def _survey(host: Host) -> tuple[NodeReport, list[Gpu], bool]:
     """Also returns the GPUs, and whether it is known what other plugins offer."""
     config, now = host.config, datetime.now(UTC)
     try:
-        files = DriverFiles.find(host.path(config.driver_root)) if config.driver_root else None
-        nvml = Nvml(files.libraries / NVML_LIBRARY if files else None, config.integrated_memory_fraction)
+        nvml = Nvml(_nvml_library(host), config.integrated_memory_fraction)
     except InputError as error:
         return NodeReport(reported_at=now, driver_problem=str(error)), [], False
     cards: list[Gpu] = []

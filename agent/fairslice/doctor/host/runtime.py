@@ -5,7 +5,6 @@ import contextlib
 import os
 import re
 import stat
-import tomllib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,29 +14,18 @@ from fairslice.core.errors import InputError
 from fairslice.doctor.host.files import Host
 from fairslice.doctor.report import Finding, Verdict
 from fairslice.gpu.driver_files import DriverFiles
+from fairslice.gpu.host_driver import ROOTS, HostDriver
+from fairslice.gpu.toolkit import BY_MOUNTS, BY_VARIABLE, Toolkit, read_toolkit
 
-BY_VARIABLE = "accept-nvidia-visible-devices-envvar-when-unprivileged"
-BY_MOUNTS = "accept-nvidia-visible-devices-as-volume-mounts"
-_PRIVILEGE = "The agent gets NVML by that variable, so it needs agent.privileged=true."
 KEEP_OUT = (
-    f"In the configuration of NVIDIA's runtime set {BY_VARIABLE} = false, with injection cdi, or with "
-    f"volume-mounts and {BY_MOUNTS} = true. {_PRIVILEGE}"
+    f"In the configuration of NVIDIA's runtime set {BY_VARIABLE} = false, and keep agent.config.injection "
+    "at auto. With the GPU Operator, set ACCEPT_NVIDIA_VISIBLE_DEVICES_ENVVAR_WHEN_UNPRIVILEGED=false in "
+    "toolkit.env."
 )
 
-_TOOLKIT_FILES = (
-    "/usr/local/nvidia/toolkit/.config/nvidia-container-runtime/config.toml",  # the GPU Operator's
-    "/etc/nvidia-container-runtime/config.toml",
-)
 _CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
 _GENERATE = "nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml"
 _SET = "set agent.config.injection to"
-
-
-class _Toolkit(NamedTuple):
-    file: str
-    obeys_variable: bool
-    obeys_mounts: bool
-    mode: str
 
 
 class _CdiSpec(NamedTuple):
@@ -48,7 +36,7 @@ class _CdiSpec(NamedTuple):
 
 def check(host: Host) -> Iterator[Finding]:
     try:
-        toolkit = _read_toolkit(host)
+        toolkit = read_toolkit(host)
     except InputError as error:
         yield Finding(
             "injection", Verdict.FAIL, str(error), fix="Correct it: NVIDIA's runtime cannot read it."
@@ -62,21 +50,17 @@ def check(host: Host) -> Iterator[Finding]:
     yield _reload(host, toolkit)
 
 
-def _read_toolkit(host: Host) -> _Toolkit | None:
-    for file in _TOOLKIT_FILES:
-        if (text := host.text(file)) is not None:
-            try:
-                values = tomllib.loads(text)
-                mode = str(values.get("nvidia-container-runtime", {}).get("mode", "auto"))
-            except (tomllib.TOMLDecodeError, AttributeError) as error:
-                raise InputError(f"{file} is not valid: {error}.") from None
-            return _Toolkit(file, values.get(BY_VARIABLE) is not False, values.get(BY_MOUNTS) is True, mode)
-    return None
-
-
-def _injection_problem(host: Host, toolkit: _Toolkit | None) -> tuple[str, str] | None:
+def _injection_problem(host: Host, toolkit: Toolkit | None) -> tuple[str, str] | None:
     """What is wrong, and the fix."""
     method, driver_root = host.config.injection, host.config.driver_root
+    if method == "auto":
+        has_files = HostDriver.find(host, (driver_root,) if driver_root else ROOTS)
+        if has_files or (toolkit and not driver_root and (toolkit.obeys_variable or toolkit.obeys_mounts)):
+            return None
+        return (
+            "The driver's files were not found.",
+            "Install it, or name its folder in agent.config.driverRoot.",
+        )
     if method == "cdi":
         return _cdi_problem(host)
     if method == "host-paths" and driver_root:
@@ -90,17 +74,17 @@ def _injection_problem(host: Host, toolkit: _Toolkit | None) -> tuple[str, str] 
     if not toolkit:
         return (
             f"Injection {method} needs NVIDIA's container runtime, of which there is no configuration.",
-            f"Install NVIDIA's container toolkit, or {_SET} cdi or host-paths.",
+            f"Install NVIDIA's container toolkit, or {_SET} auto.",
         )
     if method == "envvar" and not toolkit.obeys_variable:
         return (
             f"{toolkit.file} has {BY_VARIABLE} = false, so with injection envvar containers get no GPU.",
-            f"Keep that, and {_SET} {'volume-mounts' if toolkit.obeys_mounts else 'cdi'}. {_PRIVILEGE}",
+            f"Keep that, and {_SET} auto.",
         )
     if method == "volume-mounts" and not toolkit.obeys_mounts:
         return (
             f"{toolkit.file} does not accept GPUs as mounts, so containers get no GPU.",
-            f"Set {BY_MOUNTS} = true there, or {_SET} {'envvar' if toolkit.obeys_variable else 'cdi'}.",
+            f"Set {BY_MOUNTS} = true there, or {_SET} auto.",
         )
     return None
 
@@ -141,7 +125,7 @@ def _read_cdi_specs(host: Host) -> Iterator[_CdiSpec]:
                 yield _CdiSpec(str(spec["kind"]), devices, [str(mount["hostPath"]) for mount in mounts])
 
 
-def _unrequested(toolkit: _Toolkit | None) -> Finding:
+def _unrequested(toolkit: Toolkit | None) -> Finding:
     name = "visible-devices"
     if toolkit and toolkit.obeys_variable:
         summary = (
@@ -152,7 +136,7 @@ def _unrequested(toolkit: _Toolkit | None) -> Finding:
     return Finding(name, Verdict.PASS, "NVIDIA_VISIBLE_DEVICES gives an unprivileged container no GPU.")
 
 
-def _reload(host: Host, toolkit: _Toolkit | None) -> Finding:
+def _reload(host: Host, toolkit: Toolkit | None) -> Finding:
     """On a reload systemd writes each container's device rules anew, from those that it was told of by a
     name under /dev/char. NVIDIA's older hook adds its rules behind systemd's back."""
     name, danger = "systemd-reload", "`systemctl daemon-reload` can take the GPU from running containers"
@@ -165,7 +149,7 @@ def _reload(host: Host, toolkit: _Toolkit | None) -> Finding:
         return Finding(name, Verdict.WARN, f"/dev/char has no link to {unlinked[0]}, so {danger}.", fix=fix)
     if host.config.injection in ("envvar", "volume-mounts") and toolkit and "cdi" not in toolkit.mode:
         summary = f"NVIDIA's runtime is in mode {toolkit.mode}. Where that means its legacy hook, {danger}."
-        return Finding(name, Verdict.WARN, summary, fix=f'Give it mode = "cdi", or {_SET} cdi.')
+        return Finding(name, Verdict.WARN, summary, fix=f'Give it mode = "cdi", or {_SET} auto.')
     return Finding(name, Verdict.PASS, "systemd knows the GPUs' device files, and keeps their rules.")
 
 

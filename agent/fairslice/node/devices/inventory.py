@@ -11,11 +11,13 @@ from pathlib import Path
 from fairslice.core.devices.gpus import Gpu, Outage, Sensors, Skipped, is_chosen, is_named
 from fairslice.core.devices.health import Examination, Health
 from fairslice.core.devices.host_memory import host_memory_caution
-from fairslice.core.devices.maintenance import CORDON, RELEASE_DRIVER, Maintenance
+from fairslice.core.devices.injection import InjectionStatus
+from fairslice.core.devices.maintenance import CORDON, Maintenance
 from fairslice.core.units import SECOND
-from fairslice.gpu import mps
+from fairslice.gpu import host_driver, mps
 from fairslice.node.config import AgentConfig
 from fairslice.node.devices.cgroups import CgroupLimit
+from fairslice.node.devices.driver_finder import DriverFinder
 from fairslice.node.devices.sampler_supervisor import SamplerSupervisor
 from fairslice.node.devices.samples import Sample, SamplerConfig
 from fairslice.node.state.records import GpuRecord, KnownGpu
@@ -26,13 +28,17 @@ log = logging.getLogger(__name__)
 SAMPLE_INTERVAL_S = 1.0
 # After this long without a sample, readings are unknown. The cards stay in service as they were.
 SILENT_NS = 4 * SECOND
+# How often a node with no GPU on its PCI bus is searched for a driver all the same.
+IDLE_RETRY_S = 60.0
 
 
 class Inventory:
     def __init__(self, config: AgentConfig, store: Store) -> None:
         self.cards: dict[str, Gpu] = {}
         self.skipped: list[Skipped] = []
-        self.driver = SamplerSupervisor(config.driver_root, self._sampler_config, self._hear)
+        self.driver = SamplerSupervisor(
+            DriverFinder(config, store.state_dir), self._sampler_config, self._hear
+        )
         self.driver_version = ""
         # By GPU: free slices that are not offered, because memory outside any quota has taken their place.
         self.withheld_slices = Counter[str]()
@@ -46,10 +52,14 @@ class Inventory:
         self._offered: object = None
         self._conflicts: Mapping[str, str] = {}
         self._limits: frozenset[CgroupLimit] = frozenset()
+        self.injection = InjectionStatus()
 
         self._record = record = store.read(GpuRecord) or GpuRecord(version=1, boot_id=store.boot_id)
         self.health = Health(config.probation_seconds, record.faults)
         self.had_cards = bool(record.cards)
+        self._expects_gpus = bool(config.driver_root) or self.had_cards or host_driver.has_gpu()
+        if not self._expects_gpus:
+            self.driver.longest_retry_s = IDLE_RETRY_S
         self.maintenance = record.maintenance
         self.driver.release(record.maintenance.release_driver)
         self._indexes: dict[str, int] = {}
@@ -75,6 +85,11 @@ class Inventory:
         attached = self.driver_version and not self.driver.problem
         return bool(attached) and time.monotonic_ns() - self.sampled_ns < SILENT_NS
 
+    @property
+    def is_idle(self) -> bool:
+        """The node has no GPU, so nothing is wrong with it."""
+        return not (self._expects_gpus or self.cards) and bool(self.driver.problem)
+
     def capacity(self) -> dict[str, int]:
         """Slices by GPU in service."""
         return {uuid: card.slice_count for uuid, card in self.cards.items() if not card.fault}
@@ -94,6 +109,11 @@ class Inventory:
         """`conflicts` is by GPU, and says who else has it."""
         if conflicts != self._conflicts:
             self._conflicts = conflicts
+            self.judge()
+
+    def note_injection(self, status: InjectionStatus) -> None:
+        if status != self.injection:
+            self.injection = status
             self.judge()
 
     def limit_containers(self, limits: frozenset[CgroupLimit]) -> None:
@@ -214,7 +234,7 @@ class Inventory:
 
     def _outage(self, card: Gpu) -> tuple[Outage, str] | tuple[None, None]:
         if self.driver.released:
-            return "driver", f"the agent has let go of the driver, as {RELEASE_DRIVER} asks"
+            return "driver", f"the agent has let go of the driver, as {self.maintenance.asker} asks"
         if fault := self.health.faults.get(card.uuid):
             return "hardware", fault.cause
         if self.driver.problem or self.maintenance.release_driver:
@@ -224,6 +244,8 @@ class Inventory:
             )
         if is_named(card.index, card.whole_uuid, self.maintenance.cordoned):
             return "cordon", f"it is named in the node's annotation {CORDON}"
+        if self.injection.problem:
+            return "injection", self.injection.problem
         if card.uuid in self._conflicts:
             return "rival", self._conflicts[card.uuid]
         if problem := self._store.disk.problem:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fairslice.gpu.driver_files import NVML_LIBRARY, DriverError, DriverFiles
+from fairslice.node.devices.driver_finder import DriverFinder
 from fairslice.node.devices.samples import LENGTH, Sample, SamplerConfig, frame
 from fairslice.service import children
 
@@ -22,18 +23,19 @@ class SamplerSupervisor:
 
     def __init__(
         self,
-        root: Path | None,
+        finder: DriverFinder,
         sampler_config: Callable[[Path | None], SamplerConfig],
         on_news: Callable[[Sample | None], None],
     ) -> None:
         self.files: DriverFiles | None = None
         self.problem: DriverError | None = None  # why NVML does not start
         self.released = False  # no process of ours has the driver open, and none will
-        self._root, self._sampler_config, self._on_news = root, sampler_config, on_news
+        self.finder, self._sampler_config, self._on_news = finder, sampler_config, on_news
         self._release_wanted = False
         self._wish_changed = asyncio.Event()
         self._writer: asyncio.StreamWriter | None = None
         self._retry_s = FIRST_RETRY_S
+        self.longest_retry_s = LONGEST_RETRY_S
 
     def release(self, wanted: bool) -> None:
         if wanted != self._release_wanted:
@@ -58,7 +60,7 @@ class SamplerSupervisor:
                 self.released = False
                 continue
             try:
-                self.files = DriverFiles.find(self._root) if self._root else None
+                self.files = self.finder.find()
                 await self._sample()
             except DriverError as error:
                 self.problem = error
@@ -66,7 +68,7 @@ class SamplerSupervisor:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self._retry_s):
                     await self._wish_changed.wait()
-            self._retry_s = min(2 * self._retry_s, LONGEST_RETRY_S)
+            self._retry_s = min(2 * self._retry_s, self.longest_retry_s)
 
     async def _sample(self) -> None:
         """Returns once the sampler has ended. One that is stuck in the kernel gets no successor."""

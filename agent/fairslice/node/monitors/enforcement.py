@@ -1,4 +1,4 @@
-"""Checks the hooks against NVML, so that no limit lapses silently. It kills nothing."""
+"""Checks the hooks against NVML, so that no limit lapses silently."""
 
 import asyncio
 import time
@@ -16,6 +16,7 @@ from fairslice.core.units import SECOND
 from fairslice.node.config import AgentConfig
 from fairslice.node.devices.inventory import Inventory
 from fairslice.node.monitors.event_throttle import EventThrottle, Trouble
+from fairslice.node.monitors.shortages import ShortageMonitor
 from fairslice.node.state.store import Store
 from fairslice.node.tenants.frontend import Frontend
 from fairslice.node.tenants.table import TenantTable
@@ -48,6 +49,7 @@ class EnforcementMonitor:
         self._enforced: set[int] = set()
         self._sightings: Counter[int] = Counter()  # of PIDs that no tenant's ledger has
         self._throttle = EventThrottle(frontend)
+        self._shortages = ShortageMonitor(table, usage, self._throttle, config)
         self._lapsing = False  # some tenant has a lapse, so its figures must stay fresh
         self._judged: object = None
         self._summed: int | None = None
@@ -69,6 +71,7 @@ class EnforcementMonitor:
             if self._config.enforcement != "off" and self._has_work():
                 self._withhold()
                 self._report(time.monotonic())
+                self._shortages.review(time.monotonic())
 
     def _has_work(self) -> bool:
         """Going through a full node's tenants would be a third of what an idle agent does."""

@@ -25,7 +25,6 @@ class MpsMonitor:
     ) -> None:
         self._table, self._inventory, self._store = table, inventory, store
         self._frontend = frontend
-        self._driver_root = config.driver_root
         self._record = self._store.read(MpsRecord)
         # A daemon may be left from an earlier configuration.
         self.in_use = bool(config.mps or config.hybrid or self._record)
@@ -74,7 +73,8 @@ class MpsMonitor:
     def _list(self, wanted: list[Gpu]) -> None:
         gpus = dict.fromkeys(self._record.gpus if self._record else (), False)
         gpus |= {card.uuid: True for card in wanted}
-        record = MpsRecord(version=1, driver_root=self._driver_root, gpus=gpus)
+        finder = self._inventory.driver.finder
+        record = MpsRecord(version=1, driver_root=finder.root, gpus=gpus, driver_links=finder.links)
         if record != self._record:
             self._record = record
             self._store.write_soon(record)

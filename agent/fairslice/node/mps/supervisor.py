@@ -42,7 +42,9 @@ class MpsSupervisor:
     def _review(self) -> None:
         try:
             record = MpsRecord.model_validate_json((self._state_dir / MpsRecord.FILE).read_bytes())
-            driver = DriverFiles.find(record.driver_root) if record.driver_root else None
+            links = record.driver_links
+            root = links if links and (links / "dev").exists() else record.driver_root
+            driver = DriverFiles.find(root) if root else None
         except (OSError, ValidationError, DriverError):
             return  # the agent tells of a server that is missing
         for gpu, wanted in record.gpus.items():

@@ -65,7 +65,7 @@ class ReportBuilder:
                 (c.uuid, c.fault, c.used_bytes, c.busy_ns, c.sensors.slowdowns)
                 for c in inventory.cards.values()
             ],
-            (inventory.skipped, inventory.driver_version, str(inventory.driver.problem)),
+            (inventory.skipped, inventory.driver_version, str(inventory.driver.problem), inventory.injection),
             (self._usage.unenforced, self._inventory.withheld_slices, self._table.arbiter.ready),
         )
         if inputs != self._inputs:
@@ -108,6 +108,8 @@ class ReportBuilder:
             reported_at=wall_time(),
             driver_version=inventory.driver_version,
             driver_problem=str(inventory.driver.problem or ""),
+            injection=inventory.injection.way or "",
+            injection_note=inventory.injection.note,
             gpus=tuple(self._gpu(card, tenants_by_gpu[uuid]) for uuid, card in inventory.cards.items()),
             skipped=tuple(SkippedGpu(index=each.index, reason=each.reason) for each in inventory.skipped),
         )

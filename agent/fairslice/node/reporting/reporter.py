@@ -14,6 +14,7 @@ from fairslice.kube.own_node import OwnNode
 from fairslice.node.devices.inventory import Inventory
 from fairslice.node.reporting.report_builder import ReportBuilder
 from fairslice.node.tenants.frontend import PodSource
+from fairslice.node.tenants.table import TenantTable
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ async def report_node(builder: ReportBuilder, inventory: Inventory, node: OwnNod
     await inventory.settled.wait()
     while True:
         await _pause(builder)
-        if not (facts := node.facts):
+        if not (facts := node.facts) or inventory.is_idle:
             continue
         try:
             report = builder.node()
@@ -51,6 +52,23 @@ async def report_node(builder: ReportBuilder, inventory: Inventory, node: OwnNod
         except ApiError as error:
             if not failures:
                 log.warning("cannot write this node's GPUNode or labels, and will try again: %s", error)
+            await asyncio.sleep(backoff_s(failures, error))
+            failures += 1
+
+
+async def keep_busy_node(table: TenantTable, node: OwnNode, is_wanted: bool) -> None:
+    """Cluster Autoscaler rates a GPU node by `nvidia.com/gpu` alone, so it would take ours for idle. Both it
+    and Karpenter judge by nodes' totals, so they would evict pods that fit no GPU elsewhere."""
+    failures = 0
+    while True:
+        await asyncio.sleep(node_reports.FACTS_INTERVAL_S)
+        try:
+            if facts := node.facts:
+                await node.keep(facts, is_wanted and bool(table.tenants))
+            failures = 0
+        except ApiError as error:
+            if not failures:
+                log.warning("cannot annotate this node for autoscalers, and will try again: %s", error)
             await asyncio.sleep(backoff_s(failures, error))
             failures += 1
 

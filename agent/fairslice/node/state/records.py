@@ -68,6 +68,9 @@ class MpsRecord(Record):
     FILE = "mps.json"
     driver_root: Path | None
     gpus: dict[str, bool]  # each that has ever had a daemon, and whether it should now
+    driver_links: Path | None = (
+        None  # if they lead to the node's driver from the daemons' pod, they count first
+    )
 
 
 class UsageRecord(Record):

@@ -2,6 +2,7 @@
 
     agent.lock                 held by the agent that uses this folder
     gpus.json, usage.json      the cards and their faults; the counters
+    driver/, merge-preload     links to the node's driver; the hook that the agent's CDI file names
     mps.json, mps/             the GPUs that need an MPS daemon; their pipes, logs and problems
     lib/libfairslice-HASH.so   each build of the interposer that a tenant still uses; never changed
     tenants/NAME/              mounted read-only in the tenant's container
@@ -11,6 +12,7 @@
         locks                  empty: the tenant's processes hold locks on it
         ld.so.preload          mounted as /etc/ld.so.preload. No container starts without it,
                                so it is made last and removed first.
+        guard, etc, cdi/       an empty file, a link to /etc and an empty folder: places for mounts
         arbiter.sock           made by the arbiter
 
 The kubelet replays an Allocate reply at every start of the container, so these paths outlive the agent.
@@ -41,7 +43,7 @@ from fairslice.node.state.records import Record, TenantRecord
 
 log = logging.getLogger(__name__)
 
-LOCKS, PRELOAD = "locks", "ld.so.preload"
+LOCKS, PRELOAD, GUARD, ETC_LINK, CDI_FOLDER = "locks", "ld.so.preload", "guard", "etc", "cdi"
 CONTAINER_FOLDER = Path("/.fairslice")
 
 _LIMITS = "limits"
@@ -152,9 +154,11 @@ class Store:
         self.disk.soon(name, remove)
 
     def missing_files(self, name: str) -> set[str]:
-        missing = {TenantRecord.FILE, LIBRARY, _LIMITS, LOCKS, PRELOAD}
+        missing = {TenantRecord.FILE, LIBRARY, _LIMITS, LOCKS, PRELOAD, GUARD, ETC_LINK, CDI_FOLDER}
         with contextlib.suppress(OSError), os.scandir(self._folder_text(name)) as entries:
-            missing -= {entry.name for entry in entries if entry.is_file()}
+            missing -= {
+                each.name for each in entries if each.is_file() or each.name in (ETC_LINK, CDI_FOLDER)
+            }
         return missing
 
     def limits(self, name: str) -> Limits | None:
@@ -209,6 +213,14 @@ class Store:
         replace_file(folder / _LIMITS, limits_text(tenant, self.mps_pipes(tenant)).encode(), 0o644)
         self._libraries.link(folder / LIBRARY)
         _overwrite(folder / LOCKS, b"")
+        if tenant.misnumbered:  # then its container cannot start
+            (folder / GUARD).unlink(missing_ok=True)
+        else:
+            _overwrite(folder / GUARD, b"")
+        _make_folder(folder / CDI_FOLDER, 0o755)
+        if not (folder / ETC_LINK).is_symlink():
+            with contextlib.suppress(FileExistsError):  # both of the disk's threads come here
+                (folder / ETC_LINK).symlink_to("/etc")
         _overwrite(
             folder / PRELOAD, f"{CONTAINER_FOLDER / LIBRARY}\n".encode() if tenant.intercepted else b""
         )

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from fairslice.core.devices.gpus import Sharing
 from fairslice.core.errors import InputError
-from fairslice.core.requests.request import MAX_GPUS_PER_CONTAINER
+from fairslice.core.requests.request import LOWEST_LIMIT, MAX_GPUS_PER_CONTAINER
 from fairslice.core.shares import Share
 from fairslice.core.tenants.grants import Grant
 from fairslice.core.tenants.tenant import Owner, Tenant
@@ -76,7 +76,7 @@ class TenantTable:
     ) -> None:
         """Takes back a tenant whose record was lost. Until its settings are known again, its limit stays."""
         tenant, limits = self._new_tenant(name, grants, device_ids, in_slices), self._store.limits(name)
-        share = Share.of_time(tenant.memory_part, limits.time_limit if limits else 1)
+        share = Share.of_time(tenant.memory_part, limits.time_limit if limits else tenant.share.limit)
         self._create(replace(tenant, owner=owner, share=share))
         log.warning("tenant %s is rebuilt, with %s", name, _describe(grants))
 
@@ -132,7 +132,8 @@ class TenantTable:
         ids = tuple(device_ids) or (name,)  # bills tell by IDs whether one tenant took over from another
         tenant = Tenant(name, self.newest_serial, self.clock.now_s(), ids, 0, Share.of_time(0))
         tenant = tenant.resized(grants, self._inventory.cards, in_slices)
-        share = Share.of_time(tenant.memory_part)
+        # Its pod may have a limit, so it borrows no time until its settings are known.
+        share = Share.of_time(tenant.memory_part, limit=max(tenant.memory_part, LOWEST_LIMIT))
         return replace(tenant, share=share, enforcement=self._enforcement, sharing=self.sharing_of(tenant))
 
     def _create(self, tenant: Tenant) -> None:
@@ -147,7 +148,7 @@ class TenantTable:
     def _repair(self) -> Iterator[Tenant]:
         """Yields the tenants whose running processes are cut off by what was lost."""
         for name in self.tenants.keys() - self._creations.keys():
-            if missing := self._store.missing_files(name):
+            if not self.tenants[name].misnumbered and (missing := self._store.missing_files(name)):
                 log.warning("tenant %s has lost %s; writing it again", name, ", ".join(sorted(missing)))
                 self._create(self.tenants[name])
                 if LOCKS in missing:

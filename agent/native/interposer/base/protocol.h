@@ -67,4 +67,6 @@ struct status {
     _Atomic uint64_t peak_context_bytes[MAX_GPUS];
     /* The time in which its finished work ran on each, in turns and outside them. */
     _Atomic uint64_t worked_ns[MAX_GPUS];
+    /* Whether the latest refusal was the driver's, of memory that the quota allowed. */
+    _Atomic uint8_t refused_by_driver[MAX_GPUS];
 };

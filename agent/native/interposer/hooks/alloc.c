@@ -39,7 +39,8 @@ CUresult cuMemAllocPitch_v2(CUdeviceptr *pointer, size_t *pitch, size_t width, s
     uint64_t bytes = footprint(mul_sat(*pitch, height));
     if (bytes > expected && (result = quota_reserve(gpu, bytes - expected)) != CUDA_SUCCESS) {
         driver.cuMemFree_v2(*pointer);
-        return block_finish_alloc(result, 0, gpu, expected);
+        quota_refund(gpu, expected);
+        return result;
     }
     quota_refund(gpu, sub_sat(expected, bytes));
     return block_finish_alloc(result, *pointer, gpu, bytes);

@@ -133,7 +133,7 @@ static CUresult created_context(CUresult result, const CUcontext *context, CUdev
         remember(*context, device, context_bytes(device));
     else
         refund_context(gpu_of_device(device), context_bytes(device));
-    return result;
+    return quota_note_answer(result, gpu_of_device(device), context_bytes(device));
 }
 
 #define CREATE(call)                                                                                         \
@@ -315,8 +315,10 @@ static CUresult charge_primary(struct call call, CUdevice device) {
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
     REQUIRE(cuDevicePrimaryCtxRetain);
     struct call call = begin_call(device, RETAINING);
-    return finish_call(call, charge_primary(call, device) ?: driver.cuDevicePrimaryCtxRetain(context, device),
-                       context);
+    CUresult result = charge_primary(call, device);
+    if (result == CUDA_SUCCESS && (result = driver.cuDevicePrimaryCtxRetain(context, device)) != CUDA_SUCCESS)
+        quota_note_answer(result, gpu_of_device(device), context_bytes(device));
+    return finish_call(call, result, context);
 }
 
 CUresult cuGreenCtxCreate(CUgreenCtx *green, CUdevResourceDesc resources, CUdevice device, unsigned flags) {

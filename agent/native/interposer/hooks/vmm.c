@@ -22,7 +22,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CU
         vmm_note_created(*handle, gpu, size);
     else
         quota_refund(gpu, size);
-    return result;
+    return quota_note_answer(result, gpu, size);
 }
 
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {

@@ -7,6 +7,7 @@ CUresult block_finish_alloc(CUresult result, uint64_t key, int gpu, uint64_t byt
     CUcontext context = NULL;
     if (result != CUDA_SUCCESS) {
         quota_refund(gpu, bytes);
+        quota_note_answer(result, gpu, bytes);
     } else {
         driver.cuCtxGetCurrent(&context);
         block_table_put((struct entry){.key = key, .bytes = bytes, .owner = (uintptr_t)context, .gpu = gpu});

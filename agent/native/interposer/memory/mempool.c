@@ -165,7 +165,7 @@ static bool announce(struct pool *pool, uint64_t size, bool uses_spare_room) {
 
 /* Makes an announced allocation. If the pool then exceeds the quota, this undoes it and returns false. */
 static bool attempt(struct pool *pool, const struct pool_request *request, CUresult *result) {
-    *result = forward(request);
+    *result = quota_note_answer(forward(request), pool->cache.gpu, request->size);
     bool stands = update_charge(pool) || *result != CUDA_SUCCESS;
     if (!stands) {
         CUstreamCaptureMode mode = capture_relax();

@@ -37,13 +37,24 @@ void quota_reclaim(int gpu) {
     subsystems.trim(gpu);
 }
 
+static void count_refusal(int gpu, uint64_t bytes, bool by_driver) {
+    process_status->gpus[gpu].refused_bytes = bytes;
+    process_status->gpus[gpu].used_at_refusal_bytes = ledger_used_bytes(gpu);
+    process_status->refused_by_driver[gpu] = by_driver;
+    process_status->total.refusals[gpu]++;
+}
+
 CUresult quota_refuse(int gpu, uint64_t bytes) {
     if (gpu < 0 || !process_start())
         return CUDA_ERROR_NOT_PERMITTED;
-    process_status->gpus[gpu].refused_bytes = bytes;
-    process_status->gpus[gpu].used_at_refusal_bytes = ledger_used_bytes(gpu);
-    process_status->total.refusals[gpu]++;
+    count_refusal(gpu, bytes, false);
     return CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+CUresult quota_note_answer(CUresult result, int gpu, uint64_t bytes) {
+    if (result == CUDA_ERROR_OUT_OF_MEMORY && gpu >= 0)
+        count_refusal(gpu, bytes, true);
+    return result;
 }
 
 bool quota_charge(int gpu, uint64_t bytes) {

@@ -19,6 +19,9 @@ bool quota_try(int gpu, uint64_t bytes);
 void quota_reclaim(int gpu);
 /* Counts a refusal, and gives the error for it. */
 CUresult quota_refuse(int gpu, uint64_t bytes);
+/* Returns the driver's answer to a request that the quota allowed. If that is a refusal it is counted, since
+ * somebody else then holds more than their share. */
+CUresult quota_note_answer(CUresult result, int gpu, uint64_t bytes);
 /* Charges memory that the process already holds, even if it does not fit. Returns false if the GPU is not the
  * tenant's, or the process cannot start. */
 bool quota_charge(int gpu, uint64_t bytes);

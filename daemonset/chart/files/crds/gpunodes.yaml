@@ -35,6 +35,8 @@ spec:
                 reportedAt: {type: string, format: date-time}
                 driverVersion: {type: string}
                 driverProblem: {type: string, description: 'Why NVML does not start, or empty.'}
+                injection: {type: string, description: The way in which GPUs reach containers on this node.}
+                injectionNote: {type: string, description: "Why that is not the agent's own CDI file, or empty."}
                 skipped:
                   description: GPUs that are not used, such as those with MIG on while the agent's `mig` is off.
                   type: array
@@ -72,7 +74,7 @@ spec:
                       part: {type: number, description: "Its part of a whole GPU: 1, or less for a MIG instance."}
                       sharing: {type: string, description: "How its tenants share it: turns, mps or hybrid."}
                       healthy: {type: boolean, description: Whether it takes new pods.}
-                      outage: {type: string, description: 'Why it does not: hardware, cordon, rival, driver or disk.'}
+                      outage: {type: string, description: 'Why it does not: hardware, cordon, rival, driver, injection or disk.'}
                       problem: {type: string, description: The same in words.}
                       slowdowns: {type: array, items: {type: string}, description: Why its clocks are held down.}
                       slices: {type: integer, minimum: 0, maximum: 65536, description: Its size in slices of 256 MiB.}

@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import logging
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from fairslice.core.allocation import plans, slices
 from fairslice.core.allocation.plans import PodPlan
 from fairslice.core.ecosystem.kai_tickets import TICKETS
 from fairslice.core.errors import InputError
+from fairslice.core.placement.model import WHOLE_PPM
 from fairslice.core.requests.pods import Pod
 from fairslice.core.requests.request import RESOURCE, TICKET
 from fairslice.core.tenants.tenant import Owner, Tenant
@@ -25,6 +27,8 @@ log = logging.getLogger(__name__)
 FIND_PLAN_S = 0.8
 LOOK_AGAIN_S = 0.02
 
+_NO_PLAN = frozenset[str](), 0
+
 
 class SliceAllocator:
     resource = RESOURCE
@@ -40,6 +44,7 @@ class SliceAllocator:
         self._config, self._pods = config, pods
         self._served: set[Owner] = set()
         self._planned: frozenset[str] = frozenset()  # the latest answer, if it followed a plan
+        self._planned_fraction_ppm = 0
         self._over: Collection[str] = ()
         self._lingering: Collection[str] = ()
 
@@ -67,26 +72,47 @@ class SliceAllocator:
     async def prefer(self, available: Collection[str], required: Collection[str], count: int) -> list[str]:
         """After a lost checkpoint or a deletion by force, the kubelet takes slices for free that are not.
         But we may be the ones who are behind, so only a live process bars its tenant's slices."""
-        gpus = await self._planned_gpus(count) if self._config.mode == "controller" else frozenset()
+        gpus, fraction_ppm = await self._find_plan(count) if self._config.mode == "controller" else _NO_PLAN
         capacity, tenants = self._inventory.capacity(), self._holders(available)
         running = self._slices_of(t.name for t in tenants if self._table.is_running(t.name))
         living = self._slices_of(t.name for t in tenants if t.name not in self._over)
-        usable = [each for each in available if each not in running]
+        released = {t.name for t in tenants if running.isdisjoint(t.slice_set)}
+        usable = self._without_unnamed([each for each in available if each not in running], released)
         surely_free = [each for each in usable if each not in living]
         if gpus:
-            for choice in (surely_free, usable) if gpus <= capacity.keys() else ():
-                if ids := slices.follow(gpus, choice, required, count):
-                    self._planned = frozenset(ids)
-                    return ids
-            log.warning(
-                "the planned %s has no room for %d slices; taking the best fit", ", ".join(gpus), count
+            room = slices.count_by_gpu([*usable, *required])
+            has_room = all(
+                gpu in capacity and room[gpu] >= capacity[gpu] * fraction_ppm // WHOLE_PPM for gpu in gpus
             )
+            for choice in (surely_free, usable) if has_room else ():
+                if ids := slices.follow(gpus, choice, required, count):
+                    self._planned, self._planned_fraction_ppm = frozenset(ids), fraction_ppm
+                    return ids
+            # On another GPU it could break a promise of model, size or time, to itself or to its neighbours.
+            state = "has no room for it" if gpus <= capacity.keys() else "is no longer offered"
+            cause = f"the pod was planned for {', '.join(sorted(gpus))}, which {state}: create it again"
+            raise InputError(". ".join([cause, *self._obstacles(running)]))
         with contextlib.suppress(InputError):
             return slices.choose(surely_free, required, count, capacity)
         try:
             return slices.choose(usable, required, count, capacity)
         except InputError as error:
             raise InputError(". ".join([str(error), *self._obstacles(running)])) from None
+
+    def _without_unnamed(self, ids: list[str], released: Collection[str]) -> list[str]:
+        """The kubelet takes for free the slices that fractions hold beyond their IDs."""
+        unnamed = Counter[str]()
+        for tenant in self._table.tenants.values():
+            for gpu in tenant.quota_bytes if tenant.name not in released else ():
+                unnamed[gpu] += slices.count_unnamed(gpu, tenant)
+        if not unnamed.total():
+            return ids
+        kept = []
+        for each in ids:
+            unnamed[gpu := slices.gpu_of(each)] -= 1
+            if unnamed[gpu] < 0:
+                kept.append(each)
+        return kept
 
     def admit(self, ids: Collection[str]) -> Tenant:
         try:
@@ -96,7 +122,9 @@ class SliceAllocator:
         # An init container hands its slices on only at admission, when it has not yet run.
         if running := self._slices_of(t.name for t in self._holders(ids) if self._table.is_running(t.name)):
             raise InputError(". ".join(self._obstacles(running)))
-        return self._table.admit(slices.grants_of(ids), ids)
+        fraction_ppm = self._planned_fraction_ppm if frozenset(ids) == self._planned else 0
+        self._planned_fraction_ppm = 0
+        return self._table.admit(slices.grants_of_fraction(ids, fraction_ppm, self._inventory.cards), ids)
 
     def _obstacles(self, running: Collection[str]) -> Iterator[str]:
         if running:
@@ -119,8 +147,8 @@ class SliceAllocator:
             name for name in self._over if name in tenants and not tenants[name].quota_bytes.keys() <= good
         }
 
-    async def _planned_gpus(self, count: int) -> frozenset[str]:
-        """Of the container under admission. Empty if it has no plan, or there is no clear answer."""
+    async def _find_plan(self, count: int) -> tuple[frozenset[str], int]:
+        """The GPUs and the fraction of the container under admission, if it has a plan that can be told."""
         with contextlib.suppress(TimeoutError, KubeletError):
             async with asyncio.timeout(FIND_PLAN_S):
                 listed = await list_containers(self._config.kubelet_root, RESOURCE)
@@ -136,13 +164,15 @@ class SliceAllocator:
             if len(found) == 1:
                 self._served.add(found[0][1])
             answers = {
-                plan.gpus_of(owner.container) if (plan := PodPlan.of(pod)) else frozenset()
+                (plan.gpus_of(owner.container), plan.fraction_ppm_of(owner.container))
+                if (plan := PodPlan.of(pod))
+                else _NO_PLAN
                 for pod, owner in found
             }
             if len(answers) == 1:
                 return answers.pop()
         log.warning("cannot tell which container asks for %d slices, so no plan is followed", count)
-        return frozenset()
+        return _NO_PLAN
 
 
 class TicketAllocator:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from fairslice.core.allocation import owners
+from fairslice.core.allocation import owners, slices
 from fairslice.core.allocation.owners import Listing
 from fairslice.core.allocation.plans import PodPlan
 from fairslice.core.ecosystem import kai_tickets
@@ -184,7 +184,7 @@ class Reconciler:
         self._warnings[tenant.name] = warning
 
     def _cgroup_limits(self) -> Iterator[cgroups.CgroupLimit]:
-        if not (root := self._config.cgroup_root):
+        if not (root := self._config.cgroups):
             return
         for tenant in self._table.tenants.values():
             owner, sizes_bytes = tenant.owner, tenant.quota_bytes
@@ -211,9 +211,11 @@ class Reconciler:
         elif config.mode == "kai" and not tenant.configured and tenant.pool == Tenant.pool:
             tenant = kai_tickets.in_queue(tenant, pod)  # it was rebuilt, and its files told only its quota
         # With no controller, nothing keeps a tenant from writing a plan of its own.
-        return owners.configure(
-            tenant, pod, container, PodPlan.of(pod) if config.mode == "controller" else None
-        )
+        plan = PodPlan.of(pod) if config.mode == "controller" else None
+        if plan and not tenant.configured and (fraction_ppm := plan.fraction_ppm_of(container)):
+            others = [each for each in self._table.tenants.values() if each.name != tenant.name]
+            tenant = slices.with_fraction(tenant, fraction_ppm, self._inventory.cards, others)
+        return owners.configure(tenant, pod, container, plan)
 
     async def _release(self, listing: Listing | None) -> None:
         now_s, seem_over = time.monotonic(), self._seem_over()

@@ -73,10 +73,11 @@ class Recovery:
         return [(name, claims[name]) for name in sorted(claims, key=rank)]
 
     def _grants(self, name: str, claim: DeviceAssignment) -> tuple[Grant, ...]:
-        if not self._tickets:
-            return grants_of(claim.ids)
         limits = self._store.limits(name)
-        return limits.grants if limits else ()
+        if self._tickets:
+            return limits.grants if limits else ()
+        held = dict(limits.grants if limits else ())  # a fraction's may be more than its IDs
+        return tuple(Grant(gpu, max(size, held.get(gpu, 0))) for gpu, size in grants_of(claim.ids))
 
     def _all_have_tenants(self, pods: Mapping[str, Pod]) -> bool:
         owners = {tenant.owner for tenant in self._table.tenants.values()}

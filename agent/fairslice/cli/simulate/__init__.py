@@ -8,7 +8,7 @@ from fairslice.cli import LazyGroup
 @click.group(
     "simulate",
     cls=LazyGroup,
-    prefix="fairslice.cli.simulate_",
+    prefix="fairslice.cli.simulate.",
     summaries={
         "gpu": "Run the fair queue in virtual time, on a scenario or a trace.",
         "placement": "Replay a trace of pods through a placement policy.",

@@ -8,7 +8,7 @@ import click
 from rich.console import Console
 
 from fairslice.cli import output_option
-from fairslice.cli.simulate_gpu import run_options
+from fairslice.cli.simulate.gpu import run_options
 from fairslice.cli.terminal import as_json
 from fairslice.core.errors import InputError, quoted
 from fairslice.files import config_files

@@ -1,0 +1,1 @@
+"""fairslice among other people's software."""
