@@ -6,10 +6,10 @@ from collections.abc import Callable, Container
 from contextlib import suppress
 
 from fairslice.core.allocation.slices import gpu_of
-from fairslice.core.units import SECOND, format_bytes
+from fairslice.core.units import SECOND, SLICE_BYTES, format_bytes
 from fairslice.sim.machine import Snapshot
 from hack.harness import rogue
-from hack.soak.world import CAP, CARDS, Pod, World
+from hack.soak.world import CAP, CARD_SLICES, CARDS, Pod, World
 
 LOOK_S = 0.05
 WINDOW_S = 0.4
@@ -123,7 +123,9 @@ class Judge:
         if held_bytes > pod.quota_bytes:
             held, quota = format_bytes(held_bytes), format_bytes(pod.quota_bytes)
             raise BrokenPromiseError(f"pod {pod.name} held {held}, over its quota of {quota}")
-        if time_limit(pod) not in (1, pod.time_limit):
+        # Until the agent knows its pod, a container is held to its part of the GPU's memory.
+        is_default = abs(time_limit(pod) - pod.quota_bytes / (CARD_SLICES * SLICE_BYTES)) < 1e-5
+        if time_limit(pod) not in (1, pod.time_limit) and not is_default:
             raise BrokenPromiseError(f"pod {pod.name} was given another's time limit, {time_limit(pod)}")
 
     def _check_canaries(self) -> None:

@@ -24,7 +24,7 @@ from hack.harness.kubernetes_node import KubernetesNode, owner_of
 from hack.harness.standalone import Program
 from hack.soak.agent import Conditions
 
-CARDS = [Card(16 * GIB)] * 3
+CARDS, CARD_SLICES = [Card(16 * GIB)] * 3, 63
 FRAIL = 2
 RESIDENT_SLICES = 8
 CAP = 0.2

@@ -121,3 +121,8 @@ def test_a_second_agent_in_one_folder_is_refused(node):
 def test_neither_a_standalone_agent_nor_run_imports_the_kubernetes_client():
     code = "import sys, fairslice.cli.agent, fairslice.cli.run; print('kubernetes' in sys.modules)"
     assert run([sys.executable, "-c", code]).stdout == "False\n"
+
+
+def test_the_agent_does_not_load_numpy():
+    code = "import sys, fairslice.cli.agent, fairslice.node.agent; print('numpy' in sys.modules)"
+    assert run([sys.executable, "-c", code]).stdout == "False\n"

@@ -124,6 +124,7 @@ def assert_only_the_documented_remains(cluster, untouched):
     wait_until("the last of its pods is gone", lambda: not cluster.kubectl.within("fairslice").list("pods"))
     kept = {"Namespace/fairslice", "ServiceAccount/default", "ConfigMap/kube-root-ca.crt"}
     kept |= {"CustomResourceDefinition/pools.fairslice.io", "ConfigMap/fairslice-profiles"}
+    kept.add("APIService/v1alpha1.fairslice.io")  # the API server keeps one for each group that has a CRD
     with suppress(TimeoutError):
         wait_until("the garbage is collected", lambda: objects_that_name_fairslice(cluster) == kept)
     assert objects_that_name_fairslice(cluster) == kept

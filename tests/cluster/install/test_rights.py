@@ -36,9 +36,10 @@ def permissions(kubectl, account):
 
 
 @pytest.mark.parametrize("namespace", ["fairslice", "default"])
-def test_the_agent_may_read_pods_and_write_events_nodes_and_its_reports(control_plane, namespace):
+def test_the_agent_may_read_and_evict_pods_and_write_events_nodes_and_its_reports(control_plane, namespace):
     assert permissions(control_plane.kubectl.within(namespace), AGENT) == {
         "pods": {"list", "watch"},
+        "pods/eviction": {"create"},
         "events": {"create"},
         "nodes": {"get", "list", "watch", "patch"},
         "gpunodes": {"get", "create", "patch", "update"},

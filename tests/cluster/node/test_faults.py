@@ -159,7 +159,7 @@ def test_a_container_whose_files_are_gone_does_not_start_until_they_are_rebuilt(
     try:
         shutil.rmtree(folder)
         cluster.node.signal_container(namespace.container_ids()["bereft"], "SIGKILL")
-        namespace.warning("bereft", "not a directory")
+        namespace.warning("bereft", "error mounting", "/.fairslice/guard")
         assert len(namespace.output("bereft")) <= 1
     finally:
         replace(agent)

@@ -58,7 +58,7 @@ def check_evictions(history, pods, decisions, partial):
         for pod in pods.values()
         if (pod.leaving_since_ns or passed_ns) < stuck_before_ns
     ]
-    for key, cause, taker in decisions.evictions:
+    for key, cause, taker, _ in decisions.evictions:
         victim = pods[key]
         if cause is EvictionCause.PARTIAL_GANG:
             assert victim.gang in partial

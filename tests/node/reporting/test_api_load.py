@@ -75,7 +75,9 @@ async def agent(name, log, restless):
     api, settled = Server(name, log), asyncio.Event()
     settled.set()
     node, observer = OwnNode(api, name), SimpleNamespace(node=report, is_calm=lambda: not restless)
-    inventory = SimpleNamespace(settled=settled, cards={"GPU": Gpu("GPU", 0, 0, "T4", 1 << 34)})
+    inventory = SimpleNamespace(
+        settled=settled, is_idle=False, cards={"GPU": Gpu("GPU", 0, 0, "T4", 1 << 34)}
+    )
     await asyncio.gather(
         node.run(), NodePods(api, name).run(lambda: None), report_node(observer, inventory, node)
     )

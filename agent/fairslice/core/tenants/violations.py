@@ -54,6 +54,12 @@ def overdraft_bytes(tenant: Tenant, gpu: str, usage: Usage) -> int:
     return over_bytes if over_bytes > SLACK_BYTES and not tenant.exempt else 0
 
 
+def met_mps_limit(tenant: Tenant, gpu: str, usage: Usage) -> bool:
+    """Under MPS the driver holds a container to its quota too, so its refusal need not mean a full GPU."""
+    wanted_bytes = usage.peak_bytes + usage.refused_bytes
+    return bool(tenant.mps_gpu) and wanted_bytes > tenant.quota_bytes[gpu] - SLACK_BYTES
+
+
 def _who(tenant: Tenant) -> str:
     return f"container {tenant.owner.container}" if tenant.owner else "the container"
 

@@ -56,6 +56,8 @@ class ShortageMonitor:
                 del self._refused[gpu]
 
     def _note_refusal(self, tenant: Tenant, gpu: str, now_s: float) -> None:
+        if violations.met_mps_limit(tenant, gpu, self._usage.meter.latest(tenant, gpu)):
+            return
         self._refused[gpu] = now_s, tenant.owner
         if tenant.owner:
             trouble = Trouble(tenant.owner, violations.shortage_event(tenant, gpu), quiet_s=REPEAT_EVENT_S)

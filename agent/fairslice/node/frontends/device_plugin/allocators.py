@@ -10,7 +10,6 @@ from fairslice.core.allocation import plans, slices
 from fairslice.core.allocation.plans import PodPlan
 from fairslice.core.ecosystem.kai_tickets import TICKETS
 from fairslice.core.errors import InputError
-from fairslice.core.placement.model import WHOLE_PPM
 from fairslice.core.requests.pods import Pod
 from fairslice.core.requests.request import RESOURCE, TICKET
 from fairslice.core.tenants.tenant import Owner, Tenant
@@ -82,7 +81,7 @@ class SliceAllocator:
         if gpus:
             room = slices.count_by_gpu([*usable, *required])
             has_room = all(
-                gpu in capacity and room[gpu] >= capacity[gpu] * fraction_ppm // WHOLE_PPM for gpu in gpus
+                gpu in capacity and room[gpu] >= capacity[gpu] * fraction_ppm // 1_000_000 for gpu in gpus
             )
             for choice in (surely_free, usable) if has_room else ():
                 if ids := slices.follow(gpus, choice, required, count):
