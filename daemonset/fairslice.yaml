@@ -918,7 +918,8 @@ webhooks:
             [container.?resources.?limits, container.?resources.?requests].exists(amounts,
               amounts.orValue({}).exists(key,
                 key.startsWith('fairslice.io/'))))
-          || object.metadata.?labels.orValue({}).exists(key, key.startsWith('fairslice.io/'))
+          || object.metadata.?labels.orValue({}).exists(key,
+            key.startsWith('fairslice.io/'))
           || object.metadata.?annotations.orValue({}).exists(key,
             key.startsWith('fairslice.io/'))
       # Its stand-ins never run.
@@ -942,7 +943,8 @@ webhooks:
             [container.?resources.?limits, container.?resources.?requests].exists(amounts,
               amounts.orValue({}).exists(key,
                 key.startsWith('fairslice.io/'))))
-          || object.metadata.?labels.orValue({}).exists(key, key.startsWith('fairslice.io/'))
+          || object.metadata.?labels.orValue({}).exists(key,
+            key.startsWith('fairslice.io/'))
           || object.metadata.?annotations.orValue({}).exists(key,
             key.startsWith('fairslice.io/'))
       # Its stand-ins never run.
@@ -975,7 +977,8 @@ webhooks:
             [container.?resources.?limits, container.?resources.?requests].exists(amounts,
               amounts.orValue({}).exists(key,
                 key.startsWith('fairslice.io/'))))
-          || object.metadata.?labels.orValue({}).exists(key, key.startsWith('fairslice.io/'))
+          || object.metadata.?labels.orValue({}).exists(key,
+            key.startsWith('fairslice.io/'))
           || object.metadata.?annotations.orValue({}).exists(key,
             key.startsWith('fairslice.io/'))
       # Its stand-ins never run.

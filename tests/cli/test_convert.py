@@ -68,6 +68,18 @@ def test_a_fraction_goes_to_algorunner_and_not_to_the_first_container(convert, w
     assert "fraction" not in container_values(annotations, "worker", names)
 
 
+@pytest.mark.parametrize("gpu", [2, 0.5, 1.5, "two"])
+@pytest.mark.parametrize(
+    "rest", [{"image": "i"}, {"code": {"path": "."}}, {"kaiObject": {"queue": "q", "memory": "3Gi"}}]
+)
+def test_both_shapes_of_an_algorithm_give_the_same_result_and_the_same_errors(convert, gpu, rest):
+    stored = convert([{"name": "algo", "gpu": gpu, **rest}])
+    for_hkubectl = convert([{"name": "algo", "resources": {"gpu": gpu}, **rest}])
+    assert (stored.exit_code == 0) == (gpu in (2, 0.5))
+    assert for_hkubectl.stdout == stored.stdout
+    assert for_hkubectl.stderr == stored.stderr.replace(":2: gpu", ":3: resources.gpu")
+
+
 def queue(name, gpu, **spec):
     resources = {"gpu": dict(zip(("quota", "overQuotaWeight", "limit"), gpu, strict=False))}
     spec = spec | {"resources": resources | spec.get("resources", {})}
@@ -128,6 +140,7 @@ OSMO = {
         [{"name": name, **pool} for name, pool in OSMO.items()],
         [{"services": {"configs": {"pools": OSMO}}}],
         [{"configuration": {"pools": OSMO}}],
+        [{"node_sets": [{"pools": [{"name": name, "status": "ONLINE", **OSMO[name]} for name in OSMO]}] * 2}],
     ],
 )
 def test_osmos_pools_are_found_in_each_of_its_layouts(convert, written):

@@ -1,11 +1,12 @@
 """The controller's configuration file."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from fairslice.core.accounting.bills import LONGEST_SCRAPE_INTERVAL_S, USUAL_SCRAPE_INTERVAL_S
+from fairslice.core.ecosystem.translation import System
 from fairslice.core.pools.model import Settings
 from fairslice.core.units import SECOND
 from fairslice.files.config_files import Section, Version
@@ -31,13 +32,16 @@ class PoolsConfig(Section):
     patience_seconds: float = Field(default=_USUAL.patience_ns / SECOND, ge=0, le=_YEAR_S)
     budget_patience_seconds: float = Field(default=_USUAL.budget_patience_ns / SECOND, ge=0, le=_YEAR_S)
     usage_half_life_seconds: float | None = Field(default=None, ge=1, le=_YEAR_S)
+    preemptible_classes: tuple[str, ...] = ()
 
     @property
     def settings(self) -> Settings:
-        given = {
-            key.replace("_seconds", "_ns"): round(value * SECOND) for key, value in self if value is not None
+        times = {
+            key.replace("_seconds", "_ns"): round(value * SECOND)
+            for key, value in self
+            if key.endswith("_seconds") and value is not None
         }
-        return Settings(**given)
+        return Settings(**times, preemptible_classes=self.preemptible_classes)
 
 
 class CloudsConfig(Section):
@@ -72,7 +76,8 @@ class ControllerConfig(Section):
     version: Version
     mode: Literal["controller", "kai"] = "controller"
     policy: Literal["pack", "spread"] = "pack"
-    translate: tuple[Literal["kai", "hkube", "hami"], ...] = ()
+    translate: tuple[System, ...] = ()
+    stranded_seconds: float = Field(default=60, ge=1, le=_YEAR_S)
     runtime_class_name: str | None = Field(default=None, min_length=1)
     tolerations: tuple[Toleration, ...] = (
         Toleration(key="nvidia.com/gpu", operator="Exists", effect="NoSchedule"),
@@ -86,6 +91,10 @@ class ControllerConfig(Section):
         default=USUAL_SCRAPE_INTERVAL_S, gt=0, le=LONGEST_SCRAPE_INTERVAL_S
     )
     openstack: OpenStackConfig | None = None
+
+    @property
+    def added_tolerations(self) -> list[dict[str, Any]]:
+        return [each.model_dump(by_alias=True, exclude_none=True) for each in self.tolerations]
 
     @model_validator(mode="after")
     def _openstack_needs_pools(self) -> Self:

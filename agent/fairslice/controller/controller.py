@@ -17,6 +17,7 @@ from fairslice.controller.metrics import ControllerCollector
 from fairslice.controller.pools import PoolController
 from fairslice.controller.profiles import ProfileController
 from fairslice.controller.stand_ins import StandInController
+from fairslice.controller.stranded_pods import StrandedPods
 from fairslice.controller.webhook import Webhook
 from fairslice.core.accounting.bills import Loans
 from fairslice.core.placement.placer import POLICIES, Placer
@@ -46,8 +47,9 @@ class Controller:
         )
         self._extender = Extender(api, self._cluster.cache, self._pools, self._may_act)
         self._applier = DecisionApplier(api, self._cluster, self._pools, self._extender)
-        self._webhook = Webhook(config, self._cluster)
+        self._webhook = Webhook(api, config, self._cluster)
         self._stand_ins = StandInController(api, cache, self._pools, self._extender, self._election, config)
+        self._stranded = StrandedPods(api, cache, config)
         self._certificates = Certificates(api, namespace)
         self._metrics = CollectorRegistry(auto_describe=False)
         parts = self._webhook, self._extender, self._pools, self._applier
@@ -72,6 +74,7 @@ class Controller:
                 tasks.create_task(self._election.run(self._api))
                 tasks.create_task(self._pools.run(self._may_act, self._after_pass))
                 tasks.create_task(self._stand_ins.writer.run())
+                tasks.create_task(self._stranded.writer.run())
                 tasks.create_task(self._applier.run())
                 tasks.create_task(self._profiles.run(self._api, self._may_act))
             if self._openstack:
@@ -85,6 +88,7 @@ class Controller:
     def _after_pass(self) -> None:
         self._applier.catch_up(self._may_act())
         self._stand_ins.catch_up(self._may_act())
+        self._stranded.catch_up(self._may_act())
 
     def _may_act(self) -> bool:
         return self._election.leads and self._cluster.synced

@@ -13,6 +13,7 @@ from fairslice.controller.pools import PoolController
 from fairslice.core.allocation.plans import PLAN, PodPlan
 from fairslice.core.errors import InputError
 from fairslice.core.pools.model import DEFAULT_POOL
+from fairslice.core.requests.request import parse_preemptible
 from fairslice.core.scheduling.cache import SchedulerCache
 from fairslice.core.scheduling.cycle import SchedulingCycle
 from fairslice.core.scheduling.demand import parse_gang
@@ -200,6 +201,7 @@ class Extender:
             pool_weight=pool_status.node_weight if pool_status else 1,
             gang=gang[0] if gang else None,
             gang_size=gang[1] if gang else None,
+            preemptible=parse_preemptible(pod.labels) if choice.promised else None,
         )
         cache.bind(uid, placements, plan)
         return plan

@@ -5,13 +5,14 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
+from fnmatch import fnmatchcase
 
 from fairslice.controller.cluster_cache import ClusterCache
 from fairslice.core.errors import InputError
 from fairslice.core.placement.model import Request
 from fairslice.core.pools.model import DEFAULT_POOL, Gang, PoolPod, Promise, Settings, Snapshot
 from fairslice.core.pools.policy import PoolPolicy
-from fairslice.core.requests.request import GANG, POOL
+from fairslice.core.requests.request import GANG, POOL, parse_preemptible
 from fairslice.core.scheduling import constraints
 from fairslice.core.scheduling.demand import WorkProgress, parse_gang, parse_progress
 from fairslice.core.scheduling.objects import Budget, NodeInfo, PodInfo
@@ -113,6 +114,7 @@ class Snapshots:
                 self._allowed_nodes(workload.constraints),
                 Gang(f"{pod.namespace}/{gang[0]}", gang[1]) if gang else None,
                 name=pod.name,
+                preemptible=self._preemptible(workload, parse_preemptible(pod.labels)),
             )
 
         plan, progress = cache.plans.get(uid), WorkProgress()
@@ -131,6 +133,7 @@ class Snapshots:
             created_ns,
             tuple(placement.request for placement in placements),
             gang=Gang(f"{pod.namespace}/{plan.gang}", plan.gang_size) if plan and plan.gang_size else None,
+            preemptible=self._preemptible(workload, plan.preemptible if plan else None),
             placements=placements,
             started_ns=int((workload.bound_s or workload.created_s) * SECOND) if workload.node else now_ns,
             leaving_since_ns=int(leaving_since_s * SECOND) if leaving_since_s else None,
@@ -142,6 +145,10 @@ class Snapshots:
             progress=progress.done,
             checkpoint_ns=None if progress.checkpoint_s is None else int(progress.checkpoint_s * SECOND),
         )
+
+    def _preemptible(self, workload: PodInfo, stated: bool | None) -> bool | None:
+        patterns = self._settings.preemptible_classes if stated is None and workload.priority_class else ()
+        return True if any(fnmatchcase(workload.priority_class, each) for each in patterns) else stated
 
     def _allowed_nodes(self, text: str) -> frozenset[str]:
         if text not in self._nodes:

@@ -3,12 +3,13 @@
 import base64
 import json
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
 from fairslice.controller.cluster_cache import ClusterCache
 from fairslice.controller.config import ControllerConfig
+from fairslice.controller.translator import Translator
 from fairslice.core.devices.injection import NO_DEVICES, VISIBLE_DEVICES
 from fairslice.core.errors import InputError
 from fairslice.core.pools.stored import read_stored
@@ -17,16 +18,16 @@ from fairslice.core.requests.request import GPU_POD, RESOURCE, TICKET
 from fairslice.core.scheduling import access
 from fairslice.core.scheduling.admission import admit, admit_beneath_kai, to_slices
 from fairslice.core.scheduling.profile_store import PROFILE, StoredProfiles
-from fairslice.kube.api import Object
+from fairslice.kube.api import Api, Object
 from fairslice.kube.objects import read_family
 from fairslice.kube.pod_drafts import read_draft, restore_spec, restrict_ephemeral_containers, write_spec
 
 
 class Webhook:
-    def __init__(self, config: ControllerConfig, cluster: ClusterCache) -> None:
+    def __init__(self, api: Api, config: ControllerConfig, cluster: ClusterCache) -> None:
         self.reviews = Counter[tuple[str, bool]]()  # by resource and whether allowed
         self._config, self._cluster = config, cluster
-        self._tolerations = [each.model_dump(by_alias=True, exclude_none=True) for each in config.tolerations]
+        self._translator, self._tolerations = Translator(api, config, cluster), config.added_tolerations
 
     def routes(self) -> list[web.RouteDef]:
         reviews = {
@@ -37,12 +38,12 @@ class Webhook:
         }
         return [self._route(resource, review) for resource, review in reviews.items()]
 
-    def _route(self, resource: str, review: Callable[[Object], Object]) -> web.RouteDef:
+    def _route(self, resource: str, review: Callable[[Object], Awaitable[Object]]) -> web.RouteDef:
         async def handle(request: web.Request) -> web.Response:
             try:
                 asked = (await request.json())["request"]
                 answer = {"uid": asked["uid"], "allowed": True}
-                answer |= review(asked)
+                answer |= await review(asked)
             except InputError as error:
                 answer |= {"allowed": False, "status": {"code": 400, "message": str(error)}}
             except (ValueError, LookupError, TypeError):
@@ -53,34 +54,34 @@ class Webhook:
 
         return web.post(f"/{resource}", handle)
 
-    def _review_pod(self, asked: Object) -> Object:
+    async def _review_pod(self, asked: Object) -> Object:
         pod = asked["object"]
         draft = read_draft(asked["namespace"], pod)
-        if self._admit(draft) and self._config.mode != "kai":
+        if await self._admit(draft, pod, is_final=False) and self._config.mode != "kai":
             self._open_gpu_nodes_to(pod["spec"])
             self._note_profiles(draft, read_family(pod["metadata"]))
         write_spec(draft, pod["spec"])
         return _patch(draft, pod["spec"])
 
-    def _admit(self, draft: MutablePod) -> bool:
+    async def _admit(self, draft: MutablePod, pod: Object, is_final: bool) -> bool:
         """Returns whether the pod asks for a GPU."""
         config, cluster = self._config, self._cluster
         if config.mode == "kai":
             admit_beneath_kai(draft)
             asks = any(TICKET in limits for limits in draft.limits.values())
+        elif not await self._translator.translate(draft, pod, is_final):
+            return False
         else:
             draft.has_quota = draft.namespace in cluster.quotas.items.values()
-            asks = admit(
-                draft, config.translate, cluster.cache.cards, cluster.policy, config.take_over_schedulers
-            )
+            asks = admit(draft, cluster.cache.cards, cluster.policy, config.take_over_schedulers)
         if asks:
             access.restrict(draft, cluster.cache.injections)
         return asks
 
-    def _check_pod(self, asked: Object) -> Object:
+    async def _check_pod(self, asked: Object) -> Object:
         """Sees the pod after every mutation. The API server calls us again only if it called us at first."""
         final, draft = (read_draft(asked["namespace"], asked["object"]) for _ in range(2))
-        self._admit(draft)
+        await self._admit(draft, asked["object"], is_final=True)
         if (draft.limits, draft.scheduler) != (final.limits, final.scheduler) or draft.gated > final.gated:
             raise InputError(
                 "another webhook added to this pod's GPU request after fairslice's had run, so it would go "
@@ -95,7 +96,7 @@ class Webhook:
             )
         return {}
 
-    def _review_update(self, asked: Object) -> Object:
+    async def _review_update(self, asked: Object) -> Object:
         """`kubectl apply` sends again what the first review rewrote, and a pod's spec may not change."""
         pod, stored = asked["object"], asked["oldObject"]
         draft, before = read_draft(asked["namespace"], pod), read_draft(asked["namespace"], stored)
@@ -105,7 +106,8 @@ class Webhook:
         try:
             draft.exists, draft.chosen = True, _with_fraction(before)
             if self._config.mode != "kai":
-                to_slices(draft, self._config.translate, self._cluster.cache.cards)
+                self._translator.translate_again(draft, before)
+                to_slices(draft, self._cluster.cache.cards)
         except InputError:
             return {}  # the API server refuses a change of the spec, and the node reports a bad setting
         restore_spec(draft, pod["spec"], stored["spec"], self._tolerations)
@@ -125,7 +127,7 @@ class Webhook:
         if known:
             draft.annotations[PROFILE] = StoredProfiles(workload=family, containers=known).text()
 
-    def _review_pool(self, asked: Object) -> Object:
+    async def _review_pool(self, asked: Object) -> Object:
         name = asked["object"]["metadata"].get("name", "")
         others = [each for each in self._cluster.pools.items.values() if each["metadata"]["name"] != name]
         policy, mistakes = read_stored([*others, asked["object"]])

@@ -10,7 +10,7 @@ import yaml
 
 from fairslice.core.errors import InputError
 from fairslice.core.requests.fields import FieldPath, spelt
-from fairslice.files.yaml_loader import YamlError, load_all
+from fairslice.files.yaml_loader import YamlError, as_text, load_text
 
 MAX_FILE_BYTES = 8 << 20
 
@@ -75,6 +75,11 @@ class Unreadable(InputError):
 
 def read(path: Path) -> list[Manifest]:
     """Every object in the file, or in standard input if it is `-`. Lists are unpacked."""
+    return [item for document in read_with_text(path)[1] for item in document.items()]
+
+
+def read_with_text(path: Path) -> tuple[str, list[Manifest]]:
+    """The text, and its documents."""
     file = "<stdin>" if str(path) == "-" else str(path)
     try:
         with sys.stdin.buffer if str(path) == "-" else path.open("rb") as stream:
@@ -84,9 +89,10 @@ def read(path: Path) -> list[Manifest]:
     if len(data) > MAX_FILE_BYTES:
         raise Unreadable(file, None, f"is larger than {MAX_FILE_BYTES >> 20} MiB: is it the right file?")
     try:
-        documents = [Manifest(file, *each) for each in load_all(data, as_kubernetes=True)]
+        text = as_text(data)
+        documents = [Manifest(file, *each) for each in load_text(text, as_kubernetes=True)]
     except YamlError as error:
         raise Unreadable(file, error.line, str(error)) from None
     if not documents:
         raise Unreadable(file, None, "is empty: is it the right file?")
-    return [item for document in documents for item in document.items()]
+    return text, documents

@@ -30,14 +30,22 @@ class YamlError(InputError):
 
 
 def load_all(data: bytes, as_kubernetes: bool) -> list[tuple[Any, yaml.Node]]:
+    return load_text(as_text(data), as_kubernetes)
+
+
+def load_text(text: str, as_kubernetes: bool) -> list[tuple[Any, yaml.Node]]:
     """The value and the node of each document that is not empty."""
+    return [(value, node) for value, node in _parse(text, as_kubernetes) if value is not None]
+
+
+def as_text(data: bytes) -> str:
     try:
         # YAML tells its encodings apart as JSON does. Files joined by `cat` have byte-order marks inside.
         text = data.decode(json.detect_encoding(data)).replace("\N{BYTE ORDER MARK}", "")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise YamlError(line, "this is not UTF-8 text: save it as UTF-8") from None
-    return [(value, node) for value, node in _parse(_as_yaml(text), as_kubernetes) if value is not None]
+    return _as_yaml(text)
 
 
 class _BoundedComposer(Composer):

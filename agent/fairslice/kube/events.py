@@ -4,6 +4,9 @@ from datetime import UTC, datetime
 
 from fairslice.kube.api import STRATEGIC_MERGE, Api, Object, pod_path
 
+# A Job counts the end of a pod only if the pod has this.
+JOB_FINALIZER = "batch.kubernetes.io/job-tracking"
+
 
 def timestamp() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
@@ -56,3 +59,20 @@ async def delete(api: Api, namespace: str, name: str, uid: str, grace_s: int | N
         f"{path}/status", {"metadata": same_pod, "status": {"conditions": [condition]}}, STRATEGIC_MERGE
     )
     await api.delete(path, {"preconditions": same_pod, "gracePeriodSeconds": grace_s})
+
+
+async def delete_unbound(api: Api, namespace: str, name: str, uid: str) -> bool:
+    """Deletes a pod unless it has just been given a node. A Job counts no failure for it."""
+    path = pod_path(namespace, name)
+    pod = await api.get(path)
+    if pod["metadata"]["uid"] != uid or pod["spec"].get("nodeName"):
+        return False
+    # Both writes name the version that they expect, so that neither can follow a bind.
+    if JOB_FINALIZER in pod["metadata"].get("finalizers", ()):
+        change = {
+            "resourceVersion": pod["metadata"]["resourceVersion"],
+            "$deleteFromPrimitiveList/finalizers": [JOB_FINALIZER],
+        }
+        pod = await api.patch(path, {"metadata": change}, STRATEGIC_MERGE)
+    await api.delete(path, {"preconditions": {"resourceVersion": pod["metadata"]["resourceVersion"]}})
+    return True

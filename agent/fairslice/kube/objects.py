@@ -7,8 +7,10 @@ import sys
 
 from pydantic import ValidationError
 
+from fairslice.core.ecosystem import nvidia
 from fairslice.core.pools.quotas import QUOTA_KEY
 from fairslice.core.reports.node_reports import NodeReport
+from fairslice.core.requests.mutable_pod import NVIDIA_GPU
 from fairslice.core.requests.pods import peak
 from fairslice.core.requests.request import RESOURCE, SCHEDULER
 from fairslice.core.scheduling.objects import ADMITTED, INSTANCE, Budget, NodeInfo, PodInfo
@@ -36,6 +38,7 @@ def read_pod_info(item: Object) -> PodInfo:
         cpu_milli=min(_requested(spec, "cpu", scale=1000), _HUGE),
         host_memory_mib=min(math.ceil(_requested(spec, "memory") / MIB), _HUGE),
         priority=spec.get("priority", 0),
+        priority_class=sys.intern(spec.get("priorityClassName", "")),
         created_s=read_time_s(metadata.get("creationTimestamp")) or 0,
         bound_s=read_time_s(conditions.get("PodScheduled", {}).get("lastTransitionTime")) if node else None,
         leaving_since_s=deadline_s and deadline_s - metadata.get("deletionGracePeriodSeconds", 0),
@@ -44,10 +47,12 @@ def read_pod_info(item: Object) -> PodInfo:
         unschedulable=conditions.get("PodScheduled", {}).get("reason") == "Unschedulable",
         has_claims=any("persistentVolumeClaim" in each for each in spec.get("volumes", ())),
         gates=tuple(gate["name"] for gate in spec.get("schedulingGates", [])),
-        constraints="" if node else _constraints(spec),
+        constraints="" if node else read_constraints(spec),
         told=(told.get("reason", ""), told.get("message", "")) if told else None,
         owner=_owner(metadata).get("uid", ""),
         family=read_family(metadata),
+        owner_kind=sys.intern(_owner(metadata).get("kind", "")),
+        nvidia_gpus=min(_requested(spec, NVIDIA_GPU), _HUGE),
     )
 
 
@@ -75,7 +80,7 @@ def _requested(spec: Object, resource: str, scale: int = 1) -> int:
     return own + amount(spec.get("overhead", {}))
 
 
-def _constraints(spec: Object) -> str:
+def read_constraints(spec: Object) -> str:
     affinity = spec.get("affinity", {}).get("nodeAffinity", {})
     terms = affinity.get("requiredDuringSchedulingIgnoredDuringExecution", {}).get("nodeSelectorTerms", [])
     selector, tolerations = spec.get("nodeSelector", {}), spec.get("tolerations", [])
@@ -97,6 +102,7 @@ def read_node_info(item: Object) -> NodeInfo:
         (*spec.get("taints", ()), *cordon),
         spec.get("providerID", ""),
         item["metadata"].get("annotations", {}).get(INSTANCE, ""),
+        {key: int(parse_quantity(text)) for key, text in allocatable.items() if nvidia.is_resource(key)},
     )
 
 

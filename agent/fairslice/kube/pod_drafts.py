@@ -1,5 +1,6 @@
 """Between a pod's JSON and the draft that the webhook's rules rewrite."""
 
+import copy
 import posixpath
 
 from fairslice.core.devices.injection import NO_DEVICES, VISIBLE_DEVICES
@@ -7,6 +8,9 @@ from fairslice.core.requests.mutable_pod import DEFAULT_SCHEDULER, ContainerAcce
 from fairslice.core.requests.request import POOL, SCHEDULER
 from fairslice.kube.api import Object
 from fairslice.kube.pods import containers_of
+
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+_PRIORITY_KEYS = ("priorityClassName", "priority", "preemptionPolicy")
 
 
 def read_draft(namespace: str, pod: Object) -> MutablePod:
@@ -23,6 +27,9 @@ def read_draft(namespace: str, pod: Object) -> MutablePod:
         gated={"name": POOL} in spec.get("schedulingGates", []),
         access={name: _read_access(container) for name, container, _ in containers},
         has_user_namespace=spec.get("hostUsers") is False,
+        priority_class=spec.get("priorityClassName", ""),
+        node_selector=dict(spec.get("nodeSelector", {})),
+        node_terms=copy.deepcopy(_required_affinity(spec).get("nodeSelectorTerms", [])),
     )
 
 
@@ -34,8 +41,26 @@ def write_spec(draft: MutablePod, spec: Object) -> None:
         ).visible_devices:
             _write_visible_devices(container, value)
     spec["schedulerName"] = draft.scheduler
+    write_node_choice(draft, spec)
+    if new := draft.new_priority_class:  # the API server checks that the three agree
+        spec |= dict(zip(_PRIORITY_KEYS, new, strict=True))
     if draft.gated and {"name": POOL} not in spec.get("schedulingGates", []):
         spec.setdefault("schedulingGates", []).append({"name": POOL})
+
+
+def write_node_choice(draft: MutablePod, spec: Object) -> None:
+    """A draft only ever loses rules."""
+    if draft.node_selector != spec.get("nodeSelector", {}):
+        spec["nodeSelector"] = draft.node_selector
+    if draft.node_terms:
+        _required_affinity(spec)["nodeSelectorTerms"] = draft.node_terms
+    elif _required_affinity(spec):
+        del spec["affinity"]["nodeAffinity"][_REQUIRED]
+
+
+def _required_affinity(spec: Object) -> Object:
+    required: Object = spec.get("affinity", {}).get("nodeAffinity", {}).get(_REQUIRED, {})
+    return required
 
 
 def restore_spec(draft: MutablePod, spec: Object, stored: Object, tolerations: list[Object]) -> None:
@@ -49,6 +74,8 @@ def restore_spec(draft: MutablePod, spec: Object, stored: Object, tolerations: l
                 container["env"] = old.get("env", [])
     if stored.get("schedulerName") == SCHEDULER or draft.scheduler != spec.get("schedulerName"):
         spec["schedulerName"] = stored.get("schedulerName")
+        spec |= {key: stored[key] for key in _PRIORITY_KEYS if key in stored}
+    write_node_choice(draft, spec)
     own = spec.setdefault("tolerations", [])
     own += [each for each in tolerations if each in stored.get("tolerations", []) and each not in own]
 
@@ -75,7 +102,7 @@ def _write_amounts(container: Object, amounts: dict[str, str]) -> None:
 
 
 def _is_gpu(resource: str) -> bool:
-    return resource.startswith(("fairslice.io/", "nvidia.com/"))
+    return resource.startswith(("fairslice.io/", "nvidia.com/", "volcano.sh/"))
 
 
 def _read_access(container: Object) -> ContainerAccess:

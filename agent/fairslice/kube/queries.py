@@ -8,15 +8,18 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from fairslice.core.ecosystem import translation
 from fairslice.core.errors import InputError
 from fairslice.core.explain.model import Condition, ContainerState, Event, PodState
 from fairslice.core.reports.node_reports import NodeReport
 from fairslice.core.reports.overview import Overview, PoolLine, overview
 from fairslice.core.reports.pod_reports import PodReport
+from fairslice.core.requests.request import SERVED_BY
 from fairslice.core.scheduling.profile_store import StoredProfiles
 from fairslice.kube.api import POOLS, Api, ApiError, Object, pod_path
 from fairslice.kube.informer import Informer
 from fairslice.kube.own_node import GPU_NODES, gpu_pods_path
+from fairslice.kube.pod_drafts import read_draft
 from fairslice.kube.pods import read_pod
 
 MAX_EVENTS = 500
@@ -125,6 +128,9 @@ def read_pod_state(item: Object, events: list[Object]) -> PodState:
         for each in sorted(events, key=lambda each: each.get("lastTimestamp") or "")
         if each.get("type") == "Warning" and each.get("source", {}).get("component") == "fairslice"
     }
+    dropped, untranslated = translation.stored_warnings(item["metadata"].get("annotations", {})), None
+    with contextlib.suppress(InputError):
+        untranslated = translation.system_of(read_draft(pod.namespace, item), translation.SYSTEMS)
     return PodState(
         pod.namespace,
         pod.name,
@@ -141,7 +147,9 @@ def read_pod_state(item: Object, events: list[Object]) -> PodState:
         },
         containers={each["name"]: _read_container_state(each) for each in statuses},
         gpu_containers=tuple(name for name, container in pod.containers.items() if container.slice_count),
-        events=tuple(warnings.values()),
+        events=(*warnings.values(), *(Event(reason="NotHonoured", message=each) for each in dropped)),
+        untranslated=untranslated,
+        left_to_nvidia=pod.labels.get(SERVED_BY) == "nvidia",
         remembered=StoredProfiles.of(pod.annotations),
     )
 

@@ -24,6 +24,28 @@ rules:
   - {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   - {apiGroups: [fairslice.io], resources: [pools/status], verbs: [patch]}
+  {{- $translate := .Values.controller.config.translate | default list }}
+  {{- $kai := or (has "kai" $translate) (has "hkube" $translate) }}
+  {{- if or $kai (has "volcano" $translate) (has "coscheduling" $translate) }}
+  # Where other schedulers find a pod's queue, priority and gang.
+  - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [list]}
+  - {apiGroups: [scheduling.run.ai, scheduling.volcano.sh, scheduling.x-k8s.io], resources: [podgroups], verbs: [get]}
+  - {apiGroups: [apps], resources: [daemonsets, deployments, replicasets, statefulsets], verbs: [get]}
+  - {apiGroups: [batch], resources: [cronjobs, jobs], verbs: [get]}
+  {{- end }}
+  {{- if $kai }}
+  - apiGroups: [kubeflow.org]
+    resources: [jaxjobs, mpijobs, notebooks, paddlejobs, pytorchjobs, tfjobs, xgboostjobs]
+    verbs: [get]
+  - {apiGroups: [trainer.kubeflow.org], resources: [trainjobs], verbs: [get]}
+  - {apiGroups: [ray.io], resources: [rayclusters, rayjobs, rayservices], verbs: [get]}
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [get]}
+  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get]}
+  - {apiGroups: [serving.knative.dev], resources: [configurations, revisions, services], verbs: [get]}
+  - {apiGroups: [serving.kserve.io], resources: [inferenceservices], verbs: [get]}
+  - {apiGroups: [argoproj.io], resources: [cronworkflows, workflows], verbs: [get]}
+  - {apiGroups: [tekton.dev], resources: [pipelineruns, taskruns], verbs: [get]}
+  {{- end }}
   {{- end }}
   {{- with (.Values.controller.config.openstack).clouds }}
   - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}

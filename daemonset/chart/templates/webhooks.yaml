@@ -5,9 +5,15 @@
 {{- if or (eq .Values.mode "kai") (has "kai" $translate) (has "hkube" $translate) }}
 {{- $annotations = list "gpu-fraction" "gpu-memory" }}
 {{- end }}
-{{- $resources := list }}
-{{- if has "hami" $translate }}
-{{- $resources = list "nvidia.com/gpumem" "nvidia.com/gpumem-percentage" "nvidia.com/gpucores" }}
+{{- $schedulers := list }}
+{{- $labels := list }}
+{{- $plain := false }}
+{{- if eq .Values.mode "controller" }}
+{{- $plain = or (has "nvidia" $translate) (has "hami" $translate) }}
+{{- if has "hkube" $translate }}{{ $annotations = append $annotations "nvidia.com/gpu" }}{{ end }}
+{{- if has "kai" $translate }}{{ $schedulers = append $schedulers "kai-scheduler" }}{{ end }}
+{{- if has "volcano" $translate }}{{ $schedulers = append $schedulers "volcano" }}{{ end }}
+{{- if has "coscheduling" $translate }}{{ $labels = list "scheduling.x-k8s.io/pod-group" }}{{ end }}
 {{- end -}}
 # An outage therefore blocks no other pod, and not the controller's own.
 - name: asks-for-a-gpu
@@ -15,8 +21,16 @@
     (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(container,
       [container.?resources.?limits, container.?resources.?requests].exists(amounts,
         amounts.orValue({}).exists(key,
-          key.startsWith('fairslice.io/'){{ with $resources }} || key in {{ toJson . }}{{ end }})))
-    || object.metadata.?labels.orValue({}).exists(key, key.startsWith('fairslice.io/'))
+          key.startsWith('fairslice.io/'){{ if $plain }} || key.matches('^nvidia[.]com/(gpu|mig-)'){{ end }})))
+    || object.metadata.?labels.orValue({}).exists(key,
+      key.startsWith('fairslice.io/'){{ with $labels }} || key in {{ toJson . }}{{ end }})
+    {{- with $schedulers }}
+    || object.spec.?schedulerName.orValue('') in {{ toJson . }}
+    {{- end }}
+    {{- if has "nvidia.com/gpu" $annotations }}
+    || object.spec.?schedulerName.orValue('') == 'kai-scheduler'
+      && object.spec.?containers.orValue([]).exists(container, container.name == 'algorunner')
+    {{- end }}
     || object.metadata.?annotations.orValue({}).exists(key,
       key.startsWith('fairslice.io/'){{ with $annotations }} || key in {{ toJson . }}{{ end }})
 # Its stand-ins never run.

@@ -223,6 +223,8 @@ PODS = {
     "annotation": ({"annotations": {"fairslice.io/fraction": "0.5"}}, {}),
     "label": ({"labels": {"fairslice.io/gang": "a"}}, {}),
     "kai": ({"annotations": {"gpu-fraction": "0.5"}}, {}),
+    "kai-scheduler": ({}, {"schedulerName": "kai-scheduler"}),
+    "network-card": ({}, {"containers": limits("nvidia.com/hostdev")}),
     "hami": ({}, {"containers": limits("nvidia.com/gpumem")}),
 }
 OURS = {"memory", "init", "annotation", "label"}
@@ -255,8 +257,9 @@ def test_with_the_webhook_down_only_pods_that_ask_fairslice_for_a_gpu_are_blocke
     for values, expected in [
         ({}, OURS),
         ({"mode": "kai"}, {*OURS, "kai"}),
-        ({"controller": {"config": {"translate": ["hami"]}}}, {*OURS, "hami"}),
+        ({"controller": {"config": {"translate": ["hami"]}}}, {*OURS, "hami", "whole-gpu"}),
         ({"controller": {"config": {"translate": ["hkube"]}}}, {*OURS, "kai"}),
+        ({"controller": {"config": {"translate": ["kai"]}}}, {*OURS, "kai", "kai-scheduler"}),
     ]:
         dead_webhooks.install(values)
         dead_webhooks.route_webhooks(port=1)

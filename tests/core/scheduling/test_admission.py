@@ -6,13 +6,16 @@ from collections import Counter
 
 import pytest
 
+from fairslice.core.ecosystem.related import Related
+from fairslice.core.ecosystem.translation import Target, translate
 from fairslice.core.errors import InputError
 from fairslice.core.placement.model import GpuType
 from fairslice.core.pools.policy import PoolPolicy, read_policy
 from fairslice.core.requests.mutable_pod import MutablePod
 from fairslice.core.requests.pods import Container, Pod
 from fairslice.core.requests.request import POOL, RESOURCE, TICKET
-from fairslice.core.scheduling.admission import admit, admit_beneath_kai
+from fairslice.core.scheduling import admission
+from fairslice.core.scheduling.admission import admit_beneath_kai
 from fairslice.core.scheduling.demand import demand_of
 from tests.cluster.deciding import ours
 from tests.core.pools.objects import pool
@@ -29,6 +32,11 @@ def draft(settings=None, foreign=None, labels=None, node="", **containers):
     return MutablePod(
         "team", ours(settings or {}) | (foreign or {}), ours(labels or {}), limits, kinds, node=node
     )
+
+
+def admit(pod, systems, cards, policy, taken_over=()):
+    translate(pod, Target(systems, cards, policy), Related())
+    return admission.admit(pod, cards, policy, taken_over)
 
 
 def parts(pod, dialects=ALL, cards=CARDS):

@@ -35,6 +35,7 @@ class PodPlan(Message):
     pool_weight: float = Field(default=1, gt=0)
     gang: str | None = None
     gang_size: int | None = None
+    preemptible: bool | None = None  # if its label said so
 
     @classmethod
     def of(cls, pod: Pod) -> "PodPlan | None":

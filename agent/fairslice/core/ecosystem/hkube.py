@@ -5,7 +5,7 @@ import math
 import re
 from typing import Any
 
-from fairslice.core.ecosystem.kai import HKUBE_CONTAINER
+from fairslice.core.ecosystem import hkube_pods
 from fairslice.core.errors import InputError
 from fairslice.core.pools.spec import pool_name
 from fairslice.core.requests.fields import Field, number, shown
@@ -14,9 +14,15 @@ from fairslice.core.units import MIB, parse_bytes
 
 
 def is_algorithm(root: Field) -> bool:
+    """As HKube stores it, or as `hkubectl` reads it. An OSMO pool has a map under `resources.gpu`."""
+    has_count = _count(root).given and not isinstance(_count(root).value, dict)
     return any(root[key].given for key in ("kaiObject", "algorithmImage")) or (
-        root["name"].given and root["gpu"].given
+        root["name"].given and (has_count or root["image"].given or root["code"].given)
     )
+
+
+def _count(root: Field) -> Field:
+    return root["gpu"] if root["gpu"].given else root["resources"]["gpu"]
 
 
 def convert(root: Field) -> dict[str, Any] | None:
@@ -30,16 +36,16 @@ def convert(root: Field) -> dict[str, Any] | None:
         queue = kai["queue"].read(pool_name, if_missing="name the queue, which becomes the pool")
         labels[PREFIX + "pool"] = queue or ""
     memory_bytes, fraction = kai["memory"].read(_memory_bytes), kai["fraction"].read(_fraction)
-    gpus = root["gpu"].read(_gpus) or 0
+    gpus = _count(root).read(_gpus) or 0
     if 0 < gpus < 1 and fraction:
-        root["gpu"].warn(f"{gpus:g} is not carried over: kaiObject.fraction takes its place")
+        _count(root).warn(f"{gpus:g} is not carried over: kaiObject.fraction takes its place")
     elif 0 < gpus < 1:
         fraction = gpus
     if not (memory_bytes or fraction or gpus):
         root.warn(f"{shown(name) if name else 'this algorithm'} asks for no GPU, and is skipped")
         return None
 
-    settings, container = dict[str, str](), dict[str, Any](name=HKUBE_CONTAINER)
+    settings, container = dict[str, str](), dict[str, Any](name=hkube_pods.CONTAINER)
     if memory_bytes:
         container["resources"] = {"limits": {MEMORY_RESOURCE: f"{math.ceil(memory_bytes / MIB)}Mi"}}
         settings |= {"time-share": f"{fraction:g}"} if fraction else {}
@@ -50,7 +56,7 @@ def convert(root: Field) -> dict[str, Any] | None:
     annotations = {PREFIX + key: value for key, value in settings.items()}
     if not memory_bytes:
         # On the pod, a fraction would go to the first container, which is HKube's own `worker`.
-        annotations = {PREFIX + "containers": json.dumps({HKUBE_CONTAINER: settings})}
+        annotations = {PREFIX + "containers": json.dumps({hkube_pods.CONTAINER: settings})}
     return {"metadata": {"labels": labels, "annotations": annotations}, "spec": {"containers": [container]}}
 
 

@@ -4,13 +4,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from fairslice.core.errors import InputError, quoted
-from fairslice.core.requests.mutable_pod import NVIDIA_GPU, MutablePod
+from fairslice.core.requests.mutable_pod import MutablePod
 from fairslice.core.requests.pods import Pod
 from fairslice.core.requests.request import (
     LOWEST_LIMIT,
     MAX_GPUS_PER_CONTAINER,
     MEMORY_RESOURCE,
-    POOL,
     TICKET,
     parse_count,
     parse_ratio,
@@ -23,10 +22,10 @@ DEVICES, CONTAINER = "gpu-fraction-num-devices", "gpu-fraction-container-name"
 RESERVED_GPU = "run.ai/reserve_for_gpu_index"  # on a reservation pod; despite its name it holds a UUID
 ANNOTATIONS = (FRACTION, MEMORY, DEVICES, CONTAINER, RESERVED_GPU)
 
-_QUEUE_LABELS = ("kai.scheduler/queue", "runai/queue")  # the second before KAI 0.6, and still in HKube
+SCHEDULER, QUEUE = "kai-scheduler", "kai.scheduler/queue"
+
+_QUEUE_LABELS = (QUEUE, "runai/queue")  # the second before KAI 0.6, and still in HKube
 _GROUP_LABEL = "runai-gpu-group"
-# HKube names no container, and its first one is not the one that uses the GPU.
-HKUBE_CONTAINER = "algorunner"
 _MOST_MIB = 1 << 20
 
 
@@ -52,28 +51,26 @@ def parse(annotations: Mapping[str, str], containers: Sequence[str], default: st
     return KaiRequest(container, fraction, memory_mib and memory_mib * MIB, devices)
 
 
-def translate(draft: MutablePod, dialects: Collection[str]) -> None:
-    """For the dialects `kai` and `hkube`."""
-    from_hkube = "hkube" in dialects and HKUBE_CONTAINER in draft.limits
-    if not (from_hkube or "kai" in dialects):
-        return
-    default = HKUBE_CONTAINER if from_hkube else draft.main_container
-    if not (request := parse(draft.annotations, list(draft.limits), default)):
-        return
-    name, limits = request.container, draft.limits[request.container]
-    if from_hkube:
-        limits.pop(NVIDIA_GPU, None)  # its `gpu: 1` names the one GPU that is shared
-    elif request.fraction and request.memory_bytes:
-        raise InputError(f"{FRACTION} and {MEMORY} both give the memory: remove one")
+def is_written_for(draft: MutablePod) -> bool:
+    return draft.scheduler == SCHEDULER or FRACTION in draft.annotations or MEMORY in draft.annotations
+
+
+def translate(draft: MutablePod) -> None:
+    if request := parse(draft.annotations, list(draft.limits), draft.main_container):
+        if request.fraction and request.memory_bytes:
+            raise InputError(f"{FRACTION} and {MEMORY} both give the memory: remove one")
+        write(draft, request)
+    draft.adopt(*ANNOTATIONS)
+
+
+def write(draft: MutablePod, request: KaiRequest) -> None:
+    name = request.container
     if request.memory_bytes:
-        limits[MEMORY_RESOURCE] = str(request.memory_bytes)
+        draft.limits[name][MEMORY_RESOURCE] = f"{request.memory_bytes // MIB}Mi"
     if request.fraction:
         draft.set_default(name, "time-share" if request.memory_bytes else "fraction", f"{request.fraction:g}")
     if request.devices > 1:
         draft.set_default(name, "gpus", str(request.devices))
-    if pool := queue(draft.labels):
-        draft.labels.setdefault(POOL, pool)
-    draft.adopt(*ANNOTATIONS)
 
 
 def add_ticket(draft: MutablePod) -> None:

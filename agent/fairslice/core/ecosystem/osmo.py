@@ -20,7 +20,7 @@ def drafts(root: Field) -> Iterator[PoolDraft]:
     backends: list[str] = []
     for key, pool in _pools(section):
         name = _name(pool, key)
-        warn_of_the_rest(pool, ("name", "description", "backend", "resources"))
+        warn_of_the_rest(pool, ("name", "description", "backend", "resources", "status", "resource_usage"))
         warn_of_the_rest(pool["resources"], ("gpu",))
         if (backend := pool["backend"].read(str)) and backend not in backends:
             if backends:
@@ -39,8 +39,23 @@ def drafts(root: Field) -> Iterator[PoolDraft]:
         )
 
 
+def pool_of(queue: str, namespace: str) -> str:
+    """The Pool that `convert` makes for the KAI queue in which OSMO puts a pod. Another queue keeps its
+    name."""
+    start = f"osmo-pool-{namespace}-"
+    return _as_pool_name(queue.removeprefix(start)) if queue.startswith(start) else queue
+
+
+def _as_pool_name(written: str) -> str:
+    return re.sub(r"[_ ]", "-", written.lower())
+
+
 def _pools(section: Field) -> list[tuple[str | None, Field]]:
     """Each with the key that it stands under, if any."""
+    if section["node_sets"].given:  # as `osmo pool list` prints them: once for each set of nodes
+        node_sets = section["node_sets"].items("", _MOST_POOLS)
+        listed = [each for node_set in node_sets for each in node_set["pools"].items("", _MOST_POOLS)]
+        return [(None, each) for each in {str(each["name"].value): each for each in listed}.values()]
     if isinstance(section["pools"].value, list):
         return [(None, each) for each in section["pools"].items("", _MOST_POOLS)]
     if section["pools"].given:
@@ -59,7 +74,7 @@ def _is_pool(each: Field) -> bool:
 
 def _name(pool: Field, key: str | None) -> str:
     written = key or pool["name"].read(str, if_missing="give the pool a name") or ""
-    name = re.sub(r"[_ ]", "-", written.lower())
+    name = _as_pool_name(written)
     try:
         if written and pool_name(name) != written:
             pool.warn(f"{shown(written)} is renamed {name}, as Kubernetes requires")

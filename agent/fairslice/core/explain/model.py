@@ -16,6 +16,7 @@ CauseName = Literal[
     "WaitingForRoom",
     "WaitingForScheduler",
     "WaitingForNode",
+    "NotTranslated",
     "InvalidRequest",
     "RefusedByNode",
     "Evicted",
@@ -73,6 +74,8 @@ class PodState:
     gpu_containers: tuple[str, ...] = ()  # those that ask for slices or a ticket
     events: tuple[Event, ...] = ()  # fairslice's latest warning of each kind
     remembered: StoredProfiles | None = None
+    untranslated: str | None = None  # the other system that it is still written for
+    left_to_nvidia: bool = False
 
 
 class Cause(Message):

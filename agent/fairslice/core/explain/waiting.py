@@ -2,9 +2,11 @@
 
 import re
 
+from fairslice.core.ecosystem.translation import SETTING
 from fairslice.core.explain.model import Cause, CauseName, PodState
-from fairslice.core.pools.model import WaitReason
-from fairslice.core.requests.request import POOL, SCHEDULER
+from fairslice.core.pools.model import NON_PREEMPTIBLE_PRIORITY, WaitReason
+from fairslice.core.requests.mutable_pod import DEFAULT_SCHEDULER
+from fairslice.core.requests.request import POOL, PREEMPTIBLE, SCHEDULER
 from fairslice.core.scheduling.objects import ADMITTED
 
 _SMALLER = "Wait, or ask for less memory or a smaller time-share: they must fit on one GPU."
@@ -14,7 +16,9 @@ _LACKS_GPU = re.compile(r"GPU|not offered by fairslice|Insufficient (fairslice\.
 _BY_REASON: dict[str, tuple[CauseName, str | None]] = {
     WaitReason.GUARANTEE.value: (
         "WaitingForPool",
-        "Lower its priority, or wait for the pool's other work to end.",
+        "Wait for the pool's other work to end, or make it preemptible: by a priority below "
+        f"{NON_PREEMPTIBLE_PRIORITY}, by the label {PREEMPTIBLE}=true, or by having an administrator add "
+        "its class to controller.config.pools.preemptibleClasses.",
     ),
     WaitReason.MAXIMUM.value: ("WaitingForPool", "End other work of the pool, or have its maximum raised."),
     WaitReason.BEHIND.value: ("WaitingForPool", "Wait for its turn, or give it a higher priority."),
@@ -41,6 +45,8 @@ def why_waiting(pod: PodState) -> Cause:
     if scheduled and not scheduled.holds and scheduled.reason == "Unschedulable":
         # The stock scheduler goes on to say why its own preemption would not help.
         obstacle = sentence(scheduled.message.partition(" preemption: ")[0].partition(" no new claims")[0])
+        if pod.untranslated and "Insufficient nvidia.com/" in obstacle:
+            return _untranslated(pod, obstacle)
         # To the controller, a pod that no node would take also lacks room.
         is_past_pool = not admitted or admitted.holds or admitted.reason == WaitReason.ROOM.value
         if is_past_pool and not _LACKS_GPU.search(obstacle):
@@ -55,9 +61,26 @@ def why_waiting(pod: PodState) -> Cause:
         return Cause(name="WaitingForRoom", summary=obstacle, cure=_SMALLER if pod.gpu_containers else None)
     if scheduled and not scheduled.holds and scheduled.reason == "SchedulerError":
         return Cause(name="WaitingForScheduler", summary=sentence(scheduled.message))
+    if pod.untranslated and not pod.gpu_containers and pod.scheduler not in (SCHEDULER, DEFAULT_SCHEDULER):
+        return _untranslated(pod, f"It has had no answer from {pod.scheduler}.")
     who = "fairslice's controller" if pod.gates or pod.scheduler == SCHEDULER else pod.scheduler
     return Cause(
         name="WaitingForScheduler",
         summary=f"It has had no answer yet from {who or 'its scheduler'}.",
         cure="If this lasts, ask an administrator whether that is running.",
+    )
+
+
+def _untranslated(pod: PodState, obstacle: str) -> Cause:
+    if pod.left_to_nvidia:
+        summary = f"It was left to the nodes that still run NVIDIA's plugin. {obstacle}"
+        cure = "Wait, or create it again: it goes to fairslice's nodes if they have room."
+        return Cause(name="WaitingForRoom", summary=summary, cure=cure)
+    return Cause(
+        name="NotTranslated",
+        summary=f"It is written for another system, and fairslice has not translated it. {obstacle}",
+        cure=(
+            f"If that system has gone, have an administrator add {pod.untranslated} to {SETTING}, and "
+            "create it again. Or rewrite it with `fairslice convert`."
+        ),
     )

@@ -15,7 +15,7 @@ from fairslice.core.units import SECOND
 
 # Takes the pods of any pool that has no limits. It has no guarantee unless it is given one itself.
 DEFAULT_POOL = "default"
-# From this priority up work is non-preemptible, and must stay within its pool's guarantee.
+# From this priority up work is by default non-preemptible, and must stay within its pool's guarantee.
 NON_PREEMPTIBLE_PRIORITY = 100
 
 
@@ -41,6 +41,9 @@ class Settings:
     # After this long, a disruption budget no longer keeps borrowed GPUs from work that has a guarantee.
     budget_patience_ns: int = 600 * SECOND
     usage_half_life_ns: int | None = None  # None: measured use is shown, but changes nothing
+    preemptible_classes: tuple[
+        str, ...
+    ] = ()  # patterns for priority classes that may be preempted all the same
 
 
 class Gang(NamedTuple):
@@ -78,6 +81,7 @@ class PoolPod(NamedTuple):
     gang: Gang | None = None
     promise: Promise | None = None
     name: str = ""  # orders pods of one age, which the API gives only to the second
+    preemptible: bool | None = None  # None: as its priority says
 
     placements: tuple[Placement, ...] = ()  # empty until it is bound
     started_ns: int = 0  # when it was bound
@@ -86,6 +90,10 @@ class PoolPod(NamedTuple):
     # The tenant's own word. It orders victims of one pool and priority, and spares no pool anything.
     progress: float = 0.0
     checkpoint_ns: int | None = None
+
+    @property
+    def is_preemptible(self) -> bool:
+        return self.priority < NON_PREEMPTIBLE_PRIORITY if self.preemptible is None else self.preemptible
 
 
 @dataclass(frozen=True)
@@ -125,12 +133,12 @@ _WAITS = {
     WaitReason.ROOM: "no node has room for it",
     WaitReason.VICTIMS: "a place is held for it, which other pods have yet to leave",
     WaitReason.GUARANTEE: "non-preemptible work would exceed the guarantee of pool {pool}; "
-    f"with a priority below {NON_PREEMPTIBLE_PRIORITY} it could borrow",
+    "preemptible work could borrow",
     WaitReason.MAXIMUM: "it would exceed the maximum of pool {pool}",
     WaitReason.BEHIND: "what is left to pool {pool} is for work that is ahead of it",
     WaitReason.GANG_INCOMPLETE: "the rest of its gang is not there yet",
     WaitReason.GANG_MISMATCH: (
-        "the members of its gang differ in pool, priority or gang-size: make them agree"
+        "the members of its gang differ in pool, priority, preemptibility or gang-size: make them agree"
     ),
     WaitReason.RESTING: "it did not start in the place that was held for it, and will be tried again",
 }

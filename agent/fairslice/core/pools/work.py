@@ -16,7 +16,6 @@ from fairslice.core.pools.capacity import (
     total_of,
 )
 from fairslice.core.pools.model import (
-    NON_PREEMPTIBLE_PRIORITY,
     EvictionCause,
     PoolPod,
     Promise,
@@ -132,7 +131,10 @@ class _Gatherer:
         # With none running, each full set of finished members was an earlier run under the same name.
         missing = size - (len(members) - len(waiting)) - (succeeded if jobs else succeeded % size)
         group = None
-        if len({(self.accounts.of(pod.pool), pod.priority, pod.gang) for pod in members}) > 1:
+        if (
+            len({(self.accounts.of(pod.pool), pod.priority, pod.is_preemptible, pod.gang) for pod in members})
+            > 1
+        ):
             self.work.aside += [(pod, WaitReason.GANG_MISMATCH) for pod in waiting]
         elif missing <= 0:
             for pod in waiting:  # members beyond the size join one by one
@@ -186,4 +188,4 @@ class _Gatherer:
         return reservation
 
     def _is_non_preemptible(self, pod: PoolPod) -> bool:
-        return pod.priority >= NON_PREEMPTIBLE_PRIORITY and bool(self.snapshot.pools)
+        return not pod.is_preemptible and bool(self.snapshot.pools)

@@ -2,10 +2,10 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fairslice.core.requests.pods import ContainerKind
-from fairslice.core.requests.request import PREFIX, SCHEDULER, container_values
+from fairslice.core.requests.request import MEMORY_RESOURCE, PREFIX, RESOURCE, SCHEDULER, container_values
 
 NVIDIA_GPU = "nvidia.com/gpu"
 DEFAULT_SCHEDULER = "default-scheduler"
@@ -25,6 +25,12 @@ class ContainerAccess(NamedTuple):
     mount_paths: tuple[str, ...] = ()
 
 
+class PriorityClass(NamedTuple):
+    name: str
+    value: int
+    preemption_policy: str = "Never"
+
+
 @dataclass
 class MutablePod:
     namespace: str
@@ -41,6 +47,10 @@ class MutablePod:
     has_user_namespace: bool = False
     exists: bool = False  # it is being updated, and its request was settled when it was made
     chosen: str = ""  # the container that an earlier review took for the main one
+    priority_class: str = ""
+    new_priority_class: PriorityClass | None = None
+    node_selector: dict[str, str] = field(default_factory=dict)
+    node_terms: list[Any] = field(default_factory=list)  # of its required node affinity
 
     @property
     def main_container(self) -> str:
@@ -52,6 +62,11 @@ class MutablePod:
 
     def values(self, container: str) -> dict[str, str]:
         return container_values(self.annotations, container, self.limits, container == self.main_container)
+
+    def asks(self, container: str) -> bool:
+        """Whether it asks for a GPU with our own keys."""
+        limits = self.limits[container]
+        return RESOURCE in limits or MEMORY_RESOURCE in limits or "fraction" in self.values(container)
 
     def set_default(self, container: str, key: str, value: str) -> None:
         """Gives one container a setting, unless it has that in our own spelling already."""

@@ -16,9 +16,11 @@ MEMORY_RESOURCE = PREFIX + "gpu-memory"  # the webhook turns it into slices
 TICKET = PREFIX + "ticket"  # beneath KAI: it brings the interposer, and no GPU
 POOL, GANG = PREFIX + "pool", PREFIX + "gang"  # labels; the first is also the scheduling gate
 GPU_POD = PREFIX + "gpu-pod"  # a label, by which stand-ins keep off the nodes that have such pods
-EXACT = (
-    PREFIX + "exact-fraction"
-)  # a label: its fraction is of one size of card, so that a quota can count it
+# A label: its fraction is of one size of card, so that a quota can count it.
+EXACT = PREFIX + "exact-fraction"
+PREEMPTIBLE = PREFIX + "preemptible"  # a label, which overrides what its priority says
+SERVED_BY = PREFIX + "served-by"  # a label on a pod that NVIDIA's plugin could serve: nvidia or fairslice
+LABELS = (POOL, GANG, GPU_POD, EXACT, PREEMPTIBLE, SERVED_BY)
 SCHEDULER = "fairslice"
 
 MAX_GPUS_PER_CONTAINER = 16  # MAX_GPUS in the interposer's protocol.h
@@ -33,7 +35,9 @@ _CONTAINER_KEYS = _TIME_KEYS + _PLACEMENT_KEYS
 # These are about a pod as a whole. The controller writes the last four.
 POD_WIDE_KEYS = ("gang-size", "progress", "checkpoint-time", "plan", "promise", "retried-at", "profile")
 _POD_KEYS = (*_CONTAINER_KEYS, "containers", *POD_WIDE_KEYS)
-_BELONGS_IN = {"slices": "limits", "gpu-memory": "limits", "pool": "labels", "gang": "labels"}
+_BELONGS_IN = dict.fromkeys(("slices", "gpu-memory"), "limits") | dict.fromkeys(
+    ("pool", "gang", "preemptible"), "labels"
+)
 
 _NUMBER = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)([eE]-?[0-9]+)?")
 
@@ -89,6 +93,14 @@ def parse_settings(values: Mapping[str, str], prefix: str) -> TimeRequest:
     if latency not in ("true", "false"):
         raise InputError(f'{prefix}latency-sensitive is {quoted(latency)}: write "true" or "false"')
     return TimeRequest(share, 1.0 if limit is None else limit, latency == "true")
+
+
+def parse_preemptible(labels: Mapping[str, str]) -> bool | None:
+    if (text := labels.get(PREEMPTIBLE)) is None:
+        return None
+    if text.lower() not in ("true", "false"):
+        raise InputError(f'{PREEMPTIBLE} is {quoted(text)}: write "true" or "false"')
+    return text.lower() == "true"
 
 
 def parse_annotations(

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 
-from fairslice.core.ecosystem import hami, kai
+from fairslice.core.ecosystem import kai
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.placement.model import WHOLE_PPM, GpuType, Request
 from fairslice.core.pools.policy import PoolPolicy
@@ -12,8 +12,8 @@ from fairslice.core.requests.mutable_pod import DEFAULT_SCHEDULER, NVIDIA_GPU, M
 from fairslice.core.requests.pods import Container, Pod
 from fairslice.core.requests.request import (
     EXACT,
-    GANG,
     GPU_POD,
+    LABELS,
     MEMORY_RESOURCE,
     POD_WIDE_KEYS,
     POOL,
@@ -22,6 +22,7 @@ from fairslice.core.requests.request import (
     SCHEDULER,
     PlaceRequest,
     parse_place,
+    parse_preemptible,
     parse_settings,
     refuse_unknown,
 )
@@ -39,20 +40,20 @@ _POD_WIDE = {PREFIX + key for key in POD_WIDE_KEYS}
 
 def admit(
     draft: MutablePod,
-    dialects: Collection[str],
     cards: Mapping[GpuType, int],
     policy: PoolPolicy,
     taken_over: Collection[str] = (),
 ) -> bool:
     """Rewrites the draft, and returns whether it asks for a GPU. `cards` counts those of the cluster.
     `taken_over` has patterns for the names of the schedulers that ours replaces."""
-    counts = to_slices(draft, dialects, cards)
+    counts = to_slices(draft, cards)
     containers = {name: Container(count, kind=draft.kinds[name]) for name, count in counts.items()}
     demand = demand_of(
         Pod(draft.namespace, "", "", containers, draft.annotations, labels=draft.labels), cards
     )
     gang = parse_gang(draft.labels, draft.annotations)
     parse_progress(draft.annotations)
+    parse_preemptible(draft.labels)
 
     if not demand.containers:
         for key in (key for key in draft.annotations if key.startswith(PREFIX) and key not in _POD_WIDE):
@@ -79,14 +80,11 @@ def admit(
     return bool(demand.containers)
 
 
-def to_slices(draft: MutablePod, dialects: Collection[str], cards: Mapping[GpuType, int]) -> dict[str, int]:
+def to_slices(draft: MutablePod, cards: Mapping[GpuType, int]) -> dict[str, int]:
     """Rewrites each container's request, and returns its slices."""
     # Another webhook may yet put a container first, so the choice of container is written down.
     if (fraction := draft.annotations.pop(PREFIX + "fraction", None)) is not None:
         draft.set_default(draft.main_container, "fraction", fraction)
-    kai.translate(draft, dialects)
-    if "hami" in dialects:
-        hami.translate(draft)
     _refuse_unknown_labels(draft)
     return {name: _slices(draft, name, cards) for name in draft.limits}
 
@@ -107,7 +105,7 @@ def _refuse_unknown_labels(draft: MutablePod) -> None:
     labels = [key for key in draft.labels if key.startswith(PREFIX)]
     for key in {PREFIX + "gang-size", PREFIX + "time-share", PREFIX + "time-limit"}.intersection(labels):
         raise InputError(f"{key} is among the labels: move it to the annotations")
-    refuse_unknown(labels, (POOL, GANG, GPU_POD, EXACT), "label")
+    refuse_unknown(labels, LABELS, "label")
 
 
 def _slices(draft: MutablePod, name: str, cards: Mapping[GpuType, int]) -> int:
@@ -180,7 +178,7 @@ def _fraction_slices(
     if stated and (draft.exists or stated in counts.values()):
         return stated
     is_exact = EXACT in draft.labels or any(
-        kind == "init" and _asks(draft, name) for name, kind in draft.kinds.items()
+        kind == "init" and draft.asks(name) for name, kind in draft.kinds.items()
     )
     if not sizes:
         if not is_exact:
@@ -207,12 +205,6 @@ def _part_of(card_slices: int, place: PlaceRequest) -> int:
 
 def _least_slices(place: PlaceRequest) -> int:
     return max(_part_of(SMALLEST_CARD_SLICES, place), 1) * (place.gpus or 1)
-
-
-def _asks(draft: MutablePod, name: str) -> bool:
-    return "fraction" in draft.values(name) or not draft.limits[name].keys().isdisjoint(
-        (RESOURCE, MEMORY_RESOURCE)
-    )
 
 
 def _check_size(draft: MutablePod, name: str, part: Request, cards: Collection[GpuType]) -> None:

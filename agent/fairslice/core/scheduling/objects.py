@@ -22,6 +22,7 @@ class PodInfo:
     cpu_milli: int = 0
     host_memory_mib: int = 0
     priority: int = 0
+    priority_class: str = ""
     created_s: float = 0
     bound_s: float | None = None
     leaving_since_s: float | None = None
@@ -34,6 +35,8 @@ class PodInfo:
     told: tuple[str, str] | None = None  # the reason and message of its ADMITTED condition
     owner: str = ""  # the UID of its controller, such as a ReplicaSet
     family: str = ""  # the name under which its profiles are remembered, such as Deployment/web
+    owner_kind: str = ""
+    nvidia_gpus: int = 0  # that it asks of NVIDIA's plugin
 
     @property
     def uid(self) -> str:
@@ -63,6 +66,7 @@ class NodeInfo:
     taints: tuple[Json, ...] = ()
     provider_id: str = ""
     announced_instance: str = ""
+    nvidia: Mapping[str, int] = field(default_factory=dict)  # what NVIDIA's plugin offers, by resource
 
 
 @dataclass(frozen=True)

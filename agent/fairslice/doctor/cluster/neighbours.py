@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from fairslice.controller.config import DEFAULTS
+from fairslice.core.ecosystem.priorities import OURS_FOR
 from fairslice.core.openstack.entitlements import OWN_LIMITS, project_of
 from fairslice.core.pools import quotas
+from fairslice.core.pools.model import NON_PREEMPTIBLE_PRIORITY
 from fairslice.core.pools.policy import UNLIMITED
 from fairslice.core.pools.stored import read_stored
 from fairslice.core.requests.fields import spelt
@@ -16,6 +18,7 @@ from fairslice.doctor.cluster.installation import Installation
 from fairslice.doctor.report import Finding, Verdict
 from fairslice.kube.api import POOLS, Api, ApiError, Object
 from fairslice.kube.own_node import GPU_NODES
+from fairslice.kube.related import PRIORITY_CLASSES
 
 _COLLECTIONS = {
     "deployments": "/apis/apps/v1/deployments",
@@ -28,6 +31,7 @@ _COLLECTIONS = {
     "clusterpolicies": "/apis/nvidia.com/v1/clusterpolicies",
     "nodepools": "/apis/karpenter.sh/v1/nodepools",
     "nodeoverlays": "/apis/karpenter.sh/v1alpha1/nodeoverlays",
+    "priorityclasses": PRIORITY_CLASSES,
     "gpunodes": GPU_NODES,
     "pools": POOLS,
 }
@@ -70,6 +74,7 @@ class Neighbours:
         yield from (*self._operator(), *self._scrapers(), *self._webhooks())
         if self.installation.mode == "controller":
             yield from (*self._quotas(), *self._schedulers(), *self._autoscalers(), *self._pools())
+            yield from self._priorities()
 
     def _running(self, *programs: str) -> Iterator[tuple[str, str]]:
         """The namespace and name of each workload that has an image with one of these names."""
@@ -180,6 +185,26 @@ class Neighbours:
                 "such tag, set controller.config.emptyGroupSelector."
             )
             yield Finding("autoscaler", Verdict.NOTE, summary)
+
+    def _priorities(self) -> Iterator[Finding]:
+        names = sorted(
+            name
+            for each in self.objects["priorityclasses"]
+            if each["value"] >= NON_PREEMPTIBLE_PRIORITY
+            and (name := each["metadata"]["name"]) not in OURS_FOR
+            and not name.startswith(("system-", "fairslice-", "openshift-"))
+        )
+        is_decided = "preemptibleClasses" in (self.installation.controller_config.get("pools") or {})
+        if names and self.objects["pools"] and not is_decided:
+            summary = (
+                "Pods of these priority classes can never borrow, as a priority of "
+                f"{NON_PREEMPTIBLE_PRIORITY} or more is not preempted: {', '.join(names[:10])}."
+            )
+            fix = (
+                "List those that may be preempted in controller.config.pools.preemptibleClasses, or set it "
+                "to []."
+            )
+            yield Finding("priorities", Verdict.WARN, summary, fix=fix)
 
     def _pools(self) -> Iterator[Finding]:
         policy, _ = read_stored(self.objects["pools"])
