@@ -120,3 +120,11 @@ def test_a_workload_that_would_be_refused_gets_status_2_and_no_output(item, said
     result = convert([item])
     assert (result.exit_code, result.stdout) == (2, "")
     assert said in result.stderr
+
+
+def test_a_fraction_for_an_init_container_needs_no_cluster():
+    marks = {"gpu-fraction": "0.5", "gpu-fraction-container-name": "fetch"}
+    (made,) = converted(kai_pod(gpus=0, annotations=marks, initContainers=[{"name": "fetch"}]))
+    assert json.loads(made["metadata"]["annotations"]["fairslice.io/containers"]) == {
+        "fetch": {"fraction": "0.5"}
+    }

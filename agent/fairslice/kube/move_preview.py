@@ -12,7 +12,7 @@ from fairslice.core.messages import Message
 from fairslice.core.placement.model import WHOLE_PPM, GpuType
 from fairslice.core.pools.stored import read_stored
 from fairslice.core.requests.mutable_pod import NVIDIA_GPU
-from fairslice.core.scheduling.admission import admit
+from fairslice.core.scheduling.admission import ANY_CARD, admit
 from fairslice.kube.api import POOLS, Api, ApiError, Object
 from fairslice.kube.objects import read_family, read_gpu_node
 from fairslice.kube.own_node import GPU_NODES
@@ -73,7 +73,7 @@ async def _outcome(
         translation.translate(draft, target, related)
         reasons = tuple(draft.warnings)
         verdict: Verdict = "changed" if reasons else "unchanged"
-        admit(draft, Counter(target.cards), target.policy, taken_over)
+        admit(draft, Counter(target.cards) or ANY_CARD, target.policy, taken_over)
     except InputError as error:
         verdict, reasons = "refused", (str(error),)
     family = read_family(pod["metadata"])

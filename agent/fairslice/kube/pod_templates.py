@@ -13,7 +13,7 @@ from fairslice.core.pools.policy import PoolPolicy
 from fairslice.core.requests.fields import Field
 from fairslice.core.requests.mutable_pod import DEFAULT_SCHEDULER, MutablePod
 from fairslice.core.requests.request import PREFIX, SCHEDULER
-from fairslice.core.scheduling.admission import admit
+from fairslice.core.scheduling.admission import ANY_CARD, admit
 from fairslice.kube.api import Object
 from fairslice.kube.pod_drafts import read_draft, write_node_choice
 from fairslice.kube.pods import containers_of
@@ -52,7 +52,7 @@ def convert(template: Field, owners: Sequence[Json], others: Sequence[Field]) ->
         translation.translate(draft, Target(), Related(owners, group))
         draft.annotations.pop(translation.WARNINGS, None)
         _simplify(draft, before)
-        admit(copy.deepcopy(draft), {}, PoolPolicy(), taken_over=("*",))
+        admit(copy.deepcopy(draft), ANY_CARD, PoolPolicy(), taken_over=("*",))
         _write(before, draft, template.value)
     except InputError as error:
         template.refuse(str(error))

@@ -58,8 +58,8 @@ def running(control_plane):
 def plane(running):
     yield running
     print(running.logs(), running.kubectl("get", "pools,pods", "--all-namespaces"))
-    running.clear()
     running.delete_all("deployments", "replicasets")
+    running.clear()
     assert "Traceback" not in running.logs()
 
 
@@ -87,10 +87,14 @@ def fairslice(plane, *arguments):
     )
 
 
-def owned(item, by):
-    reference = {key: by[key] for key in ("apiVersion", "kind")} | {"name": by["metadata"]["name"]}
-    item["metadata"]["ownerReferences"] = [reference | {"uid": "1", "controller": True}]
-    return item
+def deployment(item, labels=None):
+    own = item["metadata"]["labels"] | {"app": "a"}
+    template = {"metadata": {"labels": own}, "spec": item["spec"]}
+    return owner("apps/v1", "Deployment", labels, selector={"matchLabels": own}, template=template)
+
+
+def replicas(plane):
+    return {name: each for name, each in plane.pods().items() if name.startswith("work-")}
 
 
 def test_osmos_pods_replay_the_manuals_two_pools(plane):
@@ -148,20 +152,16 @@ def test_a_pod_groups_members_start_together_or_not_at_all(plane):
 
 def test_the_top_owner_gives_the_queue_and_the_priority_and_an_unknown_owner_a_warning(plane):
     define(plane, pool("search", namespaces=["team"]), pool("other", namespaces=["team"]))
-    labels = {"app": "a"}
-    spec = {
-        "selector": {"matchLabels": labels},
-        "template": {"metadata": {"labels": labels}, "spec": pod()["spec"]},
-    }
-    top = owner("apps/v1", "Deployment", {"kai.scheduler/queue": "search"}, **spec)
-    middle = owned(owner("apps/v1", "ReplicaSet", **spec), top)
-    plane.create(top, middle)
-    stored, warnings = plane.dry_run(owned(kai_pod(labels={"kai.scheduler/queue": "other"}), middle))
+    item = kai_pod(labels={"kai.scheduler/queue": "other"})
+    plane.create(deployment(item, {"kai.scheduler/queue": "search"}))
+    (stored,) = wait_until("it has a pod", lambda: replicas(plane)).values()
     assert (stored["metadata"]["labels"]["fairslice.io/pool"], stored["spec"]["priority"]) == ("search", 125)
-    assert "honoured" not in warnings
 
-    plane.create(owned(kai_pod(labels={"kai.scheduler/queue": "other"}), owner("example.com/v1", "Sweep")))
-    assert "Sweep work are not honoured" in " ".join(fairslice(plane, "explain", "-n", "team", "p").split())
+    item["metadata"]["ownerReferences"] = [
+        {"apiVersion": "example.com/v1", "kind": "Sweep", "name": "s", "uid": "1"}
+    ]
+    plane.create(item)
+    assert "Sweep s are not honoured" in " ".join(fairslice(plane, "explain", "-n", "team", "p").split())
 
 
 def test_translated_pods_can_be_applied_again(plane):
@@ -223,14 +223,16 @@ def test_while_nvidias_plugin_remains_a_plain_pod_goes_where_there_is_room_and_i
 
     plane.create(pod("second", nvidia(gpu=4), nodeName="theirs"))
     wait_until("with no room anywhere, it waits for ours", lambda: side(one) == "ours")
-    plane.create(one, owned(pod("replica", nvidia(gpu=1)), owner("apps/v1", "ReplicaSet")))
-    plane.wait_for_condition("replica", "PodScheduled", "Unschedulable")
+    plane.create(one, deployment(one))
+    (first,) = wait_until("it has a pod", lambda: replicas(plane))
+    plane.wait_for_condition(first, "PodScheduled", "Unschedulable")
     plane.kubectl.within("team")("delete", "pod", "second")
 
     wait_until("both are told", lambda: len(plane.events("Stranded")) == 2)
     said = {each["involvedObject"]["name"]: each["message"] for each in plane.events("Stranded")}
-    assert "create it again" in said["one"] and "for its ReplicaSet" in said["replica"]
-    assert plane.pods().keys() == {"first", "one"}
+    assert "create it again" in said["one"] and "for its ReplicaSet" in said[first]
+    (second,) = wait_until("it is made again", lambda: replicas(plane)).values()
+    assert (second["metadata"]["labels"][SERVED_BY], "one" in plane.pods()) == ("nvidia", True)
 
 
 def test_convert_says_before_the_move_what_becomes_of_each_pod(plane):

@@ -42,7 +42,7 @@ def translate(draft: MutablePod, cards: Collection[GpuType], node_labels: Collec
         return
     models = _take_products(draft, node_labels or ())
     for name, counts in asking.items():
-        if draft.asks(name) or len(counts) > 1:
+        if (draft.asks(name) and not draft.exists) or len(counts) > 1:
             raise InputError(
                 f"container {name} asks for a GPU in two ways, such as {min(counts)}: remove one"
             )
@@ -68,9 +68,12 @@ def translate(draft: MutablePod, cards: Collection[GpuType], node_labels: Collec
 def set_gpus(draft: MutablePod, name: str, count: int) -> None:
     if count > MAX_GPUS_PER_CONTAINER:
         raise InputError(f"container {name} asks for {count} GPUs: {MAX_GPUS_PER_CONTAINER} is the most")
-    if not draft.exists and draft.values(name).get("gpus", str(count)).strip() != str(count):
+    differs = draft.values(name).get("gpus", str(count)).strip() != str(count)
+    if draft.exists and draft.values(name).get("gpus", "1").strip() != str(count):
+        draft.warnings.append(f"the GPUs of container {name} stay as they were: create the pod again")
+    elif differs:
         raise InputError(f"{NVIDIA_GPU} of container {name} differs from its {PREFIX}gpus: remove one")
-    if count > 1:
+    elif count > 1:
         draft.set_default(name, "gpus", str(count))
 
 
@@ -89,7 +92,7 @@ def _take_instance(
             f"no node of fairslice's is known to have a MIG instance {quoted(profile)}: create one, or ask "
             f"for its size with {MEMORY_RESOURCE}"
         )
-    draft.limits[name][RESOURCE] = str(min(sizes))
+    draft.limits[name].setdefault(RESOURCE, str(min(sizes)))
     draft.set_default(name, "gpu-model", f"MIG {profile}")
 
 

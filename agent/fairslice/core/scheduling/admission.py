@@ -35,6 +35,9 @@ LARGEST_CONTEXT_BYTES = 550 * MIB
 # What a fraction is stated as a part of while no node reports a card. No card in use is smaller.
 SMALLEST_CARD_SLICES = 15
 
+# For judging a pod with no cluster at hand.
+ANY_CARD = {GpuType("any", MOST_SLICES_ON_A_GPU): 1}
+
 _POD_WIDE = {PREFIX + key for key in POD_WIDE_KEYS}
 
 
