@@ -128,3 +128,30 @@ def test_a_fraction_for_an_init_container_needs_no_cluster():
     assert json.loads(made["metadata"]["annotations"]["fairslice.io/containers"]) == {
         "fetch": {"fraction": "0.5"}
     }
+
+
+def test_a_knative_container_needs_no_name():
+    served = {"spec": {"containers": [{"resources": {"limits": nvidia(gpu=1)}, "image": "i"}]}}
+    (made,) = converted(owner("serving.knative.dev/v1", "Service", template=served))
+    metadata = {"annotations": {"fairslice.io/fraction": "1"}}
+    assert made["spec"]["template"] == {"spec": {"containers": [{"image": "i"}]}, "metadata": metadata}
+
+
+@pytest.mark.parametrize(
+    "item",
+    [
+        owner("kubeflow.org/v1", "Notebook", template=template(kai_pod())),
+        owner("batch.volcano.sh/v1alpha1", "Job", minAvailable=2, tasks=[{"template": template(kai_pod())}]),
+        owner(
+            "serving.kserve.io/v1beta1",
+            "InferenceService",
+            predictor={"model": {"resources": {"limits": nvidia(gpu=1)}}},
+        ),
+        owner("v1", "ResourceQuota", hard={"requests.nvidia.com/gpu": 4}),
+    ],
+    ids=lambda item: item["kind"],
+)
+def test_a_gpu_that_is_left_as_it_was_is_warned_of(item):
+    result = convert([item, pod()])
+    assert list(yaml.safe_load_all(result.stdout)) == [item, pod()]
+    assert result.stderr.count("nvidia.com/gpu: ") == 1

@@ -89,3 +89,19 @@ def test_cluster_autoscaler_is_told_of_until_empty_groups_are_provided_for():
     (finding,) = findings(objects, {})
     assert "node-template/resources/fairslice.io/slices" in finding.summary
     assert findings(objects, {"emptyGroupSelector": {"a": "b"}}) == []
+
+
+def test_the_clusters_own_high_classes_are_named_until_the_administrator_has_decided():
+    values = {"corp-batch": 1000, "low": 10, "build": 100, "system-node-critical": 2 * 10**9}
+    classes = [item(name, value=value) for name, value in values.items()]
+    objects = {"priorityclasses": classes, "pools": [pool("default", maximum=0)]}
+    (finding,) = findings(objects, {})
+    assert finding.summary.endswith(": corp-batch.") and "preemptibleClasses" in finding.fix
+    assert findings(objects, {"pools": {"preemptibleClasses": []}}) == []
+
+
+def test_a_quota_that_translation_goes_round_is_named_until_there_are_pools():
+    objects = {"resourcequotas": [item("q", spec={"hard": {"requests.nvidia.com/gpu": "2"}})]}
+    assert "does not count translated pods" in findings(objects, {"translate": ["nvidia"]})[-1].summary
+    with_pools = objects | {"pools": [pool("default", maximum=0)]}
+    assert "translated" not in str(findings(with_pools, {"translate": ["nvidia"]}))

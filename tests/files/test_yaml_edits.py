@@ -60,3 +60,7 @@ def test_a_change_at_one_place_of_an_alias_leaves_the_other():
     )
     assert list(yaml.safe_load_all(result)) == [{"a": {"k": 2}, "b": {"k": 1}}, {"c": 1}]
     assert "# stays" in result
+
+
+def test_the_first_key_after_a_dash_goes_and_the_rest_stay():
+    assert rewritten("l:\n- gone: 1\n  name: a # why\n", {"l": [{"name": "a"}]}) == "l:\n- name: a # why\n"

@@ -107,6 +107,7 @@ def _convert_in_place(roots: list[Field], templates: list[Any], namespaces: list
         queue.value.clear()
         queue.value.update(pool)
     for root in roots:
+        pod_templates.warn_of_what_is_left(root)
         if not root["kind"].given:
             root.warn("this is left as it is: convert HKube's and OSMO's files by themselves")
     return [root.value for root in roots]

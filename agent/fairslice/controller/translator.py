@@ -13,7 +13,7 @@ from fairslice.core.requests.mutable_pod import MutablePod
 from fairslice.core.requests.request import RESOURCE, SERVED_BY
 from fairslice.core.scheduling import plain_pods
 from fairslice.kube.api import Api, ApiError, Object
-from fairslice.kube.objects import read_constraints
+from fairslice.kube.objects import read_pod_info
 from fairslice.kube.related import RelatedObjects
 
 LOOKUP_S = 7  # the API server waits 10 s for a review
@@ -49,7 +49,9 @@ class Translator:
         changed."""
         system = translation.system_of(draft, self._config.translate)
         was_translated = any(RESOURCE in limits for limits in stored.limits.values())
-        if was_translated or translation.needs_related(draft, system):
+        if was_translated or (
+            translation.needs_related(draft, system) and draft.scheduler != stored.scheduler
+        ):
             rules = [each for term in stored.node_terms for each in term.get("matchExpressions", ())]
             kept = {*stored.node_selector, *(each["key"] for each in rules)}
             target = replace(self._target(None), node_labels=kept)
@@ -59,7 +61,7 @@ class Translator:
         cache = self._cluster.cache
         if not plain_pods.has_nvidia_nodes(cache):
             return None
-        ask = plain_pods.ask_of(draft, read_constraints(pod["spec"]))
+        ask = plain_pods.ask_of(draft, read_pod_info(_unbound(pod)))
         return plain_pods.Room(cache, self._config.added_tolerations).choose(ask)
 
     def _target(self, system: str | None) -> Target:
@@ -81,3 +83,11 @@ class Translator:
             raise InputError(
                 f"the pod's owners, PodGroup or priority cannot be read ({cause}): try again"
             ) from None
+
+
+def _unbound(pod: Object) -> Object:
+    """A pod under review may have no name or UID yet."""
+    return {
+        "metadata": dict.fromkeys(("namespace", "name", "uid"), ""),
+        "spec": pod["spec"] | {"nodeName": ""},
+    }

@@ -96,12 +96,15 @@ class _Editor:
         def lines(entries: dict[str, Any]) -> str:
             return "".join(f"{indent}{line}\n" for line in dump(entries).split("\n")[:-1])
 
-        for key, value in node.value:
+        for place, (key, value) in enumerate(node.value):
             start, name = self.at(key.start_mark), key.value
-            if name not in new:
-                if self.text[start - len(indent) : start] != indent:  # it follows the dash of a list
-                    return None
+            if name not in new and self.text[start - len(indent) : start] == indent:
                 edits.append(_Edit(start - len(indent), self._after(value), ""))
+            elif name not in new:  # it follows the dash of a list, so the next key takes its place
+                following = [each for each, _ in node.value[place + 1 : place + 2] if each.value in new]
+                if not following:
+                    return None
+                edits.append(_Edit(start, self.at(following[0].start_mark), ""))
             elif (found := self.edits(value, old[name], new[name])) is not None:
                 edits += found
             else:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Literal
 
-from fairslice.core.ecosystem import translation
+from fairslice.core.ecosystem import nvidia, translation
 from fairslice.core.ecosystem.related import Related
 from fairslice.core.ecosystem.translation import Target
 from fairslice.core.errors import InputError
@@ -42,6 +42,10 @@ async def preview(api: Api, namespaces: Sequence[str], taken_over: Sequence[str]
     labels = {each["metadata"]["name"]: each["metadata"].get("labels", {}) for each in nodes}
     keys = {key for each in labels.values() for key in each}
     target = Target(cards=cards, policy=read_stored(await _listed(api, POOLS))[0], node_labels=keys or None)
+    quotas = await _listed(api, "/api/v1/resourcequotas")
+    limited = {
+        each["metadata"]["namespace"] for each in quotas if nvidia.QUOTA_KEY in each["spec"].get("hard", {})
+    }
     related, outcomes = RelatedObjects(api), Counter[Outcome]()
     for path in [f"/api/v1/namespaces/{each}/pods" for each in namespaces] or ["/api/v1/pods"]:
         pods = [
@@ -54,13 +58,18 @@ async def preview(api: Api, namespaces: Sequence[str], taken_over: Sequence[str]
             is_shared = labels.get(pod["spec"].get("nodeName"), {}).get(
                 "nvidia.com/gpu.replicas", "1"
             ) not in ("0", "1")
-            outcomes[await _outcome(pod, target, related, taken_over, is_shared)] += 1
+            outcomes[await _outcome(pod, target, related, taken_over, is_shared, limited)] += 1
     found = [each.model_copy(update={"pods": count}) for each, count in outcomes.items()]
     return sorted(found, key=lambda each: (each.namespace, each.workload))
 
 
 async def _outcome(
-    pod: Object, target: Target, objects: RelatedObjects, taken_over: Sequence[str], is_shared: bool
+    pod: Object,
+    target: Target,
+    objects: RelatedObjects,
+    taken_over: Sequence[str],
+    is_shared: bool,
+    limited: set[str],
 ) -> Outcome:
     draft = read_draft(pod["metadata"]["namespace"], pod)
     draft.node, system, related = "", translation.system_of(draft, target.systems), Related()
@@ -69,6 +78,8 @@ async def _outcome(
         related = await objects.of(draft.namespace, pod, translation.pod_group_of(draft, system))
     if is_shared and system != "hami" and any(NVIDIA_GPU in each for each in draft.limits.values()):
         draft.warnings.append(_REPLICA)
+    if draft.namespace in limited and not target.policy:
+        draft.warnings.append(f"the namespace's quota on {nvidia.QUOTA_KEY} {nvidia.QUOTA_LAPSES}")
     try:
         translation.translate(draft, target, related)
         reasons = tuple(draft.warnings)

@@ -12,7 +12,7 @@ from fairslice.core.pools.quotas import QUOTA_KEY
 from fairslice.core.reports.node_reports import NodeReport
 from fairslice.core.requests.mutable_pod import NVIDIA_GPU
 from fairslice.core.requests.pods import peak
-from fairslice.core.requests.request import RESOURCE, SCHEDULER
+from fairslice.core.requests.request import PREFIX, RESOURCE, SCHEDULER
 from fairslice.core.scheduling.objects import ADMITTED, INSTANCE, Budget, NodeInfo, PodInfo
 from fairslice.core.scheduling.profile_store import family_name
 from fairslice.core.units import MIB, parse_quantity
@@ -47,11 +47,13 @@ def read_pod_info(item: Object) -> PodInfo:
         unschedulable=conditions.get("PodScheduled", {}).get("reason") == "Unschedulable",
         has_claims=any("persistentVolumeClaim" in each for each in spec.get("volumes", ())),
         gates=tuple(gate["name"] for gate in spec.get("schedulingGates", [])),
-        constraints="" if node else read_constraints(spec),
+        constraints="" if node else _constraints(spec),
         told=(told.get("reason", ""), told.get("message", "")) if told else None,
         owner=_owner(metadata).get("uid", ""),
         family=read_family(metadata),
         owner_kind=sys.intern(_owner(metadata).get("kind", "")),
+        scheduler=sys.intern(spec.get("schedulerName", "")),
+        other_devices=() if node else _other_devices(spec),
         nvidia_gpus=min(_requested(spec, NVIDIA_GPU), _HUGE),
     )
 
@@ -80,7 +82,14 @@ def _requested(spec: Object, resource: str, scale: int = 1) -> int:
     return own + amount(spec.get("overhead", {}))
 
 
-def read_constraints(spec: Object) -> str:
+def _other_devices(spec: Object) -> tuple[str, ...]:
+    keys = {key for each, _ in containers_of(spec) for key in each.get("resources", {}).get("limits", {})}
+    return tuple(
+        sorted(key for key in keys if "/" in key and not (key.startswith(PREFIX) or nvidia.is_resource(key)))
+    )
+
+
+def _constraints(spec: Object) -> str:
     affinity = spec.get("affinity", {}).get("nodeAffinity", {})
     terms = affinity.get("requiredDuringSchedulingIgnoredDuringExecution", {}).get("nodeSelectorTerms", [])
     selector, tolerations = spec.get("nodeSelector", {}), spec.get("tolerations", [])
@@ -102,7 +111,11 @@ def read_node_info(item: Object) -> NodeInfo:
         (*spec.get("taints", ()), *cordon),
         spec.get("providerID", ""),
         item["metadata"].get("annotations", {}).get(INSTANCE, ""),
-        {key: int(parse_quantity(text)) for key, text in allocatable.items() if nvidia.is_resource(key)},
+        {
+            key: int(parse_quantity(text))
+            for key, text in allocatable.items()
+            if "/" in key and key != RESOURCE
+        },
     )
 
 

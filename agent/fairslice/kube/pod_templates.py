@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fairslice.core.ecosystem import translation
-from fairslice.core.ecosystem.related import Json, Reference, Related
+from fairslice.core.ecosystem import nvidia, translation
+from fairslice.core.ecosystem.related import Json, Reference, Related, group_and_kind
 from fairslice.core.ecosystem.translation import Target
 from fairslice.core.errors import InputError
 from fairslice.core.pools.policy import PoolPolicy
@@ -17,6 +17,10 @@ from fairslice.core.scheduling.admission import ANY_CARD, admit
 from fairslice.kube.api import Object
 from fairslice.kube.pod_drafts import read_draft, write_node_choice
 from fairslice.kube.pods import containers_of
+
+# A Notebook's template has no metadata, and a Volcano Job's gang and queue reach its pods in a PodGroup.
+_LEFT_TO_THE_WEBHOOK = {("kubeflow.org", "Notebook"), ("batch.volcano.sh", "Job")}
+_UNNAMED = "user-container"  # as Knative will name it
 
 
 def find(root: Field, owners: Sequence[Json] = ()) -> Iterator[tuple[Field, Sequence[Json]]]:
@@ -42,6 +46,8 @@ def find(root: Field, owners: Sequence[Json] = ()) -> Iterator[tuple[Field, Sequ
 def convert(template: Field, owners: Sequence[Json], others: Sequence[Field]) -> None:
     """Changes it in place. `others` are the objects beside it, among which its PodGroup may be."""
     assert isinstance(template.value, dict)
+    if owners and group_and_kind(owners[0]) in _LEFT_TO_THE_WEBHOOK:
+        return
     namespace = str(Field(owners[0] if owners else template.value)["metadata"]["namespace"].value or "")
     try:
         before = read_draft(namespace, _as_stored(template.value))
@@ -63,6 +69,20 @@ def convert(template: Field, owners: Sequence[Json], others: Sequence[Field]) ->
             template.warn(warning)
 
 
+def warn_of_what_is_left(root: Field) -> None:
+    """Of GPUs that are asked for outside any template that was converted, or counted by a quota."""
+    if isinstance(root.value, list):
+        for each in root.items("", len(root.value)) if None not in root.value else ():
+            warn_of_what_is_left(each)
+    for key, each in root.entries().items() if isinstance(root.value, dict) else ():
+        if root.path[-1:] == ("limits",) and nvidia.is_resource(key) and str(each.value) != "0":
+            each.warn(f"is left as it is, so its pods need {translation.SETTING}")
+        elif root.path[-1:] == ("hard",) and key == nvidia.QUOTA_KEY:
+            each.warn(nvidia.QUOTA_LAPSES)
+        elif key != "status":
+            warn_of_what_is_left(each)
+
+
 def _as_stored(template: Object) -> Object:
     """As a review would show it."""
 
@@ -72,6 +92,8 @@ def _as_stored(template: Object) -> Object:
         return [present(each) for each in value] if isinstance(value, list) else value
 
     pod: Object = present(template)
+    for container, _ in containers_of(pod["spec"]):
+        container.setdefault("name", _UNNAMED)
     metadata = pod.setdefault("metadata", {})
     for key in ("labels", "annotations"):
         metadata[key] = {name: str(value) for name, value in metadata.get(key, {}).items()}
@@ -104,7 +126,7 @@ def _write(before: MutablePod, draft: MutablePod, template: Object) -> None:
     _change(template, ("metadata", "annotations"), before.annotations, draft.annotations)
     spec = template["spec"]
     for container, _ in containers_of(spec):
-        old, new = before.limits[container["name"]], draft.limits[container["name"]]
+        old, new = (each.limits[container.get("name", _UNNAMED)] for each in (before, draft))
         _change(container, ("resources", "limits"), old, new)
         _change(container, ("resources", "requests"), old, {key: old[key] for key in old if key in new})
     if draft.scheduler != before.scheduler and draft.scheduler in (SCHEDULER, DEFAULT_SCHEDULER):

@@ -77,7 +77,7 @@ def add_nodes(plane, *nodes):
 
 def nvidia_node(name, gpus):
     node, _ = gpu_node(name, 0)
-    node["status"]["allocatable"]["nvidia.com/gpu"] = str(gpus)
+    node["status"]["allocatable"] |= {"nvidia.com/gpu": str(gpus), "rdma/link": "1"}
     return [node]
 
 
@@ -216,6 +216,8 @@ def test_while_nvidias_plugin_remains_a_plain_pod_goes_where_there_is_room_and_i
     one, three = pod("one", nvidia(gpu=1)), pod("three", nvidia(gpu=3))
     assert (side(one), side(three)) == ("ours", "theirs")
     assert side(pod("pinned", nvidia(gpu=1), nodeSelector={"host": "theirs"})) == "theirs"
+    large = pod("large", nvidia(gpu=1) | {"rdma/link": 1})
+    assert side(large) == "theirs"
     plane.create(pod("first", nvidia(gpu=2)))
     plane.wait_for_bound({"first": 1})
     assert side(one) == "theirs"
@@ -260,3 +262,4 @@ def test_convert_says_before_the_move_what_becomes_of_each_pod(plane):
     finally:
         plane.plane.install({"controller": {"config": {"translate": list(SYSTEMS)}}})
         plane.serve_from(plane.replicas[0])
+    plane.kubectl.within("flows")("annotate", "pod", "before-0", "note=it can still be changed")

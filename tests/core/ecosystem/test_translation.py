@@ -340,3 +340,19 @@ def test_hamis_mode_mig_gets_an_instance_if_one_would_do():
 )
 def test_each_annotation_of_hamis_is_honoured_or_said_not_to_be(key, value, is_said):
     assert (key in Admitted(pod(limits=nvidia(gpu=1), annotations={key: value})).said) == is_said
+
+
+@pytest.mark.parametrize("item", [kai_pod(), pod(limits=nvidia(gpu=1, gpumem=2000))], ids=["kai", "hami"])
+def test_nvidia_alone_does_not_half_translate_another_systems_pod(item):
+    assert Admitted(item, systems=["nvidia"]).draft.limits["main"]["nvidia.com/gpu"] == "1"
+
+
+def test_a_pod_that_never_named_kai_keeps_its_labels_meaning_but_gets_no_default():
+    item = pod(annotations={"gpu-fraction": "0.5"}, labels={PREEMPTIBILITY: "non-preemptible"})
+    made = Admitted(item, owner("apps/v1", "Deployment"))
+    assert (made.labels[PREEMPTIBLE], "priorityClassName" in made.spec) == ("false", False)
+
+
+def test_rays_autoscaler_does_not_change_the_gang():
+    cluster = owner("ray.io/v1", "RayCluster", enableInTreeAutoscaling=True, **RAY)
+    assert Admitted(kai_pod(), cluster).gang == ("raycluster-work", 5)

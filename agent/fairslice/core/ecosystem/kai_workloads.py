@@ -22,13 +22,15 @@ _NOT_HONOURED = {
 }
 
 
-def find_gang(draft: MutablePod, related: Related) -> None:
+def find_gang(draft: MutablePod, related: Related, by_default: bool) -> None:
     if reference := pod_groups.named_by(draft, "kai"):
         if related.pod_group:
             pod_groups.join(draft, reference.name, related.pod_group)
         elif not related.owners:  # for an owned pod KAI makes a PodGroup of its own
             raise pod_groups.missing(reference)
-    if GANG not in draft.labels and (gang := owner_gangs.find(related.owners, draft.labels)):
+        else:
+            draft.warnings.append(f"PodGroup {reference.name} is not honoured: it is not there")
+    if by_default and GANG not in draft.labels and (gang := owner_gangs.find(related.owners, draft.labels)):
         join_gang(draft, *gang)
 
 
@@ -42,7 +44,7 @@ def find_pool(draft: MutablePod, related: Related, policy: PoolPolicy) -> None:
         draft.labels.setdefault(POOL, labels["project"])
 
 
-def find_priority(draft: MutablePod, related: Related) -> None:
+def find_priority(draft: MutablePod, related: Related, by_default: bool) -> None:
     labels, top = _labels(draft, related), related.owners[0] if related.owners else {}
     names = (
         _of_pod_group(related, "priorityClassName"),
@@ -51,7 +53,7 @@ def find_priority(draft: MutablePod, related: Related) -> None:
         draft.priority_class,
         # For a pod that OSMO makes again by itself.
         "osmo.priority" in labels and f"osmo-{labels['osmo.priority'].lower()}",
-        _DEFAULT_CLASSES.get(group_and_kind(top), "train"),
+        by_default and _DEFAULT_CLASSES.get(group_and_kind(top), "train"),
     )
     priorities.take_first(draft, names, related)
     if stated := _of_pod_group(related, "preemptibility") or labels.get(_PREEMPTIBILITY):

@@ -10,6 +10,8 @@ from fairslice.core.requests.request import MAX_GPUS_PER_CONTAINER, MEMORY_RESOU
 from fairslice.core.units import parse_quantity
 
 PRODUCT = "nvidia.com/gpu.product"
+QUOTA_KEY = f"requests.{NVIDIA_GPU}"
+QUOTA_LAPSES = "does not count pods that fairslice serves: give the namespace a Pool with a maximum"
 _MIG = "nvidia.com/mig-"
 _PART = f"ask for the part that it needs, with {MEMORY_RESOURCE} or {PREFIX}fraction"
 

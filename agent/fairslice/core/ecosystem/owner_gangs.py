@@ -46,8 +46,9 @@ def _kubeflow(spec: Field, labels: Mapping[str, str]) -> int:
 
 def _ray(spec: Field) -> int:
     groups = spec["workerGroupSpecs"].items("", _MOST_PARTS)
+    is_fixed = not spec["enableInTreeAutoscaling"].value
     return spec["headGroupSpec"].given + sum(
-        (count(each["minReplicas"]) or count(each["replicas"])) * count(each["numOfHosts"], 1)
+        (count(each["minReplicas"]) or is_fixed * count(each["replicas"])) * count(each["numOfHosts"], 1)
         for each in groups
         if not (each["suspend"].value or each["suspended"].value)
     )

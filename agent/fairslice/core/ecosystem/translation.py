@@ -43,6 +43,8 @@ def system_of(draft: MutablePod, systems: Collection[str]) -> str | None:
     }
     if found := next((name for name, holds in is_for.items() if holds and name in systems), None):
         return found
+    # Half a translation would lose what the pod asks of its own system.
+    is_plain &= not (is_for["kai"] or is_for["volcano"] or is_for["hami"])
     return "nvidia" if is_plain and ("nvidia" in systems or "hami" in systems) else None
 
 
@@ -99,15 +101,15 @@ def _translate_request(draft: MutablePod, system: str, target: Target) -> None:
 
 def _read_as_kai(draft: MutablePod, target: Target, related: Related, names_kai: bool) -> None:
     """KAI's defaults are only for pods that would have gone to it."""
-    if names_kai:
-        kai_workloads.find_gang(draft, related)
-        kai_workloads.warn_of_the_rest(draft, related)
+    kai_workloads.find_gang(draft, related, by_default=names_kai)
+    kai_workloads.warn_of_the_rest(draft, related)
     if not _is_pool_work(draft):
-        draft.warnings.append("it asks for no GPU, so the default scheduler takes it, and no queue counts it")
+        draft.warnings.append(
+            "it has no GPU in its limits, so the default scheduler takes it, and no queue counts it"
+        )
         return
     kai_workloads.find_pool(draft, related, target.policy)
-    if names_kai:
-        kai_workloads.find_priority(draft, related)
+    kai_workloads.find_priority(draft, related, by_default=names_kai)
 
 
 def _read_pod_group(draft: MutablePod, system: str, related: Related) -> None:

@@ -138,7 +138,7 @@ _WAITS = {
     WaitReason.BEHIND: "what is left to pool {pool} is for work that is ahead of it",
     WaitReason.GANG_INCOMPLETE: "the rest of its gang is not there yet",
     WaitReason.GANG_MISMATCH: (
-        "the members of its gang differ in pool, priority, preemptibility or gang-size: make them agree"
+        "the members of its gang differ in pool, preemptibility or gang-size: make them agree"
     ),
     WaitReason.RESTING: "it did not start in the place that was held for it, and will be tried again",
 }

@@ -131,10 +131,9 @@ class _Gatherer:
         # With none running, each full set of finished members was an earlier run under the same name.
         missing = size - (len(members) - len(waiting)) - (succeeded if jobs else succeeded % size)
         group = None
-        if (
-            len({(self.accounts.of(pod.pool), pod.priority, pod.is_preemptible, pod.gang) for pod in members})
-            > 1
-        ):
+        # Once it runs, its size is settled. An operator that scales it gives later members another.
+        terms = {(self.accounts.of(pod.pool), pod.is_preemptible, bool(jobs) or pod.gang) for pod in members}
+        if len(terms) > 1:
             self.work.aside += [(pod, WaitReason.GANG_MISMATCH) for pod in waiting]
         elif missing <= 0:
             for pod in waiting:  # members beyond the size join one by one

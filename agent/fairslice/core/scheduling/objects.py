@@ -36,6 +36,8 @@ class PodInfo:
     owner: str = ""  # the UID of its controller, such as a ReplicaSet
     family: str = ""  # the name under which its profiles are remembered, such as Deployment/web
     owner_kind: str = ""
+    scheduler: str = ""
+    other_devices: tuple[str, ...] = ()  # the extended resources, other than GPUs, that it waits for
     nvidia_gpus: int = 0  # that it asks of NVIDIA's plugin
 
     @property
@@ -66,7 +68,7 @@ class NodeInfo:
     taints: tuple[Json, ...] = ()
     provider_id: str = ""
     announced_instance: str = ""
-    nvidia: Mapping[str, int] = field(default_factory=dict)  # what NVIDIA's plugin offers, by resource
+    devices: Mapping[str, int] = field(default_factory=dict)  # what other plugins offer, by resource
 
 
 @dataclass(frozen=True)

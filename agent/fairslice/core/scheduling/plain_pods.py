@@ -13,12 +13,12 @@ from typing import Literal, NamedTuple
 from fairslice.core.ecosystem import nvidia
 from fairslice.core.errors import InputError
 from fairslice.core.pools.model import WaitReason
-from fairslice.core.requests.mutable_pod import NVIDIA_GPU, MutablePod
+from fairslice.core.requests.mutable_pod import DEFAULT_SCHEDULER, NVIDIA_GPU, MutablePod
 from fairslice.core.requests.pods import peak
 from fairslice.core.requests.request import PREFIX, SERVED_BY
 from fairslice.core.scheduling import constraints
 from fairslice.core.scheduling.cache import SchedulerCache
-from fairslice.core.scheduling.objects import PodInfo
+from fairslice.core.scheduling.objects import NodeInfo, PodInfo
 
 Side = Literal["fairslice", "nvidia"]
 MOST_WAITING_PODS = 500  # that are counted against the room
@@ -27,7 +27,7 @@ MOST_WAITING_PODS = 500  # that are counted against the room
 class Ask(NamedTuple):
     resource: str
     amount: int  # 0 for HKube's part of a GPU, which only names a node
-    constraints: str
+    pod: PodInfo
     node: str = ""
 
 
@@ -37,17 +37,16 @@ def is_plain(draft: MutablePod) -> bool:
     return not any(key.startswith(PREFIX) and key != SERVED_BY for key in keys)
 
 
-def ask_of(draft: MutablePod, node_constraints: str) -> Ask:
+def ask_of(draft: MutablePod, pod: PodInfo) -> Ask:
     counts = {name: nvidia.requested(draft, name) for name in draft.limits}
     resource = next((key for each in counts.values() for key in each), NVIDIA_GPU)
     count = peak((each.get(resource, 0), draft.kinds[name]) for name, each in counts.items())
-    return Ask(resource, count, node_constraints, draft.node)
+    return Ask(resource, count, pod, draft.node)
 
 
 def has_nvidia_nodes(cache: SchedulerCache) -> bool:
-    return any(
-        any(host.nvidia.values()) for name, host in cache.hosts.items() if name not in cache.injections
-    )
+    others = (host for name, host in cache.hosts.items() if name not in cache.injections)
+    return any(count and nvidia.is_resource(key) for host in others for key, count in host.devices.items())
 
 
 class Room:
@@ -61,10 +60,10 @@ class Room:
             for name, report in cache.reports.items()
             if name in cache.injections
         }
-        self._taken = Counter[str]()
+        self._taken, self._cpu_milli, self._memory_mib = Counter[str](), Counter[str](), Counter[str]()
         for each in cache.pods.values():
-            if each.node and each.node not in self._whole and not each.pod.ended:
-                self._taken[each.node] += each.nvidia_gpus
+            if each.node and not each.pod.ended:
+                self._book(each.node, 0 if each.node in self._whole else each.nvidia_gpus, each)
         in_use = {(p.node, gpu) for each in cache.placements.values() for p in each for gpu in p.gpus}
         self._taken.update(node for node, _ in in_use if node in self._whole)
 
@@ -91,40 +90,60 @@ class Room:
         waiting = [
             each
             for each in cache.pods.values()
-            if (each.nvidia_gpus or each.pod.labels.get(SERVED_BY) == "fairslice")
-            and not (each.node or each.uid in cache.placements or each.pod.ended or each.leaving_since_s)
+            if (each.nvidia_gpus and each.scheduler == DEFAULT_SCHEDULER)
+            or (each.ours and SERVED_BY in each.pod.labels)
+            if not (each.node or each.uid in cache.placements or each.pod.ended or each.leaving_since_s)
             and (not each.told or each.told[0] in (WaitReason.ROOM.value, "Admitted"))
         ]
         for each in sorted(waiting, key=lambda each: (each.created_s, each.pod.name))[:MOST_WAITING_PODS]:
             if each.nvidia_gpus:
-                yield each, "nvidia", Ask(NVIDIA_GPU, each.nvidia_gpus, each.constraints)
+                yield each, "nvidia", Ask(NVIDIA_GPU, each.nvidia_gpus, each)
                 continue
             with contextlib.suppress(InputError):
                 count = sum(part.gpus for part in cache.demand(each.uid).parts)
-                yield each, "fairslice", Ask(NVIDIA_GPU, count, each.constraints)
+                yield each, "fairslice", Ask(NVIDIA_GPU, count, each)
 
     def _take(self, side: Side, ask: Ask) -> bool:
         if node := self._free(side, ask):
-            self._taken[node] += ask.amount
+            self._book(node, ask.amount, ask.pod)
         return bool(node)
 
+    def _book(self, node: str, gpus: int, pod: PodInfo) -> None:
+        self._taken[node] += gpus
+        self._cpu_milli[node] += pod.cpu_milli
+        self._memory_mib[node] += pod.host_memory_mib
+
     def _free(self, side: Side, ask: Ask) -> str | None:
-        sizes = self._sizes(side, ask)
-        return next((node for node, size in sizes if size - self._taken[node] >= ask.amount), None)
+        for host, gpus in self._large_enough(side, ask):
+            if (
+                gpus - self._taken[host.name] >= ask.amount
+                and host.cpu_milli - self._cpu_milli[host.name] >= ask.pod.cpu_milli
+                and host.host_memory_mib - self._memory_mib[host.name] >= ask.pod.host_memory_mib
+            ):
+                return host.name
+        return None
 
     def _holds(self, side: Side, ask: Ask) -> bool:
-        return any(size >= ask.amount for _, size in self._sizes(side, ask))
+        return any(self._large_enough(side, ask))
 
-    def _sizes(self, side: Side, ask: Ask) -> Iterator[tuple[str, int]]:
-        if (side, ask.constraints) not in self._allowed:
-            self._allowed[side, ask.constraints] = list(self._nodes(side, json.loads(ask.constraints)))
-        for node in self._allowed[side, ask.constraints]:
+    def _large_enough(self, side: Side, ask: Ask) -> Iterator[tuple[NodeInfo, int]]:
+        """Each node that could run it if it were empty, with its GPUs."""
+        pod = ask.pod
+        if (side, pod.constraints) not in self._allowed:
+            self._allowed[side, pod.constraints] = list(self._nodes(side, json.loads(pod.constraints)))
+        for node in self._allowed[side, pod.constraints]:
+            host = self._cache.hosts[node]
             if side == "nvidia":
-                size = self._cache.hosts[node].nvidia.get(ask.resource, 0)
+                gpus = host.devices.get(ask.resource, 0)
             else:
-                size = len(self._whole[node]) if ask.resource == NVIDIA_GPU else 0
-            if size and ask.node in ("", node):
-                yield node, size
+                gpus = len(self._whole[node]) if ask.resource == NVIDIA_GPU else 0
+            has_the_rest = (
+                host.cpu_milli >= pod.cpu_milli
+                and host.host_memory_mib >= pod.host_memory_mib
+                and all(map(host.devices.get, pod.other_devices))
+            )
+            if gpus >= max(ask.amount, 1) and has_the_rest and ask.node in ("", node):
+                yield host, gpus
 
     def _nodes(self, side: Side, spec: constraints.Json) -> Iterator[str]:
         if side == "fairslice":

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from fairslice.controller.config import DEFAULTS
+from fairslice.core.ecosystem import nvidia
 from fairslice.core.ecosystem.priorities import OURS_FOR
 from fairslice.core.openstack.entitlements import OWN_LIMITS, project_of
 from fairslice.core.pools import quotas
@@ -74,7 +75,7 @@ class Neighbours:
         yield from (*self._operator(), *self._scrapers(), *self._webhooks())
         if self.installation.mode == "controller":
             yield from (*self._quotas(), *self._schedulers(), *self._autoscalers(), *self._pools())
-            yield from self._priorities()
+            yield from (*self._priorities(), *self._lapsed_quotas())
 
     def _running(self, *programs: str) -> Iterator[tuple[str, str]]:
         """The namespace and name of each workload that has an image with one of these names."""
@@ -150,6 +151,19 @@ class Neighbours:
                     where = "{namespace}/{name}".format(**each["metadata"])
                     summary = f"{kind} {where} has {spelt(path)}, and {problem}."
                     yield Finding("resource-quota", Verdict.WARN, summary, fix=f"{fix[0].upper()}{fix[1:]}.")
+
+    def _lapsed_quotas(self) -> Iterator[Finding]:
+        policy, _ = read_stored(self.objects["pools"])
+        translates = self.installation.controller_config.get("translate")
+        for each in self.objects["resourcequotas"] if translates and not policy else ():
+            if nvidia.QUOTA_KEY in each["spec"].get("hard", {}):
+                where = "{namespace}/{name}".format(**each["metadata"])
+                summary = (
+                    f"ResourceQuota {where} has {nvidia.QUOTA_KEY}, which does not count translated pods."
+                )
+                yield Finding(
+                    "resource-quota", Verdict.WARN, summary, fix="Give the namespace a Pool with a maximum."
+                )
 
     def _schedulers(self) -> Iterator[Finding]:
         patterns = self.installation.controller_config.get(
