@@ -4,10 +4,12 @@ Most of what a pass wants is not written before the next, so a write's body is m
 """
 
 import asyncio
+import contextlib
 import functools
 from collections import Counter
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from typing import Any
 
 from fairslice.controller.cluster_cache import ClusterCache
 from fairslice.controller.extender import Extender
@@ -78,6 +80,8 @@ class DecisionApplier:
             if wait.only_for_room and uid not in let_through and shown[wait.pool] < SHOWN_UNSCHEDULABLE:
                 let_through.update(pools.gang_mates(uid))
                 shown[wait.pool] += 1
+        for uid in pools.snapshots.need_offers:
+            let_through.update(pools.gang_mates(uid) if uid in pools.decisions.would_evict else ())
         for uid, workload in self._workloads():
             ungate = POOL in workload.gates and uid in let_through
             if ungate or not pools.is_stored(uid):
@@ -112,7 +116,14 @@ class DecisionApplier:
     ) -> None:
         pod, grace_s = victim.pod, min(victim.grace_s, self._pools.settings.longest_grace_ns // SECOND)
         remove = events.delete if eviction.despite_budgets else events.evict
-        await remove(self._api, pod.namespace, pod.name, pod.uid, grace_s)
+        async with contextlib.AsyncExitStack() as stack:
+            if victim.is_counted_by_job:
+                if not eviction.despite_budgets:  # a pod that stays must go on being counted
+                    await events.evict(self._api, pod.namespace, pod.name, pod.uid, dry_run=True)
+                await stack.enter_async_context(
+                    events.uncounted_by_job(self._api, pod.namespace, pod.name, pod.uid)
+                )
+            await remove(self._api, pod.namespace, pod.name, pod.uid, grace_s)
         self.evictions[pool] += 1
         by = f" for pod {taker[0]} of pool {taker[1].pool} (priority {taker[1].priority})" if taker else ""
         by += ", which has waited too long for a disruption budget" * eviction.despite_budgets
@@ -120,10 +131,11 @@ class DecisionApplier:
         await events.write_event(self._api, about, "Preempted", f"evicted{by}: {eviction.cause.value}")
 
     def _plans(self) -> Wanted:
-        """A running pod's plan is how its pool's weight reaches the node."""
+        """A running pod's plan is how its pool's weight reaches the node, and its gang's past the next
+        leader."""
 
-        async def amend(workload: PodInfo, plan: PodPlan, pool: str, weight: float) -> None:
-            text = plan.model_copy(update={"pool": pool, "pool_weight": weight}).text()
+        async def amend(workload: PodInfo, plan: PodPlan, changes: dict[str, Any]) -> None:
+            text = plan.model_copy(update=changes).text()
             await self._patch(workload, {"metadata": {"annotations": {PLAN: text}}})
 
         cache, statuses = self._cluster.cache, self._pools.decisions.statuses
@@ -131,8 +143,11 @@ class DecisionApplier:
             plan, pool_status = cache.plans.get(uid), statuses.get(pod.pool)
             if not (plan and pool_status and cache.pods[uid].node):
                 continue
-            if (plan.pool, plan.pool_weight) != (content := (pod.pool, pool_status.node_weight)):
-                yield ("plan", uid), content, functools.partial(amend, cache.pods[uid], plan, *content)
+            succeeded = cache.gang_successes.deleted.get(pod.gang.name) if pod.gang else None
+            content = pod.pool, pool_status.node_weight, succeeded or None
+            if (plan.pool, plan.pool_weight, plan.gang_succeeded) != content:
+                changes = dict(zip(("pool", "pool_weight", "gang_succeeded"), content, strict=True))
+                yield ("plan", uid), content, functools.partial(amend, cache.pods[uid], plan, changes)
 
     def _reasons(self) -> Wanted:
         """A new reason goes before a new place, and the head of a queue before its tail."""

@@ -202,6 +202,7 @@ class Extender:
             gang=gang[0] if gang else None,
             gang_size=gang[1] if gang else None,
             preemptible=parse_preemptible(pod.labels) if choice.promised else None,
+            may_borrow=(bool(choice.promised) and self._pools.pods[uid].may_borrow) or None,
         )
         cache.bind(uid, placements, plan)
         return plan

@@ -125,6 +125,9 @@ class PoolController:
         """A refusal is never forgotten, or the pod would evict again where it cannot go. But it can widen."""
         if uid in self._refusals:
             self.note_offer(uid, names)
+        if uid in self.decisions.would_evict and self.snapshots.offers.get(uid) != names:
+            self._cluster.changed.set()
+        self.snapshots.offers[uid] = names
 
     def gang_mates(self, uid: str) -> list[str]:
         """The members of its gang that wait or are bound, or else the pod alone."""

@@ -1,6 +1,7 @@
 """Turns the scheduler's cache into what a pass over the pools is told."""
 
 import contextlib
+import functools
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -12,7 +13,7 @@ from fairslice.core.errors import InputError
 from fairslice.core.placement.model import Request
 from fairslice.core.pools.model import DEFAULT_POOL, Gang, PoolPod, Promise, Settings, Snapshot
 from fairslice.core.pools.policy import PoolPolicy
-from fairslice.core.requests.request import GANG, POOL, parse_preemptible
+from fairslice.core.requests.request import GANG, POOL, PREEMPTIBLE, parse_preemptible
 from fairslice.core.scheduling import constraints
 from fairslice.core.scheduling.demand import WorkProgress, parse_gang, parse_progress
 from fairslice.core.scheduling.objects import Budget, NodeInfo, PodInfo
@@ -38,6 +39,9 @@ class Snapshots:
 
     def __init__(self, cluster: ClusterCache, settings: Settings) -> None:
         self.invalid: dict[str, str] = {}  # the pods left out of the last snapshot, and why
+        # For the pods that it has turned away: the nodes that the scheduler found fit in all but GPUs.
+        self.offers: dict[str, frozenset[str]] = {}
+        self.need_offers: list[str] = []  # the pods that may evict nobody until the scheduler has seen them
         self._cluster, self._settings = cluster, settings
         self._hosts: dict[str, NodeInfo] = {}  # as `_nodes` has them
         self._basis: object = None
@@ -58,7 +62,16 @@ class Snapshots:
         self._follow_hosts()
 
         known, self._pods, self.invalid = self._pods, {}, {}
-        pods, succeeded = [], Counter[str]()
+        pods, succeeded = [], Counter(cache.gang_successes.deleted)
+        self.offers, self.need_offers = (
+            {
+                uid: each
+                for uid, each in self.offers.items()
+                if uid in cache.pods and not cache.pods[uid].node
+            },
+            [],
+        )
+        generations, worth_evicting = self._generations(), functools.cache(self._worth_evicting)
         cpu_milli, memory_mib = Counter[str](), Counter[str]()
         for uid, workload in cache.pods.items():
             placements = cache.placements.get(uid, ())
@@ -82,6 +95,16 @@ class Snapshots:
                 self._pods[uid] = (workload, placements), pod
                 if uid in offered and pod.nodes is not None:
                     pod = pod._replace(nodes=pod.nodes & offered[uid])
+                if not placements:
+                    if generations and generations.get((workload.pod.namespace, workload.family), set()) - {
+                        workload.owner
+                    }:
+                        pod = pod._replace(may_borrow=True)
+                    if workload.has_other_rules and pod.nodes is not None:
+                        if not (is_seen := uid in self.offers or workload.unschedulable):
+                            self.need_offers.append(uid)
+                        asked = pod.nodes, self.offers.get(uid), workload.cpu_milli, workload.host_memory_mib
+                        pod = pod._replace(evicts_on=worth_evicting(*asked) if is_seen else frozenset())
                 pods.append(_with_promise(pod, promises[uid]) if uid in promises else pod)
 
         now = datetime.fromtimestamp(now_ns / SECOND, UTC)
@@ -100,6 +123,23 @@ class Snapshots:
             busy_gpus=self._busy_gpus(),
         )
 
+    def _generations(self) -> dict[tuple[str, str], set[str]]:
+        """For each Deployment, the ReplicaSets that have GPU pods on nodes."""
+        cache, found = self._cluster.cache, defaultdict[tuple[str, str], set[str]](set)
+        for each in map(cache.pods.__getitem__, cache.plans):
+            if each.owner_kind == "ReplicaSet" and not each.leaving_since_s:
+                found[each.pod.namespace, each.family].add(each.owner)
+        return found
+
+    def _worth_evicting(
+        self, nodes: frozenset[str], offer: frozenset[str] | None, cpu_milli: int, memory_mib: int
+    ) -> frozenset[str]:
+        """The scheduler also refuses a node for CPU or memory that victims hold, and then tells us no
+        more."""
+        ledger = self._cluster.cache.placer.cluster
+        is_full = (ledger.free_cpu_milli < cpu_milli) | (ledger.free_host_memory_mib < memory_mib)
+        return nodes & (offer or frozenset()).union(ledger.names(is_full.nonzero()[0]))
+
     def _describe(self, workload: PodInfo, now_ns: int, budgets: list[Budget]) -> PoolPod:
         cache, policy, uid, pod = self._cluster.cache, self._cluster.policy, workload.uid, workload.pod
         created_ns = int(workload.created_s * SECOND)
@@ -115,6 +155,7 @@ class Snapshots:
                 Gang(f"{pod.namespace}/{gang[0]}", gang[1]) if gang else None,
                 name=pod.name,
                 preemptible=self._preemptible(workload, parse_preemptible(pod.labels)),
+                evicts=_evicts(workload),
             )
 
         plan, progress = cache.plans.get(uid), WorkProgress()
@@ -134,6 +175,7 @@ class Snapshots:
             tuple(placement.request for placement in placements),
             gang=Gang(f"{pod.namespace}/{plan.gang}", plan.gang_size) if plan and plan.gang_size else None,
             preemptible=self._preemptible(workload, plan.preemptible if plan else None),
+            may_borrow=bool(plan and plan.may_borrow),
             placements=placements,
             started_ns=int((workload.bound_s or workload.created_s) * SECOND) if workload.node else now_ns,
             leaving_since_ns=int(leaving_since_s * SECOND) if leaving_since_s else None,
@@ -173,6 +215,13 @@ class Snapshots:
                 if tenant.pod_uid and tenant.pod_uid in self._pods:
                     busy[self._pods[tenant.pod_uid][1].pool] += tenant.busy * part
         return busy
+
+
+def _evicts(workload: PodInfo) -> bool | None:
+    """A guarantee must serve a team that has never heard of priority classes."""
+    if workload.never_evicts:
+        return False
+    return None if workload.priority_class or PREEMPTIBLE in workload.pod.labels else True
 
 
 def _allowed(text: str, hosts: Iterable[NodeInfo]) -> frozenset[str]:

@@ -1,8 +1,10 @@
 """Events and evictions."""
 
+import contextlib
+from collections.abc import AsyncIterator
 from datetime import UTC, datetime
 
-from fairslice.kube.api import STRATEGIC_MERGE, Api, Object, pod_path
+from fairslice.kube.api import STRATEGIC_MERGE, Api, ApiError, Object, pod_path
 
 # A Job counts the end of a pod only if the pod has this.
 JOB_FINALIZER = "batch.kubernetes.io/job-tracking"
@@ -39,15 +41,27 @@ async def write_event(
     await api.create(f"/api/v1/namespaces/{namespace}/events", event)
 
 
-async def evict(api: Api, namespace: str, name: str, uid: str, grace_s: int | None = None) -> None:
+async def evict(
+    api: Api, namespace: str, name: str, uid: str, grace_s: int | None = None, dry_run: bool = False
+) -> None:
     """A disruption budget refuses with status 429. The UID keeps it from hitting a successor of that name."""
-    eviction = {
-        "apiVersion": "policy/v1",
-        "kind": "Eviction",
-        "metadata": {"name": name, "namespace": namespace},
-        "deleteOptions": {"preconditions": {"uid": uid}, "gracePeriodSeconds": grace_s},
-    }
+    options = {"preconditions": {"uid": uid}, "gracePeriodSeconds": grace_s, "dryRun": ["All"] * dry_run}
+    metadata = {"name": name, "namespace": namespace}
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata, "deleteOptions": options}
     await api.create(f"{pod_path(namespace, name)}/eviction", eviction)
+
+
+@contextlib.asynccontextmanager
+async def uncounted_by_job(api: Api, namespace: str, name: str, uid: str) -> AsyncIterator[Object]:
+    """For removing a Job's pod at no cost to the Job's retries. If that fails, the pod is counted again."""
+    path, change = pod_path(namespace, name), {"$deleteFromPrimitiveList/finalizers": [JOB_FINALIZER]}
+    pod = await api.patch(path, {"metadata": {"uid": uid, **change}}, STRATEGIC_MERGE)
+    try:
+        yield pod
+    except ApiError:
+        with contextlib.suppress(ApiError):  # it is leaving after all
+            await api.patch(path, {"metadata": {"uid": uid, "finalizers": [JOB_FINALIZER]}}, STRATEGIC_MERGE)
+        raise
 
 
 async def delete(api: Api, namespace: str, name: str, uid: str, grace_s: int | None = None) -> None:
@@ -65,14 +79,12 @@ async def delete_unbound(api: Api, namespace: str, name: str, uid: str) -> bool:
     """Deletes a pod unless it has just been given a node. A Job counts no failure for it."""
     path = pod_path(namespace, name)
     pod = await api.get(path)
-    if pod["metadata"]["uid"] != uid or pod["spec"].get("nodeName"):
-        return False
-    # Both writes name the version that they expect, so that neither can follow a bind.
-    if JOB_FINALIZER in pod["metadata"].get("finalizers", ()):
-        change = {
-            "resourceVersion": pod["metadata"]["resourceVersion"],
-            "$deleteFromPrimitiveList/finalizers": [JOB_FINALIZER],
-        }
-        pod = await api.patch(path, {"metadata": change}, STRATEGIC_MERGE)
-    await api.delete(path, {"preconditions": {"resourceVersion": pod["metadata"]["resourceVersion"]}})
+    async with contextlib.AsyncExitStack() as stack:
+        if pod["metadata"]["uid"] != uid or pod["spec"].get("nodeName"):
+            return False
+        if JOB_FINALIZER in pod["metadata"].get("finalizers", ()):
+            pod = await stack.enter_async_context(uncounted_by_job(api, namespace, name, uid))
+            if pod["spec"].get("nodeName"):
+                raise ApiError(409, "it has just been given a node")
+        await api.delete(path, {"preconditions": {"resourceVersion": pod["metadata"]["resourceVersion"]}})
     return True

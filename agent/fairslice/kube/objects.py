@@ -17,12 +17,15 @@ from fairslice.core.scheduling.objects import ADMITTED, INSTANCE, Budget, NodeIn
 from fairslice.core.scheduling.profile_store import family_name
 from fairslice.core.units import MIB, parse_quantity
 from fairslice.kube.api import Object
+from fairslice.kube.events import JOB_FINALIZER
 from fairslice.kube.pods import containers_of, read_pod, read_time_s
 
 log = logging.getLogger(__name__)
 
 # Larger figures are cut to this, so that no sum of them overflows the ledger's integers.
 _HUGE = 2**40
+_OUR_CLASSES = ("fairslice-high", "fairslice-normal", "fairslice-low")
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
 
 
@@ -39,6 +42,9 @@ def read_pod_info(item: Object) -> PodInfo:
         host_memory_mib=min(math.ceil(_requested(spec, "memory") / MIB), _HUGE),
         priority=spec.get("priority", 0),
         priority_class=sys.intern(spec.get("priorityClassName", "")),
+        # Our own classes say Never only to keep the default scheduler from preempting.
+        never_evicts=spec.get("preemptionPolicy") == "Never"
+        and spec.get("priorityClassName") not in _OUR_CLASSES,
         created_s=read_time_s(metadata.get("creationTimestamp")) or 0,
         bound_s=read_time_s(conditions.get("PodScheduled", {}).get("lastTransitionTime")) if node else None,
         leaving_since_s=deadline_s and deadline_s - metadata.get("deletionGracePeriodSeconds", 0),
@@ -52,6 +58,8 @@ def read_pod_info(item: Object) -> PodInfo:
         owner=_owner(metadata).get("uid", ""),
         family=read_family(metadata),
         owner_kind=sys.intern(_owner(metadata).get("kind", "")),
+        is_counted_by_job=JOB_FINALIZER in metadata.get("finalizers", ()),
+        has_other_rules=not node and _has_other_rules(spec),
         scheduler=sys.intern(spec.get("schedulerName", "")),
         other_devices=() if node else _other_devices(spec),
         nvidia_gpus=min(_requested(spec, NVIDIA_GPU), _HUGE),
@@ -82,6 +90,22 @@ def _requested(spec: Object, resource: str, scale: int = 1) -> int:
     return own + amount(spec.get("overhead", {}))
 
 
+def _has_other_rules(spec: Object) -> bool:
+    containers, affinity = [each for each, _ in containers_of(spec)], spec.get("affinity", {})
+    return bool(
+        _other_devices(spec)
+        or spec.get("resourceClaims")
+        or any(each.keys() & {"persistentVolumeClaim", "ephemeral"} for each in spec.get("volumes", ()))
+        or any(_REQUIRED in affinity.get(key, {}) for key in ("podAffinity", "podAntiAffinity"))
+        or any(
+            each.get("whenUnsatisfiable") == "DoNotSchedule"
+            for each in spec.get("topologySpreadConstraints", ())
+        )
+        or any(port.get("hostPort") for each in containers for port in each.get("ports", ()))
+        or _requested(spec, "ephemeral-storage")
+    )
+
+
 def _other_devices(spec: Object) -> tuple[str, ...]:
     keys = {key for each, _ in containers_of(spec) for key in each.get("resources", {}).get("limits", {})}
     return tuple(
@@ -91,7 +115,7 @@ def _other_devices(spec: Object) -> tuple[str, ...]:
 
 def _constraints(spec: Object) -> str:
     affinity = spec.get("affinity", {}).get("nodeAffinity", {})
-    terms = affinity.get("requiredDuringSchedulingIgnoredDuringExecution", {}).get("nodeSelectorTerms", [])
+    terms = affinity.get(_REQUIRED, {}).get("nodeSelectorTerms", [])
     selector, tolerations = spec.get("nodeSelector", {}), spec.get("tolerations", [])
     return sys.intern(json.dumps({"nodeSelector": selector, "terms": terms, "tolerations": tolerations}))
 

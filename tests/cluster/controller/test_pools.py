@@ -130,7 +130,10 @@ def test_firm_work_takes_its_room_from_preemptible_work_and_preemptible_work_wai
     plane.create(*work(f"{asker}-firm-more", asked))
     plane.wait_for_bound(state | {f"{asker}-firm-more": asked, "a-low": 40 - asked})
     assert_evicted(plane, ["a-low"] * asked)
-    why = f"for pod {asker}/{asker}-firm-more-0 of pool {asker} (priority 100): non-preemptible work"
+    why = (
+        f"for pod {asker}/{asker}-firm-more-0 of pool {asker} (priority 100): work within its pool's "
+        "guarantee"
+    )
     assert any(why in event["message"] for event in plane.events("Preempted"))
 
 

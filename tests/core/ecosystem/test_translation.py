@@ -169,8 +169,9 @@ def test_the_label_project_is_a_queue_only_if_there_is_such_a_pool(project, chos
 @pytest.mark.parametrize(
     ("owners", "fields", "name"),
     [
-        ([], {}, "train"),
-        ([owner("batch/v1", "Job")], {}, "train"),
+        ([], {}, None),
+        ([], {"labels": {"priorityClassName": "train"}}, "train"),
+        ([owner("batch/v1", "Job")], {}, None),
         ([owner("apps/v1", "Deployment"), owner("apps/v1", "ReplicaSet")], {}, "fairslice-high"),
         ([owner("kubeflow.org/v1", "Notebook"), owner("apps/v1", "StatefulSet")], {}, "fairslice-normal"),
         ([owner("serving.knative.dev/v1", "Service"), owner("apps/v1", "Deployment")], {}, "fairslice-high"),
@@ -185,7 +186,7 @@ def test_the_label_project_is_a_queue_only_if_there_is_such_a_pool(project, chos
 )
 def test_kais_priority_comes_from_labels_the_pod_or_the_owners_kind(owners, fields, name):
     made = Admitted(kai_pod(**fields), *owners)
-    assert (made.spec["priorityClassName"], made.said) == (name, "")
+    assert (made.spec.get("priorityClassName"), made.said) == (name, "")
 
 
 @pytest.mark.parametrize(("stated", "label"), [("preemptible", "true"), ("non-preemptible", "false")])

@@ -61,7 +61,9 @@ class History(Cluster):
                     self.replace(pod)
 
     def replace(self, pod):
-        fields = {name: getattr(pod, name) for name in ("priority", "parts", "nodes", "gang", "budgets")}
+        fields = {
+            name: getattr(pod, name) for name in ("priority", "parts", "nodes", "gang", "budgets", "evicts")
+        }
         self.submit(pod.pool, **fields)
 
     def _submit_random(self):
@@ -72,6 +74,7 @@ class History(Cluster):
             size,
             draw.choice([10, 50, 50, FIRM, 125]),
             parts=(*parts, self._random_part()) if draw.random() < 0.1 else tuple(parts),
+            evicts=draw.choice([None, None, None, True, True, False]),
             gang=Gang(f"gang-{next(self._numbers)}", size) if size > 1 else None,
             nodes=frozenset({"n0", "n2"}) if draw.random() < 0.15 else None,
             budgets=("budget",) if draw.random() < 0.15 else (),

@@ -42,7 +42,7 @@ def check_gangs_move_whole(history, pods, decisions):
 
 
 def check_evictions(history, pods, decisions, partial):
-    """Each is for firm work, of preemptible work that has had its time, and is needed."""
+    """Each is for work that may evict, of preemptible work that has had its time, and is needed."""
     evicted = {eviction.victim for eviction in decisions.evictions if eviction.taker}
     promises = {
         key: decisions.promises.get(key, pod.promise) for key, pod in pods.items() if not pod.placements
@@ -63,7 +63,8 @@ def check_evictions(history, pods, decisions, partial):
         if cause is EvictionCause.PARTIAL_GANG:
             assert victim.gang in partial
             continue
-        assert victim.priority < FIRM <= pods[taker].priority
+        assert victim.priority < FIRM and pods[taker].evicts is not False
+        assert pods[taker].priority >= FIRM or (pods[taker].evicts and victim.pool != pods[taker].pool)
         assert key in promises[taker].victims or victim.gang
         if victim.gang not in partial:
             job = [
@@ -88,7 +89,8 @@ def check_nothing_owed_is_withheld(history, decisions):
         staying = [
             (other, other.placements)
             for other in history.pods.values()
-            if not (other.pool == pod.pool and other.priority < FIRM <= pod.priority and not other.budgets)
+            if pod.evicts is False
+            or not (other.pool == pod.pool and other.priority < FIRM <= pod.priority and not other.budgets)
         ]
         (part,) = pod.parts
         for node in history.nodes:

@@ -262,3 +262,35 @@ def test_a_pass_makes_room_for_only_so_many_pods_and_the_next_goes_on():
     cluster.submit("owner", count, FIRM)
     assert len(cluster.decide().evictions) == MOST_PREEMPTING_PODS
     assert {wait.reason for wait in cluster.decide().waits.values()} == {WaitReason.VICTIMS}
+
+
+def test_work_with_no_class_takes_back_its_guarantee_and_no_more():
+    cluster = Cluster({"owner": PoolLimits(None, 2), "a": PoolLimits(None, 1)}, nodes(1, 4))
+    cluster.run("a", *(f"n0/{at}" for at in range(4)), evicts=True)
+    cluster.submit("owner", 3, priority=0, evicts=True)
+    cluster.settle()
+    assert (cluster.in_use(), len(cluster.evicted)) == ({"owner": 2, "a": 2}, 2)
+
+
+def test_work_with_no_class_takes_nothing_from_its_own_pool():
+    cluster = Cluster(POOLS, nodes(1, 1))
+    cluster.run("owner", "n0/0", priority=-1)
+    cluster.submit("owner", priority=0, evicts=True)
+    assert victims(cluster.decide()) == []
+
+
+def test_the_extra_pod_of_a_rollout_borrows_until_the_guarantee_has_room_for_it():
+    cluster = Cluster({"a": PoolLimits(None, 1), "owner": PoolLimits(None, 2)}, nodes(1, 2))
+    (old,) = cluster.run("a", "n0/0", priority=FIRM)
+    (new,) = cluster.submit("a", priority=FIRM, may_borrow=True)
+    cluster.settle()
+    assert cluster.bound([new]) == [new]
+    cluster.wait(3600)
+    cluster.pools = {"a": PoolLimits(None, 1), "owner": PoolLimits(None, 1)}
+    (taker,) = cluster.submit("owner", priority=FIRM)
+    assert victims(cluster.decide()) == [new]
+
+    cluster.remove(old, taker)
+    cluster.run("a", "n0/0", priority=99)
+    cluster.submit("owner", priority=FIRM)
+    assert new not in victims(cluster.decide()) != []

@@ -36,6 +36,8 @@ class PodPlan(Message):
     gang: str | None = None
     gang_size: int | None = None
     preemptible: bool | None = None  # if its label said so
+    may_borrow: bool | None = None  # it started in a rollout
+    gang_succeeded: int | None = None  # members that have Succeeded, and been deleted since
 
     @classmethod
     def of(cls, pod: Pod) -> "PodPlan | None":

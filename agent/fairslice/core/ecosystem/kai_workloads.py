@@ -53,7 +53,9 @@ def find_priority(draft: MutablePod, related: Related, by_default: bool) -> None
         draft.priority_class,
         # For a pod that OSMO makes again by itself.
         "osmo.priority" in labels and f"osmo-{labels['osmo.priority'].lower()}",
-        by_default and _DEFAULT_CLASSES.get(group_and_kind(top), "train"),
+        # KAI's last default is `train`, which takes its queue's quota back. Here only work with no class
+        # does.
+        by_default and _DEFAULT_CLASSES.get(group_and_kind(top)),
     )
     priorities.take_first(draft, names, related)
     if stated := _of_pod_group(related, "preemptibility") or labels.get(_PREEMPTIBILITY):

@@ -24,6 +24,7 @@ class Candidates:
     room_milli: Ints
     room_after_milli: Ints  # if this GPU were chosen; 0 where the request does not fit
     profile: Profile | None = None  # what the pod is expected to do; only policies read it
+    fellows: Ints | int = 0  # on each GPU: the pods from which this one should keep apart
 
     def time_share(self) -> Floats:
         """That the request would have on each GPU."""

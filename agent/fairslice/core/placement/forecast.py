@@ -42,6 +42,10 @@ class Forecast:
         self.room_worth: Floats = np.array([worth_on[card.slices] for card in cluster.card_types])
         """By type of card and room in milli: how much of the room should yet be filled."""
 
+        sizes = np.array([card.slices for card in cluster.card_types], float)
+        self.largeness: Floats = 1 - np.minimum(sizes[cards > 0].min(initial=np.inf) / sizes, 1)
+        """By type of card: the part of it that the cluster's smallest card lacks."""
+
         choosy = supply < cards.sum()
         self.scarcity: Floats = np.minimum(usable @ (choosy * demand * cards.sum() / supply), 1)
         """By type of card: the part of such cards that is wanted by pods which cannot go just anywhere."""

@@ -19,6 +19,9 @@ PODS_PER_FORECAST = 512
 
 # Above the weight of measured use, so that only a latency-sensitive pod opens a GPU just to find quiet.
 EMPTY_GPU_WORTH = 0.05
+# And this much more, times the part by which it is larger than the smallest card. A size is a smaller part of
+# a larger card, which would otherwise always seem the cheaper to open. Any weight above 1 undoes that.
+LARGE_CARD_WEIGHT = 1.25
 # Times the square of the number of GPUs that have the same room: they all wait for the same few pods.
 CROWDING_WEIGHT = 0.001
 # Keeps pods that could go anywhere off the cards that others cannot do without.
@@ -71,7 +74,7 @@ class _Costs:
         # Both tables are by type of card and by room.
         rooms = np.arange(WHOLE_MILLI + 1) / WHOLE_MILLI
         self._worth = forecast.room_worth + SCARCITY_WEIGHT * forecast.scarcity[:, None] * rooms
-        self._worth[:, WHOLE_MILLI] += EMPTY_GPU_WORTH
+        self._worth[:, WHOLE_MILLI] += EMPTY_GPU_WORTH + LARGE_CARD_WEIGHT * forecast.largeness
         # A room that is mostly waste waits for no pod, so others like it do it no harm.
         self._crowding = CROWDING_WEIGHT * ((forecast.room_worth >= rooms / 2) & (rooms > 0) & (rooms < 1))
         self._size_weight = NODE_SIZE_WEIGHT * min(forecast.large_pods.demand / LARGE_POD_DEMAND, 1)

@@ -98,7 +98,12 @@ class Placer:
         return columns
 
     def rank(
-        self, request: Request, now_ns: int, among: Ints | None = None, profile: Profile | None = None
+        self,
+        request: Request,
+        now_ns: int,
+        among: Ints | None = None,
+        profile: Profile | None = None,
+        fellows: Sequence[Placement] = (),
     ) -> Ranking:
         """`among` is from `cluster.columns(names)`; without it, all nodes are considered."""
         candidates = find_candidates(self.cluster, request, among)
@@ -106,18 +111,35 @@ class Placer:
             return Ranking(self.cluster, request, candidates.columns, np.empty(0), np.empty((0, 0), np.int64))
         if profile:
             candidates = replace(candidates, profile=profile)
+        if fellows:
+            candidates = replace(candidates, fellows=self._by_gpu(fellows).take(candidates.columns, axis=1))
         return Ranking(self.cluster, request, candidates.columns, *self.policy.choose(candidates, now_ns))
 
     def fit_together(
-        self, parts: Sequence[Request], name: str, now_ns: int, profiles: Sequence[Profile | None] = ()
+        self,
+        parts: Sequence[Request],
+        name: str,
+        now_ns: int,
+        profiles: Sequence[Profile | None] = (),
+        fellows: Sequence[Placement] = (),
     ) -> tuple[Placement, ...]:
         """Places on one node for all the parts of a pod, or none. Nothing stays reserved."""
         column, placements = self.cluster.columns([name]), list[Placement]()
         for part, profile in zip(parts, profiles or [None] * len(parts), strict=True):
-            if not (best := self.rank(part, now_ns, column, profile).best()):
+            if not (best := self.rank(part, now_ns, column, profile, fellows).best()):
                 break
             self.cluster.reserve((_TRIAL, len(placements)), best)
             placements.append(best)
         for index in range(len(placements)):
             self.cluster.release((_TRIAL, index))
         return tuple(placements) if len(placements) == len(parts) else ()
+
+    def _by_gpu(self, placements: Sequence[Placement]) -> Ints:
+        counts = np.zeros_like(self.cluster.card_type)
+        for placement, column in zip(
+            placements, self.cluster.columns(each.node for each in placements), strict=True
+        ):
+            node = self.cluster.nodes[column]
+            for row, gpu in enumerate(node.gpus if node else ()):
+                counts[row, column] += gpu.uuid in placement.gpus
+        return counts

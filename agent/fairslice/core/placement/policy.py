@@ -19,6 +19,8 @@ REPORT_HALF_LIFE_NS = 120 * SECOND
 # For a pod whose profile is known: each GPU's worth of work that would go undone, and that it would take.
 UNDONE_WEIGHT = 0.04
 TAKEN_WEIGHT = 0.02
+# For each fellow replica on a GPU, if they are latency-sensitive. It outweighs all else about one GPU.
+FELLOW_COST = 10.0
 
 
 class Choices(NamedTuple):
@@ -73,7 +75,7 @@ def _busy_costs(candidates: Candidates, now_ns: int) -> Floats | float:
 
 def cheapest_gpus(candidates: Candidates, gpu_costs: Floats) -> Choices:
     """On each node, as many of the cheapest GPUs that fit as were requested, and the sum of their costs."""
-    costs = np.where(candidates.gpu_fits, gpu_costs, np.inf)
+    costs = np.where(candidates.gpu_fits, gpu_costs + FELLOW_COST * candidates.fellows, np.inf)
     count = candidates.request.gpus
     if count == 1:
         return Choices(costs.min(axis=0), costs.argmin(axis=0)[None])

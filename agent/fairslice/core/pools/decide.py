@@ -43,8 +43,9 @@ def decide(snapshot: Snapshot) -> Decisions:
     # takes.
     this.serve(non_preemptible=True)
     this.victims.spare_the_needless()
-    # 5. Give preemptible work what is still free.
+    # 5. Give preemptible work what is still free. Work with no class may evict too, within its guarantee.
     this.serve(non_preemptible=False)
+    this.victims.spare_the_needless()
     # 6. Evict the gangs that have been partial for too long.
     for jobs, completion in this.work.gangs:
         this.watch_gang(jobs, completion)
@@ -69,6 +70,7 @@ class _Pass:
         self.queue_lengths: Counter[PoolAccount] = Counter()
         self.preempting_pods = 0
         self._preemptors: dict[PoolAccount | None, Preemptor] = {}
+        self._evicting_pods = 0
         self.decisions = Decisions()
 
     def apportion(self) -> None:
@@ -83,6 +85,7 @@ class _Pass:
             for group in self.work.groups
             if group.non_preemptible == non_preemptible and not (group.promises or group.wait)
         ]
+        self._preemptors, self._evicting_pods = {}, sum(len(each.pods) for each in groups if each.may_evict)
         queues = defaultdict(list)
         for group in sorted(groups, key=_place_in_queue):
             queues[group.account].append(group)
@@ -90,17 +93,18 @@ class _Pass:
             if not (
                 _joins_a_victim(group)
                 or self.promises.start(group)
-                or (non_preemptible and self._preempt(group))
+                or (group.may_evict and self._preempt(group))
             ):
                 self._make_wait(group)
 
     def _preempt(self, group: PendingGroup) -> bool:
         if self.preempting_pods >= MOST_PREEMPTING_PODS:
             return False
-        left_ppm = group.account.guarantee_left_ppm()
+        left_ppm = group.left_to_reclaim_ppm
         if group.least_ppm > left_ppm:
             return False
-        pod_requests = self.pod_requests.within(group.pods, group.pod_requests, left_ppm)
+        pods = [pod if pod.evicts_on is None else pod._replace(nodes=pod.evicts_on) for pod in group.pods]
+        pod_requests = self.pod_requests.within(pods, list(map(self.pod_requests.of, pods)), left_ppm)
         plan = self._preemptor(None).plan(group, pod_requests, group.past.refused)
         if not plan and self.snapshot.budgets:
             key = group.pods[0].key
@@ -111,6 +115,8 @@ class _Pass:
         if plan:
             self.promises.make(plan)
             self.preempting_pods += len(group.pods)
+        else:
+            self.decisions.would_evict.update(pod.key for pod in group.pods)
         return bool(plan)
 
     def _preemptor(self, overdue: PoolAccount | None) -> Preemptor:
@@ -121,15 +127,12 @@ class _Pass:
 
     def _new_preemptor(self) -> Preemptor:
         finders = self.at_once, FitFinder(self.capacity, self.pod_requests, FreeResources.free_later)
-        non_preemptible_pods = sum(
-            len(group.pods) for group in self.work.groups if group.non_preemptible and not group.promises
-        )
         return Preemptor(
             self.capacity,
             self.pod_requests,
             self.victims,
             finders,
-            min(non_preemptible_pods, MOST_PREEMPTING_PODS),
+            min(self._evicting_pods, MOST_PREEMPTING_PODS),
         )
 
     def _make_wait(self, group: PendingGroup) -> None:

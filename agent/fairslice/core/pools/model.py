@@ -82,6 +82,11 @@ class PoolPod(NamedTuple):
     promise: Promise | None = None
     name: str = ""  # orders pods of one age, which the API gives only to the second
     preemptible: bool | None = None  # None: as its priority says
+    # None: only if it is non-preemptible. True: also to bring its pool up to its guarantee.
+    evicts: bool | None = None
+    evicts_on: frozenset[str] | None = None  # the nodes on which that could let it start; None: all its nodes
+    # It is of a rollout. If it is non-preemptible and the guarantee has no room for it, it borrows meanwhile.
+    may_borrow: bool = False
 
     placements: tuple[Placement, ...] = ()  # empty until it is bound
     started_ns: int = 0  # when it was bound
@@ -163,8 +168,8 @@ class Wait(NamedTuple):
 class EvictionCause(enum.Enum):
     """Why a pod is evicted. The values complete a sentence."""
 
-    ROOM = "non-preemptible work within its pool's guarantee needs the room"
-    MAXIMUM = "its pool is at its maximum, and non-preemptible work comes first"
+    ROOM = "work within its pool's guarantee needs the room"
+    MAXIMUM = "its pool is at its maximum, and work within a guarantee comes first"
     PARTIAL_GANG = "its gang has lacked members for too long"
 
 
@@ -205,6 +210,9 @@ class Decisions:
     # the same slices are a larger part of a smaller card, and would cost the pool more.
     ready: set[str] = field(default_factory=set)
     waits: dict[str, Wait] = field(default_factory=dict)
+    would_evict: set[str] = field(
+        default_factory=set
+    )  # pods that their guarantee covers, but found no victims
     # Room, partly still in use, that is left to drain for large work. Each pass says it anew.
     kept: list[Placement] = field(default_factory=list)
     statuses: dict[str, PoolStatus] = field(default_factory=dict)  # for each pool, and the default one

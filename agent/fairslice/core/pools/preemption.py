@@ -1,4 +1,4 @@
-"""Making room for non-preemptible work: the search across nodes, and the victims of a pool's maximum."""
+"""Making room for work within a guarantee: the search across nodes, and the victims of a pool's maximum."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -172,6 +172,8 @@ class Preemptor:
     def _selector(self, group: PendingGroup, barred: Collection[Job]) -> VictimSelector:
         victims = self._victims
         ranks = {each: rank(each) for each in victims.by_account if victims.is_open(each, group.account)}
+        if not group.non_preemptible:  # it only takes back what others have borrowed
+            ranks.pop(group.account, None)
         return VictimSelector(victims, group.account, ranks, barred)
 
     def _leads_for(self, selector: VictimSelector, pod_request: ResourceRequest, shared: bool) -> _Leads:

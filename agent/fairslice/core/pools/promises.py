@@ -174,7 +174,7 @@ class Promises:
     def _named(self, group: PendingGroup, stored: list[Promise]) -> tuple[dict[Job, str], list[Job]]:
         """The victims that have not begun to leave, each with its taker; and those that are half gone."""
         keys = {key: pod.key for pod, each in zip(group.pods, stored, strict=True) for key in each.victims}
-        if not (keys and group.non_preemptible):
+        if not (keys and group.may_evict):
             return {}, []
         named = {self._job_of[key]: taker for key, taker in keys.items() if key in self._job_of}
         some_went = any(key not in self._job_of for key in keys)

@@ -1,6 +1,6 @@
 """Pods, gathered into what is decided as one: jobs that run, and groups that wait."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -64,6 +64,21 @@ class PendingGroup:
     promises: Sequence[Promise] = ()
     wait: Wait | None = None
 
+    @property
+    def may_evict(self) -> bool:
+        """Ask before it is booked."""
+        evicts = {pod.evicts for pod in self.pods}
+        if False in evicts or self.non_preemptible:
+            return False not in evicts
+        return True in evicts and self.least_ppm <= self.left_to_reclaim_ppm
+
+    @property
+    def left_to_reclaim_ppm(self) -> float:
+        account = self.account
+        if self.non_preemptible:
+            return account.guarantee_left_ppm()
+        return account.secured_ppm - account.later.total_ppm - account.kept.total_ppm
+
     def book(self, capacity: FreeCapacity, reservation: Reservation, horizon: Horizon, sign: int) -> None:
         capacity.book(reservation.claims, horizon, sign)
         self.account.book(reservation.charge, self.non_preemptible, horizon, sign)
@@ -93,9 +108,11 @@ class _Gatherer:
     accounts: PoolAccounts
     pod_requests: ResourceRequests
     work: Work = field(default_factory=Work)
+    borrowing: set[str] = field(default_factory=set)  # the pods of rollouts that their guarantee cannot cover
 
     def gather(self) -> Work:
         gangs: dict[str, list[PoolPod]] = defaultdict(list)
+        rolling = []
         stuck_before_ns = self.snapshot.now_ns - self.snapshot.settings.longest_grace_ns
         for pod in self.snapshot.pods:
             if pod.placements and pod.leaving_since_ns is not None:
@@ -105,6 +122,8 @@ class _Gatherer:
                     self._book(pod, NOW)
             elif pod.gang:
                 gangs[pod.gang.name].append(pod)
+            elif pod.may_borrow and self._is_non_preemptible(pod):
+                rolling.append(pod)
             elif pod.placements:
                 self._add_job([pod])
             elif self.snapshot.pools:
@@ -113,7 +132,27 @@ class _Gatherer:
                 self.work.aside.append((pod, None))
         for name, members in gangs.items():
             self._add_gang(members, self.snapshot.succeeded.get(name, 0))
+        self._add_rolling(rolling)
         return self.work
+
+    def _add_rolling(self, pods: list[PoolPod]) -> None:
+        """These get what is left of the guarantee, those that run first. The rest are preemptible for now."""
+        wanted_ppm = Counter[PoolAccount]()
+        for pod in sorted(
+            pods, key=lambda pod: (not pod.placements, pod.started_ns, pod.created_ns, pod.key)
+        ):
+            account = self.accounts.of(pod.pool)
+            if pod.placements:
+                size_ppm = self.capacity.reservation(pod.placements).charge.total_ppm
+            else:
+                wanted_ppm[account] += self.pod_requests.of(pod).cards.most_ppm
+                size_ppm = wanted_ppm[account]
+            if size_ppm > account.guarantee_left_ppm():
+                self.borrowing.add(pod.key)
+            if pod.placements:
+                self._add_job([pod])
+            else:
+                self._add_group([pod])
 
     def _add_gang(self, members: list[PoolPod], succeeded: int) -> None:
         # Bound members first, then those with a place, so that latecomers change nothing for either.
@@ -187,4 +226,4 @@ class _Gatherer:
         return reservation
 
     def _is_non_preemptible(self, pod: PoolPod) -> bool:
-        return not pod.is_preemptible and bool(self.snapshot.pools)
+        return not pod.is_preemptible and pod.key not in self.borrowing and bool(self.snapshot.pools)

@@ -17,6 +17,7 @@ from fairslice.core.placement.placer import Placer
 from fairslice.core.reports.node_reports import GpuReport, NodeReport
 from fairslice.core.reports.profiles import Profile
 from fairslice.core.scheduling.demand import Demand, demand_of
+from fairslice.core.scheduling.gang_successes import GangSuccesses
 from fairslice.core.scheduling.loads import Expected, loads
 from fairslice.core.scheduling.objects import STAND_IN, NodeInfo, PodInfo
 from fairslice.core.scheduling.profile_store import ProfileStore
@@ -40,6 +41,7 @@ class SchedulerCache:
         self.plans: dict[str, PodPlan] = {}  # of the pods that are bound, or being bound
         self.placements: dict[str, Placements] = {}  # the same; of pods with no plan too
         self.replicas = Replicas()
+        self.gang_successes = GangSuccesses()
         self.memory = ProfileStore()
         self.withheld: dict[str, Placements] = {}  # by node
         self._held: dict[str, Placements] = {}
@@ -87,15 +89,18 @@ class SchedulerCache:
             self.pods[uid] = workload
         if former and not workload:
             self.replicas.set_node(former, None)
+            self.gang_successes.was_deleted(former)
         elif workload and workload.node:
             self.replicas.set_node(workload, workload.node)
         if not workload or workload.pod.ended:
             self._held.pop(uid, None)
+            self.gang_successes.stopped(uid)
             self.unbind(uid)
             return
         if workload.node:
             self._held.pop(uid, None)
             self._book_bound(workload)
+            self.gang_successes.runs(workload, self.plans.get(uid))
             if workload.uses_gpu:
                 self._gpu_pods_on[workload.node].add(uid)
         if not former and workload.uses_gpu and STAND_IN not in workload.pod.labels:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fairslice.core.placement.fit import FitFailure, Lack
-from fairslice.core.placement.model import WHOLE_PPM, GpuType, Ints, Request
+from fairslice.core.placement.model import WHOLE_PPM, GpuType, Ints, Placement, Request
 from fairslice.core.placement.placer import Ranking
 from fairslice.core.placement.policy import Spread
 from fairslice.core.reports.profiles import Profile
@@ -60,7 +60,7 @@ class SchedulingCycle:
         with self.cache.without(self.uid):
             ranking = self._rank(placer.cluster.columns(names))
             if best := ranking.best():
-                self.cache.replicas.set_node(self.cache.pods[self.uid], best.node)
+                self.cache.replicas.expect(self.cache.pods[self.uid], best)
             return dict(zip(ranking.names(), ranking.scores().tolist(), strict=True))
 
     def place(self, name: str) -> Placements:
@@ -88,7 +88,8 @@ class SchedulingCycle:
 
     def _rank(self, columns: Ints) -> Ranking:
         cache = self.cache
-        ranking = cache.placer.rank(self._parts()[0], self.now_ns, columns, *self._profiles()[:1])
+        profile = next(iter(self._profiles()), None)
+        ranking = cache.placer.rank(self._parts()[0], self.now_ns, columns, profile, self._fellows())
         if isinstance(cache.placer.policy, Spread) and (
             crowding := cache.replicas.crowding(cache.pods[self.uid], ranking.names())
         ):
@@ -97,9 +98,17 @@ class SchedulingCycle:
 
     def _fit(self, name: str) -> Placements:
         """Parts are placed one by one, so a profile can lead one to the room that a later one needs."""
-        fit = functools.partial(self.cache.placer.fit_together, self._parts(), name, self.now_ns)
+        fit = functools.partial(
+            self.cache.placer.fit_together, self._parts(), name, self.now_ns, fellows=self._fellows()
+        )
         profiles = self._profiles()
         return fit(profiles) or (fit() if any(profiles) else ())
+
+    def _fellows(self) -> list[Placement]:
+        """A latency-sensitive pod goes first on its GPU, which is worth little if its replicas do too."""
+        cache = self.cache
+        is_urgent = any(part.latency_sensitive for part in cache.demand(self.uid).parts)
+        return cache.replicas.fellows(cache.pods[self.uid], cache.placements) if is_urgent else []
 
     def _profiles(self) -> list[Profile | None]:
         return [self.cache.recall(self.uid, names) for names in self.cache.demand(self.uid).containers]

@@ -23,6 +23,7 @@ class PodInfo:
     host_memory_mib: int = 0
     priority: int = 0
     priority_class: str = ""
+    never_evicts: bool = False
     created_s: float = 0
     bound_s: float | None = None
     leaving_since_s: float | None = None
@@ -36,6 +37,8 @@ class PodInfo:
     owner: str = ""  # the UID of its controller, such as a ReplicaSet
     family: str = ""  # the name under which its profiles are remembered, such as Deployment/web
     owner_kind: str = ""
+    is_counted_by_job: bool = False
+    has_other_rules: bool = False  # on where it can run, which only the scheduler can judge
     scheduler: str = ""
     other_devices: tuple[str, ...] = ()  # the extended resources, other than GPUs, that it waits for
     nvidia_gpus: int = 0  # that it asks of NVIDIA's plugin
