@@ -7,7 +7,7 @@ from fairslice.controller.cluster_cache import ClusterCache
 from fairslice.controller.config import ControllerConfig
 from fairslice.core.ecosystem import translation
 from fairslice.core.ecosystem.related import Related
-from fairslice.core.ecosystem.translation import Target
+from fairslice.core.ecosystem.translation import Destination
 from fairslice.core.errors import InputError
 from fairslice.core.requests.mutable_pod import MutablePod
 from fairslice.core.requests.request import RESOURCE, SERVED_BY
@@ -64,11 +64,11 @@ class Translator:
         ask = plain_pods.ask_of(draft, read_pod_info(_unbound(pod)))
         return plain_pods.Room(cache, self._config.added_tolerations).choose(ask)
 
-    def _target(self, system: str | None) -> Target:
+    def _target(self, system: str | None) -> Destination:
         config, cache = self._config, self._cluster.cache
         ours = [cache.hosts[name] for name in cache.injections if name in cache.hosts] if system else []
         labels = {key for host in ours for key in host.labels} if ours else None
-        return Target(config.translate, cache.cards, self._cluster.policy, config.policy, labels)
+        return Destination(config.translate, cache.cards, self._cluster.policy, config.policy, labels)
 
     async def _related(self, draft: MutablePod, pod: Object, system: str | None) -> Related:
         if not (system and translation.needs_related(draft, system)):

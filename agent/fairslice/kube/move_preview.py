@@ -6,7 +6,7 @@ from typing import Literal
 
 from fairslice.core.ecosystem import nvidia, translation
 from fairslice.core.ecosystem.related import Related
-from fairslice.core.ecosystem.translation import Target
+from fairslice.core.ecosystem.translation import Destination
 from fairslice.core.errors import InputError
 from fairslice.core.messages import Message
 from fairslice.core.placement.model import WHOLE_PPM, GpuType
@@ -41,7 +41,9 @@ async def preview(api: Api, namespaces: Sequence[str], taken_over: Sequence[str]
     nodes = await _listed(api, "/api/v1/nodes")
     labels = {each["metadata"]["name"]: each["metadata"].get("labels", {}) for each in nodes}
     keys = {key for each in labels.values() for key in each}
-    target = Target(cards=cards, policy=read_stored(await _listed(api, POOLS))[0], node_labels=keys or None)
+    target = Destination(
+        cards=cards, policy=read_stored(await _listed(api, POOLS))[0], node_labels=keys or None
+    )
     quotas = await _listed(api, "/api/v1/resourcequotas")
     limited = {
         each["metadata"]["namespace"] for each in quotas if nvidia.QUOTA_KEY in each["spec"].get("hard", {})
@@ -65,7 +67,7 @@ async def preview(api: Api, namespaces: Sequence[str], taken_over: Sequence[str]
 
 async def _outcome(
     pod: Object,
-    target: Target,
+    target: Destination,
     objects: RelatedObjects,
     taken_over: Sequence[str],
     is_shared: bool,

@@ -7,7 +7,7 @@ from typing import Any
 
 from fairslice.core.ecosystem import nvidia, translation
 from fairslice.core.ecosystem.related import Json, Reference, Related, group_and_kind
-from fairslice.core.ecosystem.translation import Target
+from fairslice.core.ecosystem.translation import Destination
 from fairslice.core.errors import InputError
 from fairslice.core.pools.policy import PoolPolicy
 from fairslice.core.requests.fields import Field
@@ -55,7 +55,7 @@ def convert(template: Field, owners: Sequence[Json], others: Sequence[Field]) ->
         if not (system := translation.system_of(draft, translation.SYSTEMS)):
             return
         group = _pod_group(translation.pod_group_of(draft, system), namespace, others)
-        translation.translate(draft, Target(), Related(owners, group))
+        translation.translate(draft, Destination(), Related(owners, group))
         draft.annotations.pop(translation.WARNINGS, None)
         _simplify(draft, before)
         admit(copy.deepcopy(draft), ANY_CARD, PoolPolicy(), taken_over=("*",))

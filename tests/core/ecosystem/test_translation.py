@@ -9,7 +9,7 @@ import pytest
 
 from fairslice.core.ecosystem import translation
 from fairslice.core.ecosystem.related import Reference, Related
-from fairslice.core.ecosystem.translation import Target
+from fairslice.core.ecosystem.translation import Destination
 from fairslice.core.errors import InputError
 from fairslice.core.placement.model import GpuType
 from fairslice.core.pools.policy import read_policy
@@ -45,7 +45,7 @@ class Admitted:
     """A pod after the webhook. A second review must change nothing."""
 
     def __init__(self, item, *owners, group=None, unread=(), **differences):
-        target = replace(Target(cards=CARDS, node_labels=()), **differences)
+        target = replace(Destination(cards=CARDS, node_labels=()), **differences)
         self.draft, stored = self._review(item, target, Related(owners, group, CLASSES, unread))
         assert self._review(stored, target, Related())[1] == stored
         self.spec, self.labels = stored["spec"], stored["metadata"]["labels"]

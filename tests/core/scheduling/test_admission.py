@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from fairslice.core.ecosystem.related import Related
-from fairslice.core.ecosystem.translation import Target, translate
+from fairslice.core.ecosystem.translation import Destination, translate
 from fairslice.core.errors import InputError
 from fairslice.core.placement.model import GpuType
 from fairslice.core.pools.policy import PoolPolicy, read_policy
@@ -35,7 +35,7 @@ def draft(settings=None, foreign=None, labels=None, node="", **containers):
 
 
 def admit(pod, systems, cards, policy, taken_over=()):
-    translate(pod, Target(systems, cards, policy), Related())
+    translate(pod, Destination(systems, cards, policy), Related())
     return admission.admit(pod, cards, policy, taken_over)
 
 

@@ -21,7 +21,7 @@ WARNINGS = "translation.fairslice.io/warnings"
 
 
 @dataclass(frozen=True)
-class Target:
+class Destination:
     """What is known of the cluster to which pods move."""
 
     systems: Collection[str] = SYSTEMS
@@ -56,7 +56,7 @@ def pod_group_of(draft: MutablePod, system: str) -> Reference | None:
     return pod_groups.named_by(draft, "kai" if system == "hkube" else system)
 
 
-def translate(draft: MutablePod, target: Target, related: Related) -> None:
+def translate(draft: MutablePod, target: Destination, related: Related) -> None:
     system, warned = system_of(draft, target.systems), len(draft.warnings)
     has_work_to_read, names_kai = needs_related(draft, system), draft.scheduler == kai.SCHEDULER
     if system:
@@ -85,7 +85,7 @@ def stored_warnings(annotations: Mapping[str, str]) -> list[str]:
         return []
 
 
-def _translate_request(draft: MutablePod, system: str, target: Target) -> None:
+def _translate_request(draft: MutablePod, system: str, target: Destination) -> None:
     is_hamis = "hami" in target.systems and hami.is_written_for(draft)
     if system == "hkube":
         hkube_pods.translate(draft)
@@ -99,7 +99,7 @@ def _translate_request(draft: MutablePod, system: str, target: Target) -> None:
     nvidia.translate(draft, target.cards, target.node_labels)
 
 
-def _read_as_kai(draft: MutablePod, target: Target, related: Related, names_kai: bool) -> None:
+def _read_as_kai(draft: MutablePod, target: Destination, related: Related, names_kai: bool) -> None:
     """KAI's defaults are only for pods that would have gone to it."""
     kai_workloads.find_gang(draft, related, by_default=names_kai)
     kai_workloads.warn_of_the_rest(draft, related)
