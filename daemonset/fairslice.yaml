@@ -454,6 +454,10 @@ spec:
                   description: The namespaces whose pods may use this pool.
                   type: array
                   items: {type: string}
+                namespaceSelector:
+                  description: A label selector for more namespaces. It takes none that any pool names.
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 guarantee:
                   description: >-
                     GPUs that nobody can take from it, like 30, 0.5 or 30% (of the cluster). Its non-preemptible
@@ -550,7 +554,7 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [pods/binding, pods/eviction, events], verbs: [create]}
-  - {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [namespaces, resourcequotas], verbs: [list, watch]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   - {apiGroups: [fairslice.io], resources: [pools/status], verbs: [patch]}
 ---

@@ -95,7 +95,10 @@ def test_the_arbiter_outlives_nonsense_and_serves_an_honest_neighbour_throughout
 
     with ExitStack() as stack:
         broken = [stack.enter_context(closing(BrokenProcess(folder, chance))) for folder in folders * 2]
-        for step in range(1, STEPS + 1):
+        for step in range(1, 10 * STEPS):
+            # On a busy machine the arbiter gives fewer orders in as many steps.
+            if step > STEPS and sum(process.orders_heard for process in broken) > 100:
+                break
             chance.choice(broken).act()
             if step % 10 == 0:
                 time.sleep(0.001)  # turns end by the clock

@@ -10,9 +10,16 @@ from fairslice.core.pools.stored import accepted_text, read_stored
 from fairslice.core.reports.node_reports import NodeReport
 from fairslice.core.scheduling.cache import SchedulerCache
 from fairslice.core.scheduling.objects import NodeInfo, PodInfo
-from fairslice.kube.api import POOLS, Api, Object
+from fairslice.kube.api import NAMESPACES, POOLS, Api, Object
 from fairslice.kube.informer import Informer
-from fairslice.kube.objects import read_budget, read_gpu_node, read_node_info, read_pod_info, read_slice_quota
+from fairslice.kube.objects import (
+    read_budget,
+    read_gpu_node,
+    read_labels,
+    read_node_info,
+    read_pod_info,
+    read_slice_quota,
+)
 from fairslice.kube.own_node import GPU_NODES
 
 log = logging.getLogger(__name__)
@@ -36,12 +43,14 @@ class ClusterCache:
         self.pools = Informer(POOLS, _without_managed_fields, self._pool_changed, self._read_policy)
         self.budgets = Informer("/apis/policy/v1/poddisruptionbudgets", read_budget)
         self.quotas = Informer("/api/v1/resourcequotas", read_slice_quota)
+        self.namespaces = Informer(NAMESPACES, read_labels, self._namespace_changed, self._read_policy)
         self._informers: list[Informer[Any]] = [
             self.nodes,
             self.gpu_nodes,
             self.pools,
             self.budgets,
             self.quotas,
+            self.namespaces,
             self.pods,
         ]
 
@@ -51,7 +60,7 @@ class ClusterCache:
 
     @property
     def knows_pools_and_cards(self) -> bool:
-        return self.pools.has_synced and self.gpu_nodes.has_synced and self.quotas.has_synced
+        return all(each.has_synced for each in (self.pools, self.gpu_nodes, self.quotas, self.namespaces))
 
     async def run(self, api: Api) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -90,11 +99,16 @@ class ClusterCache:
         if old and new and self.mistakes:
             self._policy_is_stale |= accepted_text(old) != accepted_text(new)
 
+    def _namespace_changed(self, old: object, new: object) -> None:
+        self._policy_is_stale |= self.policy.has_selectors
+
     def _read_policy(self) -> None:
         if not self._policy_is_stale:
             return
         self._policy_is_stale = False
         self.policy, self.mistakes = read_stored(list(self.pools.items.values()))
+        if self.policy.has_selectors:
+            self.policy = self.policy.among(dict(self.namespaces.items.values()))
         for mistake in self.mistakes:
             log.error("pool %s: %s", mistake.pool, mistake)
         self.changed.set()

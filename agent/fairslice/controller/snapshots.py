@@ -14,6 +14,7 @@ from fairslice.core.placement.model import Request
 from fairslice.core.pools.model import DEFAULT_POOL, Gang, PoolPod, Promise, Settings, Snapshot
 from fairslice.core.pools.policy import PoolPolicy
 from fairslice.core.requests.request import GANG, POOL, PREEMPTIBLE, parse_preemptible
+from fairslice.core.requests.selectors import selects
 from fairslice.core.scheduling import constraints
 from fairslice.core.scheduling.demand import WorkProgress, parse_gang, parse_progress
 from fairslice.core.scheduling.objects import Budget, NodeInfo, PodInfo
@@ -182,7 +183,7 @@ class Snapshots:
             budgets=tuple(
                 f"{each.namespace}/{each.name}"
                 for each in budgets
-                if each.selector is not None and constraints.selects(each.selector, pod.labels)
+                if each.selector is not None and selects(each.selector, pod.labels)
             ),
             progress=progress.done,
             checkpoint_ns=None if progress.checkpoint_s is None else int(progress.checkpoint_s * SECOND),

@@ -21,6 +21,7 @@ from fairslice.core.errors import InputError
 Object = dict[str, Any]
 
 GROUP_VERSION = "fairslice.io/v1alpha1"
+NAMESPACES = "/api/v1/namespaces"
 POOLS = f"/apis/{GROUP_VERSION}/pools"
 
 PAGE_SIZE = 500

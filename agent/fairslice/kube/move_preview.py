@@ -13,8 +13,8 @@ from fairslice.core.placement.model import WHOLE_PPM, GpuType
 from fairslice.core.pools.stored import read_stored
 from fairslice.core.requests.mutable_pod import NVIDIA_GPU
 from fairslice.core.scheduling.admission import ANY_CARD, admit
-from fairslice.kube.api import POOLS, Api, ApiError, Object
-from fairslice.kube.objects import read_family, read_gpu_node
+from fairslice.kube.api import NAMESPACES, POOLS, Api, ApiError, Object
+from fairslice.kube.objects import read_family, read_gpu_node, read_labels
 from fairslice.kube.own_node import GPU_NODES
 from fairslice.kube.pod_drafts import read_draft
 from fairslice.kube.related import RelatedObjects
@@ -41,9 +41,10 @@ async def preview(api: Api, namespaces: Sequence[str], taken_over: Sequence[str]
     nodes = await _listed(api, "/api/v1/nodes")
     labels = {each["metadata"]["name"]: each["metadata"].get("labels", {}) for each in nodes}
     keys = {key for each in labels.values() for key in each}
-    target = Destination(
-        cards=cards, policy=read_stored(await _listed(api, POOLS))[0], node_labels=keys or None
-    )
+    policy, _ = read_stored(await _listed(api, POOLS))
+    if policy.has_selectors:
+        policy = policy.among(dict(map(read_labels, await _listed(api, NAMESPACES))))
+    target = Destination(cards=cards, policy=policy, node_labels=keys or None)
     quotas = await _listed(api, "/api/v1/resourcequotas")
     limited = {
         each["metadata"]["namespace"] for each in quotas if nvidia.QUOTA_KEY in each["spec"].get("hard", {})

@@ -160,3 +160,7 @@ def read_budget(item: Object) -> Budget:
 def read_slice_quota(item: Object) -> str:
     """A ResourceQuota's namespace if it counts slices, and else nothing."""
     return str(item["metadata"]["namespace"]) if QUOTA_KEY in item.get("spec", {}).get("hard", {}) else ""
+
+
+def read_labels(item: Object) -> tuple[str, dict[str, str]]:
+    return item["metadata"]["name"], item["metadata"].get("labels", {})

@@ -21,7 +21,7 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [pods/binding, pods/eviction, events], verbs: [create]}
-  - {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [namespaces, resourcequotas], verbs: [list, watch]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   - {apiGroups: [fairslice.io], resources: [pools/status], verbs: [patch]}
   {{- $translate := .Values.controller.config.translate | default list }}
@@ -48,7 +48,6 @@ rules:
   {{- end }}
   {{- end }}
   {{- with (.Values.controller.config.openstack).clouds }}
-  - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
   {{- if .keystone }}
   - {apiGroups: [fairslice.io], resources: [pools], verbs: [create, patch, delete]}
   {{- end }}

@@ -172,3 +172,18 @@ def test_a_gang_outlives_a_member_that_succeeded_and_was_deleted_and_a_change_of
 
     plane.kubectl("delete", "pod", "rank-1")
     plane.wait_for_bound({})
+
+
+def test_a_namespace_joins_a_pool_when_it_is_labelled(plane):
+    plane.add_nodes(gpu_node("n", 1))
+    define(
+        plane, pool("default", maximum=0), pool("vision", namespaceSelector={"matchLabels": {"team": "v"}})
+    )
+    plane.create(pod("p", {"slices": 4}))
+    plane.wait_for_condition("p", ADMITTED, "OverMaximum")
+    plane.kubectl("label", "namespace", "default", "team=v")
+    try:
+        plane.wait_for_bound({"p": 1})
+        assert plan_of(plane.pods()["p"])["pool"] == "vision"
+    finally:
+        plane.kubectl("label", "namespace", "default", "team-")

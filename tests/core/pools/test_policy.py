@@ -224,3 +224,32 @@ def test_the_first_schedule_that_holds_applies_and_keeps_the_figures_that_it_doe
     ]
     made = policy(pool("a", guarantee=5, maximum=9, schedules=schedules))
     assert made.limits(100, NOW)["a"] == PoolLimits(None, 5, 3, 9)
+
+
+def test_a_selector_takes_the_matching_namespaces_that_no_pool_names():
+    rules = [{"key": "tier", "operator": "NotIn", "values": ["test"]}]
+    selector = {"matchLabels": {"team": "v"}, "matchExpressions": rules}
+    made = policy(pool("vision", namespaceSelector=selector), pool("old", namespaces=["named"]))
+    labels = {
+        "new": {"team": "v"},
+        "named": {"team": "v"},
+        "trial": {"team": "v", "tier": "test"},
+        "bare": {},
+    }
+    pools = {name: made.among(labels).pool_of(name, None) for name in labels}
+    assert pools == {"new": "vision", "named": "old", "trial": "default", "bare": "default"}
+
+
+@pytest.mark.parametrize(
+    ("selector", "said"),
+    [
+        ({"team": "v"}, "namespaceSelector.team: unknown key"),
+        ("team=v", "is not a map"),
+        ({"matchLabels": {"gpu": True}}, "put it in quotes"),
+        ({"matchExpressions": [{"key": "a", "operator": "in", "values": ["b"]}]}, "write one of In"),
+        ({"matchExpressions": [{"key": "a", "operator": "In"}]}, "need values"),
+    ],
+)
+def test_a_mistaken_selector_is_refused_and_does_not_take_every_namespace(selector, said):
+    made, mistakes = read_policy([pool("a", namespaceSelector=selector)])
+    assert said in str(mistakes[0]) and not made

@@ -1,6 +1,7 @@
 import pytest
 
-from fairslice.core.scheduling.constraints import allows, selects
+from fairslice.core.requests.selectors import selects
+from fairslice.core.scheduling.constraints import allows
 
 LABELS = {"zone": "a", "gpus": "8"}
 TAINT = {"key": "team", "value": "x", "effect": "NoSchedule"}

@@ -10,7 +10,6 @@ from fairslice.kube.api import GROUP_VERSION, POOLS, Api, ApiError, Object
 from fairslice.openstack import keystone
 from fairslice.openstack.service import CloudError, Service
 
-NAMESPACES = "/api/v1/namespaces"
 # A Pool's status is written often, so a write that names its version can lose, and is tried again.
 ATTEMPTS, PAUSE_S = 5, 0.3
 

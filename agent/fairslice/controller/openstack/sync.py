@@ -12,11 +12,11 @@ from prometheus_client.registry import Collector
 from fairslice.controller.cluster_cache import ClusterCache
 from fairslice.controller.config import OpenStackConfig
 from fairslice.controller.openstack import metrics
-from fairslice.controller.openstack.entitlements import NAMESPACES, EntitlementSync, read_tie
+from fairslice.controller.openstack.entitlements import EntitlementSync, read_tie
 from fairslice.controller.openstack.machines import MachineSync
 from fairslice.core.openstack.consumption import providers
 from fairslice.core.openstack.entitlements import PROJECT
-from fairslice.kube.api import Api, ApiError
+from fairslice.kube.api import NAMESPACES, Api, ApiError
 from fairslice.kube.informer import Informer
 from fairslice.openstack.placement import Tree
 from fairslice.openstack.service import IRONIC, KEYSTONE, NOVA, PLACEMENT, CloudError, Kind, Service

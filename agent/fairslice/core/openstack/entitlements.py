@@ -15,7 +15,7 @@ from fairslice.core.placement.model import WHOLE_MILLI
 from fairslice.core.pools.spec import HIGHEST_WEIGHT, MAX_POOL_GPUS, pool_name
 from fairslice.core.requests.fields import number
 from fairslice.core.requests.request import PREFIX
-from fairslice.core.scheduling.constraints import Json
+from fairslice.core.requests.selectors import Json
 
 PROJECT = PREFIX + "openstack-project"  # a label: on a namespace, and on the Pool that follows the project
 # On a Pool: the limits that were the project's own, and not the defaults.

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 
 from fairslice.core.reports.node_reports import NodeReport, OpenStackMachine
-from fairslice.core.scheduling.constraints import Json
+from fairslice.core.requests.selectors import Json
 
 _UUID = "[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 _GPU_RESOURCE = re.compile(r"resources[\w-]*:[PV]GPU")  # in any request group

@@ -8,13 +8,14 @@ import enum
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.pools.model import DEFAULT_POOL, PoolLimits
 from fairslice.core.pools.spec import Pool, read_pool
 from fairslice.core.requests.fields import Field, FieldPath, spelt
+from fairslice.core.requests.selectors import selects
 
 MAX_DEPTH = 8
 UNLIMITED = (
@@ -70,6 +71,22 @@ class PoolPolicy:
 
     def __bool__(self) -> bool:
         return bool(self.pools)
+
+    @property
+    def has_selectors(self) -> bool:
+        return any(pool.namespace_selector is not None for pool in self.pools.values())
+
+    def among(self, namespaces: Mapping[str, Mapping[str, str]]) -> "PoolPolicy":
+        """For a cluster whose namespaces have these labels. No selector takes one that a pool names."""
+        unnamed = {name: namespaces[name] for name in sorted(namespaces) if name not in self._usable}
+
+        def selected(pool: Pool) -> Iterator[str]:
+            if (selector := pool.namespace_selector) is not None:
+                yield from (name for name, labels in unnamed.items() if selects(selector, labels))
+
+        return PoolPolicy(
+            replace(pool, namespaces=(*pool.namespaces, *selected(pool))) for pool in self.pools.values()
+        )
 
     @property
     def is_default_unlimited(self) -> bool:

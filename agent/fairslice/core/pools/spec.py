@@ -7,6 +7,7 @@ from datetime import datetime
 
 from fairslice.core.errors import InputError
 from fairslice.core.pools.schedules import SPAN_KEYS, Span, read_span
+from fairslice.core.requests import selectors
 from fairslice.core.requests.fields import Field, number, shown
 
 API_VERSION = "fairslice.io/v1alpha1"
@@ -48,6 +49,7 @@ class Pool:
     namespaces: tuple[str, ...] = ()
     usual: Figures = Figures()
     schedules: tuple[tuple[Span, Figures], ...] = ()
+    namespace_selector: selectors.Json | None = None
 
     def figures(self, now: datetime) -> Figures:
         return next((figures for span, figures in self.schedules if span.holds(now)), self.usual)
@@ -61,11 +63,12 @@ def read_pool(root: Field) -> Pool:
             root[key].refuse(f"{value} is not known: write {wanted}")
     name = root["metadata"]["name"].read(pool_name, if_missing="give the pool a name")
     for key, misplaced in root["metadata"].entries().items():
-        if key in (*_FIGURES, "namespaces", "parent", "schedules", "spec"):
+        if key in (*_FIGURES, "namespaces", "namespaceSelector", "parent", "schedules", "spec"):
             misplaced.refuse("does not belong under metadata: check the indentation")
 
     spec = root["spec"]
-    spec.entries(("namespaces", *_FIGURES, "parent", "schedules"))
+    selectors.check(spec["namespaceSelector"])
+    spec.entries(("namespaces", "namespaceSelector", *_FIGURES, "parent", "schedules"))
     namespaces = [each.read(namespace_name) for each in spec["namespaces"].items("[vision]", MAX_NAMESPACES)]
     parent = None if spec["parent"].value == "" else spec["parent"].read(pool_name)
     usual, scheduled = _figures(spec, Figures()), []
@@ -76,7 +79,10 @@ def read_pool(root: Field) -> Pool:
                 schedule.refuse("changes nothing: give it a guarantee, a weight or a maximum")
             span, figures = read_span(schedule), _figures(schedule, usual)
             scheduled += [(span, figures)] if span else []
-    return Pool(name or "", parent, tuple(dict.fromkeys(filter(None, namespaces))), usual, tuple(scheduled))
+    named, selector = tuple(dict.fromkeys(filter(None, namespaces))), spec["namespaceSelector"].value
+    return Pool(
+        name or "", parent, named, usual, tuple(scheduled), selector if isinstance(selector, dict) else None
+    )
 
 
 def _figures(section: Field, otherwise: Figures) -> Figures:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from fairslice.core.requests.pods import Pod, peak
 from fairslice.core.requests.request import PREFIX
-from fairslice.core.scheduling.constraints import Json
+from fairslice.core.requests.selectors import Json
 
 ADMITTED = PREFIX + "Admitted"  # the type of the condition that says why a pod waits
 STAND_IN = PREFIX + "stand-in-for"  # a label, with the UID of a pod that waits

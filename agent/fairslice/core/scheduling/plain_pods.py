@@ -16,6 +16,7 @@ from fairslice.core.pools.model import WaitReason
 from fairslice.core.requests.mutable_pod import DEFAULT_SCHEDULER, NVIDIA_GPU, MutablePod
 from fairslice.core.requests.pods import peak
 from fairslice.core.requests.request import PREFIX, SERVED_BY
+from fairslice.core.requests.selectors import Json
 from fairslice.core.scheduling import constraints
 from fairslice.core.scheduling.cache import SchedulerCache
 from fairslice.core.scheduling.objects import NodeInfo, PodInfo
@@ -52,7 +53,7 @@ def has_nvidia_nodes(cache: SchedulerCache) -> bool:
 class Room:
     """The whole GPUs of each node at one moment. `tolerations` are those that the webhook adds."""
 
-    def __init__(self, cache: SchedulerCache, tolerations: Sequence[constraints.Json]) -> None:
+    def __init__(self, cache: SchedulerCache, tolerations: Sequence[Json]) -> None:
         self._cache, self._tolerations = cache, tolerations
         self._allowed: dict[tuple[Side, str], list[str]] = {}
         self._whole = {
@@ -145,7 +146,7 @@ class Room:
             if gpus >= max(ask.amount, 1) and has_the_rest and ask.node in ("", node):
                 yield host, gpus
 
-    def _nodes(self, side: Side, spec: constraints.Json) -> Iterator[str]:
+    def _nodes(self, side: Side, spec: Json) -> Iterator[str]:
         if side == "fairslice":
             spec = {**spec, "tolerations": [*spec["tolerations"], *self._tolerations]}
         for name, host in self._cache.hosts.items():

@@ -23,7 +23,9 @@ _MOST_PRIORITY = 2**31 - 1
 def read_jobs(path: Path, policy: PoolPolicy) -> tuple[list[Job], Sequence[str]]:
     """The jobs that ask for a GPU, timed from the first; with no column `pool`, also who got them."""
     known = sorted({DEFAULT_POOL, *policy.pools})
-    takers = [name for name, pool in policy.pools.items() if pool.namespaces] or known
+    takers = [
+        name for name, pool in policy.pools.items() if pool.namespaces or pool.namespace_selector is not None
+    ] or known
     dealer, dealt_to = itertools.cycle(takers), []
     jobs, pods = [], 0
     for row in read_table(path, _REQUIRED, _OPTIONAL, max_rows=MAX_PODS):

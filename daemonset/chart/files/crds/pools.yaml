@@ -43,6 +43,10 @@ spec:
                   description: The namespaces whose pods may use this pool.
                   type: array
                   items: {type: string}
+                namespaceSelector:
+                  description: A label selector for more namespaces. It takes none that any pool names.
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 guarantee:
                   description: >-
                     GPUs that nobody can take from it, like 30, 0.5 or 30% (of the cluster). Its non-preemptible
