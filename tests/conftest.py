@@ -29,6 +29,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("in_full") and not item.config.getoption("--in-full"):
+        pytest.skip("CI cannot afford it: use --in-full")
+
+
 def pytest_addoption(parser):
     parser.addoption("--in-full", action="store_true", help="test at greater length than CI can afford")
 

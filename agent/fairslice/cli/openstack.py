@@ -12,10 +12,10 @@ from fairslice.cli import output_option
 from fairslice.cli.sources import context_option, kubeconfig_option
 from fairslice.cli.terminal import as_json
 from fairslice.controller.config import DEFAULT_SERVICE
-from fairslice.controller.openstack.entitlements import NAMESPACES, ask, read_tie
+from fairslice.controller.openstack.entitlements import ask, read_tie
 from fairslice.core.errors import InputError
 from fairslice.core.openstack.entitlements import PROJECT, Change, Problem, changes
-from fairslice.kube.api import POOLS, ApiError
+from fairslice.kube.api import NAMESPACES, POOLS, ApiError
 from fairslice.kube.kubeconfig import locate
 from fairslice.openstack import keystone
 from fairslice.openstack.placement import Tree

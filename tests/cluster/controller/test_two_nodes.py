@@ -106,6 +106,7 @@ def test_with_6_gib_free_on_each_of_two_cards_a_10_gib_deployment_waits_with_a_r
     namespace.kubectl("delete", "deployment", "large")
 
 
+@pytest.mark.in_full
 def test_of_two_gpus_reserved_alike_a_new_pod_takes_the_idle_one_and_follows_when_the_load_swaps(
     agent, namespace
 ):

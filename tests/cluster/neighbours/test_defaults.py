@@ -130,7 +130,8 @@ def test_a_busy_node_is_taken_neither_for_broken_nor_for_idle(cluster, agent, na
     cluster.kubectl("label", "node", agent.node.name, f"{autoscaler.GPU_LABEL}=nvidia-l4")
     try:
         wait_until("it counts as ready", lambda: autoscaler.is_ready(node_of(cluster)))
-        assert "nvidia.com/gpu" not in node_of(cluster)["status"]["allocatable"]
+        # The kubelet keeps the name of a resource that another test's plugin has offered.
+        assert node_of(cluster)["status"]["allocatable"].get("nvidia.com/gpu", "0") == "0"
         namespace.start(pod("p", container(4, "wait")))
         wait_until("it is kept", lambda: not autoscaler.is_removable(node_of(cluster)))
         namespace.delete()

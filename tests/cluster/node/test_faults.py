@@ -183,9 +183,8 @@ def test_a_pod_frozen_through_its_cgroup_loses_its_turns_and_keeps_its_memory(cl
 
 
 @pytest.mark.parametrize("gpu_pod_arrives", [False, True], ids=["by the probe", "by its own timer"])
-def test_a_frozen_agent_is_replaced(cluster, agent, namespace, in_full, gpu_pod_arrives):
-    if not in_full:
-        pytest.skip("it waits for over a minute: use --in-full")
+@pytest.mark.in_full
+def test_a_frozen_agent_is_replaced(cluster, agent, namespace, gpu_pod_arrives):
     namespace.start(pod("steady", container(4, "fill spin"), settings=LIMITED))
     record_of(agent, namespace, "steady")
     ids, agent_pod = namespace.container_ids(), agent.pod()
@@ -236,6 +235,7 @@ def test_a_full_card_that_is_cordoned_or_offered_twice_takes_no_room_from_the_ot
     assert namespace.undisturbed() == {"resident", "large"}
 
 
+@pytest.mark.in_full
 def test_after_a_reboot_with_a_late_driver_a_deployment_returns_with_its_limits(
     cluster, agent, namespace, server, in_full
 ):
