@@ -138,6 +138,10 @@ class Deciding:
     def add_nodes(self, *nodes):
         self.create(*(each for node in nodes for each in node))
 
+    def define(self, *pools):
+        self.create(*pools)
+        wait_until("the pools have a status", lambda: all("status" in p for p in self.kubectl.list("pools")))
+
     def dry_run(self, item):
         """The object as it would be stored, and the warnings that its author would see."""
         script = 'kubectl "$@" 2>/run/warnings && cat /run/warnings'

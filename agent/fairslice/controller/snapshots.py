@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 
@@ -64,15 +64,14 @@ class Snapshots:
 
         known, self._pods, self.invalid = self._pods, {}, {}
         pods, succeeded = [], Counter(cache.gang_successes.deleted)
-        self.offers, self.need_offers = (
-            {
-                uid: each
-                for uid, each in self.offers.items()
-                if uid in cache.pods and not cache.pods[uid].node
-            },
-            [],
+        waiting = (uid for uid in self.offers if uid in cache.pods and not cache.pods[uid].node)
+        self.offers = {uid: self.offers[uid] for uid in waiting}
+        self.need_offers = []
+        # Each is worked out only if a waiting pod needs it, and then once.
+        generations, worth_evicting = (
+            functools.cache(self._generations),
+            functools.cache(self._worth_evicting),
         )
-        generations, worth_evicting = self._generations(), functools.cache(self._worth_evicting)
         cpu_milli, memory_mib = Counter[str](), Counter[str]()
         for uid, workload in cache.pods.items():
             placements = cache.placements.get(uid, ())
@@ -96,16 +95,10 @@ class Snapshots:
                 self._pods[uid] = (workload, placements), pod
                 if uid in offered and pod.nodes is not None:
                     pod = pod._replace(nodes=pod.nodes & offered[uid])
-                if not placements:
-                    if generations and generations.get((workload.pod.namespace, workload.family), set()) - {
-                        workload.owner
-                    }:
-                        pod = pod._replace(may_borrow=True)
-                    if workload.has_other_rules and pod.nodes is not None:
-                        if not (is_seen := uid in self.offers or workload.unschedulable):
-                            self.need_offers.append(uid)
-                        asked = pod.nodes, self.offers.get(uid), workload.cpu_milli, workload.host_memory_mib
-                        pod = pod._replace(evicts_on=worth_evicting(*asked) if is_seen else frozenset())
+                if not placements and _is_rolling_out(workload, generations()):
+                    pod = pod._replace(may_borrow=True)
+                if not placements and workload.has_other_rules:
+                    pod = self._with_nodes_to_evict_on(pod, workload, worth_evicting)
                 pods.append(_with_promise(pod, promises[uid]) if uid in promises else pod)
 
         now = datetime.fromtimestamp(now_ns / SECOND, UTC)
@@ -122,6 +115,17 @@ class Snapshots:
             withheld=[each for placements in cache.withheld.values() for each in placements],
             succeeded=succeeded,
             busy_gpus=self._busy_gpus(),
+        )
+
+    def _with_nodes_to_evict_on(
+        self, pod: PoolPod, workload: PodInfo, worth_evicting: Callable[..., frozenset[str]]
+    ) -> PoolPod:
+        offer = self.offers.get(workload.uid)
+        if offer is None and not workload.unschedulable:
+            self.need_offers.append(workload.uid)
+            return pod._replace(evicts_on=frozenset())
+        return pod._replace(
+            evicts_on=worth_evicting(pod.nodes, offer, workload.cpu_milli, workload.host_memory_mib)
         )
 
     def _generations(self) -> dict[tuple[str, str], set[str]]:
@@ -216,6 +220,11 @@ class Snapshots:
                 if tenant.pod_uid and tenant.pod_uid in self._pods:
                     busy[self._pods[tenant.pod_uid][1].pool] += tenant.busy * part
         return busy
+
+
+def _is_rolling_out(workload: PodInfo, generations: Mapping[tuple[str, str], set[str]]) -> bool:
+    owners = generations.get((workload.pod.namespace, workload.family), ())
+    return any(owner != workload.owner for owner in owners)
 
 
 def _evicts(workload: PodInfo) -> bool | None:

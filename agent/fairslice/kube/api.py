@@ -97,6 +97,9 @@ class Api:
                 return
             query["continue"] = page["metadata"]["continue"]
 
+    async def items(self, path: str, **query: str) -> list[Object]:
+        return [item async for page in self.pages(path, **query) for item in page["items"]]
+
     async def create(self, path: str, body: Object) -> Object:
         return await self._call("POST", path, json=body)
 

@@ -9,10 +9,10 @@ from fairslice.core.ecosystem.related import Related
 from fairslice.core.ecosystem.translation import Destination
 from fairslice.core.errors import InputError
 from fairslice.core.messages import Message
-from fairslice.core.placement.model import WHOLE_PPM, GpuType
 from fairslice.core.pools.stored import read_stored
 from fairslice.core.requests.mutable_pod import NVIDIA_GPU
 from fairslice.core.scheduling.admission import ANY_CARD, admit
+from fairslice.core.scheduling.cache import type_of
 from fairslice.kube.api import NAMESPACES, POOLS, Api, ApiError, Object
 from fairslice.kube.objects import read_family, read_gpu_node, read_labels
 from fairslice.kube.own_node import GPU_NODES
@@ -35,11 +35,8 @@ class Outcome(Message):
 async def preview(api: Api, namespaces: Sequence[str], taken_over: Sequence[str]) -> list[Outcome]:
     """With no namespaces, of all. It uses Pools and GPUNodes if the cluster has them already."""
     reports = filter(None, (read_gpu_node(each)[1] for each in await _listed(api, GPU_NODES)))
-    cards = Counter(
-        GpuType(gpu.model, gpu.slices, int(gpu.part * WHOLE_PPM)) for each in reports for gpu in each.gpus
-    )
-    nodes = await _listed(api, "/api/v1/nodes")
-    labels = {each["metadata"]["name"]: each["metadata"].get("labels", {}) for each in nodes}
+    cards = Counter(type_of(gpu) for each in reports for gpu in each.gpus)
+    labels = dict(map(read_labels, await _listed(api, "/api/v1/nodes")))
     keys = {key for each in labels.values() for key in each}
     policy, _ = read_stored(await _listed(api, POOLS))
     if policy.has_selectors:
@@ -98,7 +95,7 @@ async def _outcome(
 
 async def _listed(api: Api, path: str) -> list[Object]:
     try:
-        return [item async for page in api.pages(path) for item in page["items"]]
+        return await api.items(path)
     except ApiError as error:
         if error.status != 404:
             raise

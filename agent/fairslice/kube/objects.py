@@ -8,11 +8,13 @@ import sys
 from pydantic import ValidationError
 
 from fairslice.core.ecosystem import nvidia
+from fairslice.core.ecosystem.priorities import OUR_CLASSES
 from fairslice.core.pools.quotas import QUOTA_KEY
 from fairslice.core.reports.node_reports import NodeReport
 from fairslice.core.requests.mutable_pod import NVIDIA_GPU
 from fairslice.core.requests.pods import peak
 from fairslice.core.requests.request import PREFIX, RESOURCE, SCHEDULER
+from fairslice.core.scheduling.constraints import REQUIRED
 from fairslice.core.scheduling.objects import ADMITTED, INSTANCE, Budget, NodeInfo, PodInfo
 from fairslice.core.scheduling.profile_store import family_name
 from fairslice.core.units import MIB, parse_quantity
@@ -24,8 +26,6 @@ log = logging.getLogger(__name__)
 
 # Larger figures are cut to this, so that no sum of them overflows the ledger's integers.
 _HUGE = 2**40
-_OUR_CLASSES = ("fairslice-high", "fairslice-normal", "fairslice-low")
-_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
 
 
@@ -44,7 +44,7 @@ def read_pod_info(item: Object) -> PodInfo:
         priority_class=sys.intern(spec.get("priorityClassName", "")),
         # Our own classes say Never only to keep the default scheduler from preempting.
         never_evicts=spec.get("preemptionPolicy") == "Never"
-        and spec.get("priorityClassName") not in _OUR_CLASSES,
+        and spec.get("priorityClassName") not in OUR_CLASSES,
         created_s=read_time_s(metadata.get("creationTimestamp")) or 0,
         bound_s=read_time_s(conditions.get("PodScheduled", {}).get("lastTransitionTime")) if node else None,
         leaving_since_s=deadline_s and deadline_s - metadata.get("deletionGracePeriodSeconds", 0),
@@ -96,7 +96,7 @@ def _has_other_rules(spec: Object) -> bool:
         _other_devices(spec)
         or spec.get("resourceClaims")
         or any(each.keys() & {"persistentVolumeClaim", "ephemeral"} for each in spec.get("volumes", ()))
-        or any(_REQUIRED in affinity.get(key, {}) for key in ("podAffinity", "podAntiAffinity"))
+        or any(REQUIRED in affinity.get(key, {}) for key in ("podAffinity", "podAntiAffinity"))
         or any(
             each.get("whenUnsatisfiable") == "DoNotSchedule"
             for each in spec.get("topologySpreadConstraints", ())
@@ -115,7 +115,7 @@ def _other_devices(spec: Object) -> tuple[str, ...]:
 
 def _constraints(spec: Object) -> str:
     affinity = spec.get("affinity", {}).get("nodeAffinity", {})
-    terms = affinity.get(_REQUIRED, {}).get("nodeSelectorTerms", [])
+    terms = affinity.get(REQUIRED, {}).get("nodeSelectorTerms", [])
     selector, tolerations = spec.get("nodeSelector", {}), spec.get("tolerations", [])
     return sys.intern(json.dumps({"nodeSelector": selector, "terms": terms, "tolerations": tolerations}))
 

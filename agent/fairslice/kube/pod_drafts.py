@@ -6,10 +6,10 @@ import posixpath
 from fairslice.core.devices.injection import NO_DEVICES, VISIBLE_DEVICES
 from fairslice.core.requests.mutable_pod import DEFAULT_SCHEDULER, ContainerAccess, MutablePod
 from fairslice.core.requests.request import POOL, SCHEDULER
+from fairslice.core.scheduling.constraints import REQUIRED
 from fairslice.kube.api import Object
 from fairslice.kube.pods import containers_of
 
-_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _PRIORITY_KEYS = ("priorityClassName", "priority", "preemptionPolicy")
 
 
@@ -55,11 +55,11 @@ def write_node_choice(draft: MutablePod, spec: Object) -> None:
     if draft.node_terms:
         _required_affinity(spec)["nodeSelectorTerms"] = draft.node_terms
     elif _required_affinity(spec):
-        del spec["affinity"]["nodeAffinity"][_REQUIRED]
+        del spec["affinity"]["nodeAffinity"][REQUIRED]
 
 
 def _required_affinity(spec: Object) -> Object:
-    required: Object = spec.get("affinity", {}).get("nodeAffinity", {}).get(_REQUIRED, {})
+    required: Object = spec.get("affinity", {}).get("nodeAffinity", {}).get(REQUIRED, {})
     return required
 
 

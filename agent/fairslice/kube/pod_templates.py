@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fairslice.core.ecosystem import nvidia, translation
-from fairslice.core.ecosystem.related import Json, Reference, Related, group_and_kind
+from fairslice.core.ecosystem.related import Reference, Related, group_and_kind
 from fairslice.core.ecosystem.translation import Destination
 from fairslice.core.errors import InputError
 from fairslice.core.pools.policy import PoolPolicy
 from fairslice.core.requests.fields import Field
 from fairslice.core.requests.mutable_pod import DEFAULT_SCHEDULER, MutablePod
 from fairslice.core.requests.request import PREFIX, SCHEDULER
+from fairslice.core.requests.selectors import Json
 from fairslice.core.scheduling.admission import ANY_CARD, admit
 from fairslice.kube.api import Object
 from fairslice.kube.pod_drafts import read_draft, write_node_choice

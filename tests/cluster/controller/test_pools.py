@@ -34,13 +34,6 @@ def plane(running):
     assert "Traceback" not in running.logs()
 
 
-def define(plane, *pools):
-    plane.create(*pools)
-    wait_until(
-        "the pools have a status", lambda: all("status" in each for each in plane.kubectl.list("pools"))
-    )
-
-
 def hundred_gpus(plane):
     plane.add_nodes(*(gpu_node(f"n{number}", 10) for number in range(10)))
 
@@ -77,7 +70,7 @@ def test_a_pool_alone_stops_at_its_guarantee_for_firm_work_and_at_its_maximum_fo
     plane, name, firm, most, limit
 ):
     hundred_gpus(plane)
-    define(plane, A, B)
+    plane.define(A, B)
     plane.create(*fives(f"{name}-firm", 55), *fives(f"{name}-low", 55))
 
     plane.wait_for_bound({f"{name}-firm": firm // 5, f"{name}-low": (most - firm) // 5})
@@ -91,7 +84,7 @@ def test_a_pool_alone_stops_at_its_guarantee_for_firm_work_and_at_its_maximum_fo
 
 
 def test_two_pools_that_both_want_everything_get_their_guarantees_and_the_rest_by_weight(plane):
-    define(plane, A, B)
+    plane.define(A, B)
     plane.create(*fives("a-low", 100), *fives("b-low", 100))
     plane.wait_for_condition("b-low-19", ADMITTED, "NoRoom")
     hundred_gpus(plane)
@@ -118,7 +111,7 @@ def test_firm_work_takes_its_room_from_preemptible_work_and_preemptible_work_wai
     plane, a_firm, b_firm, asker, asked
 ):
     hundred_gpus(plane)
-    define(plane, A, B)
+    plane.define(A, B)
     plane.create(*fives("a-firm", a_firm), *fives("b-firm", b_firm), *work("a-low", 40))
     state = {"a-firm": a_firm // 5, "a-low": 40, "b-firm": b_firm // 5}
     plane.wait_for_bound(state)
@@ -139,7 +132,7 @@ def test_firm_work_takes_its_room_from_preemptible_work_and_preemptible_work_wai
 
 def test_a_leader_killed_mid_preemption_evicts_nobody_twice_and_the_room_goes_to_its_pod(plane):
     plane.add_nodes(gpu_node("n", 3))
-    define(plane, pool("a", namespaces=["a"]), pool("b", namespaces=["b"], guarantee=3))
+    plane.define(pool("a", namespaces=["a"]), pool("b", namespaces=["b"], guarantee=3))
     plane.create(*work("a-low", 3, terminationGracePeriodSeconds=300))
     plane.wait_for_bound({"a-low": 3})
 
@@ -163,7 +156,7 @@ def test_a_leader_killed_mid_preemption_evicts_nobody_twice_and_the_room_goes_to
 
 def test_a_disruption_budget_is_respected_and_nearly_finished_work_is_spared(plane):
     plane.add_nodes(gpu_node("n", 3))
-    define(plane, pool("a", namespaces=["a"]), pool("b", namespaces=["b"], guarantee=3))
+    plane.define(pool("a", namespaces=["a"]), pool("b", namespaces=["b"], guarantee=3))
     guarded, done = (
         work("a-guarded", 1, labels={"app/x": "x"}),
         work("a-done", 1, settings={"progress": 0.95}),
@@ -181,7 +174,7 @@ def test_a_disruption_budget_is_respected_and_nearly_finished_work_is_spared(pla
 
 def test_no_room_is_made_where_the_pod_could_not_go(plane):
     plane.add_nodes(gpu_node("x", 1), gpu_node("y", 1))
-    define(plane, pool("a", namespaces=["a"]), pool("b", namespaces=["b"], guarantee=2))
+    plane.define(pool("a", namespaces=["a"]), pool("b", namespaces=["b"], guarantee=2))
     plane.create(
         *work("a-x", 1, nodeSelector={"host": "x"}, settings={"progress": 0.99}),
         *work("a-y", 1, nodeSelector={"host": "y"}),
@@ -234,7 +227,7 @@ def test_a_gang_binds_none_while_one_member_cannot_and_a_new_leader_completes_it
 
 def test_a_gang_is_preempted_whole(plane):
     plane.add_nodes(gpu_node("x", 2), gpu_node("y", 1))
-    define(plane, pool("a", namespaces=["a"]), pool("b", namespaces=["b"], guarantee=1))
+    plane.define(pool("a", namespaces=["a"]), pool("b", namespaces=["b"], guarantee=1))
     plane.create(*gang("a-gang", 3))
     plane.wait_for_bound({"a-gang": 3})
 
@@ -244,7 +237,7 @@ def test_a_gang_is_preempted_whole(plane):
 
 
 def test_a_tenant_cannot_go_round_its_pool(plane):
-    define(plane, A, B)
+    plane.define(A, B)
     tries = {
         "does not name namespace a": work("a-low", 1, labels={"pool": "b"}),
         "would go round pools": work("a-low", 1, nodeName="n0"),
@@ -256,7 +249,7 @@ def test_a_tenant_cannot_go_round_its_pool(plane):
 
 def test_a_pod_whose_owner_lifts_the_gate_still_waits_for_its_pool(plane):
     plane.add_nodes(gpu_node("n", 2))
-    define(plane, pool("a", namespaces=["a"], maximum=1))
+    plane.define(pool("a", namespaces=["a"], maximum=1))
     plane.create(*work("a-low", 2))
     plane.wait_for_condition("a-low-1", ADMITTED, "OverMaximum")
 
@@ -269,7 +262,7 @@ def test_a_pod_whose_owner_lifts_the_gate_still_waits_for_its_pool(plane):
 
 def test_the_cluster_refuses_a_mistaken_pool_and_tells_of_guarantees_that_it_cannot_keep(plane):
     plane.add_nodes(gpu_node("n", 2))
-    define(plane, pool("a", guarantee=3, parent="b"))
+    plane.define(pool("a", guarantee=3, parent="b"))
     mistakes = {
         "did you mean 'maximum'": pool("c", maximun=3),
         "spec.maximum": pool("c", guarantee=5, maximum=3),
@@ -285,7 +278,7 @@ def test_the_cluster_refuses_a_mistaken_pool_and_tells_of_guarantees_that_it_can
 
 def test_a_mistake_that_gets_past_the_webhook_leaves_the_pools_accepted_spec_in_force(plane):
     plane.add_nodes(gpu_node("n", 3))
-    define(plane, pool("a", namespaces=["a"], maximum=1))
+    plane.define(pool("a", namespaces=["a"], maximum=1))
     plane.plane.unroute_webhooks()
     wait_until("the webhook is passed by", lambda: not plane.refusal(pool("c", maximun=3)))
     plane.kubectl("patch", "pool", "a", "--type=merge", '--patch={"spec": {"maximum": null, "maximun": 3}}')

@@ -42,11 +42,6 @@ def plane(running):
     assert "Traceback" not in running.logs()
 
 
-def define(plane, *pools):
-    plane.create(*pools)
-    wait_until("the pools have a status", lambda: all("status" in p for p in plane.kubectl.list("pools")))
-
-
 def whole(name, team, **fields):
     return pod(name, {"slices": 64}, labels={"pool": team}, **fields)
 
@@ -79,7 +74,7 @@ def gpus_of(plane, app, count):
 
 def test_work_with_no_class_takes_its_guarantee_back_and_the_preempted_job_loses_no_retry(plane):
     plane.add_nodes(gpu_node("n", 4))
-    define(plane, *TEAMS)
+    plane.define(*TEAMS)
     member = pod(
         "gang",
         {"slices": 32},
@@ -108,7 +103,7 @@ def test_work_with_no_class_takes_its_guarantee_back_and_the_preempted_job_loses
 
 def test_a_service_at_its_guarantee_rolls_and_its_replicas_keep_apart(plane):
     plane.add_nodes(gpu_node("x", 2), gpu_node("y", 1), gpu_node("z", 1))
-    define(plane, pool("serving", namespaces=["default"], guarantee=0.75))
+    plane.define(pool("serving", namespaces=["default"], guarantee=0.75))
     server = pod(
         "llm", {"gpu-memory": "4Gi"}, {"latency-sensitive": "true"}, priorityClassName="fairslice-high"
     )
@@ -126,7 +121,7 @@ def test_small_pods_leave_large_cards_empty_and_whole_gpus_are_of_any_size(plane
         node["status"]["allocatable"]["fairslice.io/slices"] = "445"
         plane.add_nodes([node, report])
     if pools:
-        define(plane, *pools)
+        plane.define(*pools)
     plane.create(*(pod(f"small-{number}", {"gpu-memory": "12Gi"}) for number in range(2)))
     plane.wait_for_bound({"small": 2})
     plane.create(*(pod(f"large-{number}", {"gpu-memory": "70Gi"}) for number in range(2)))
@@ -138,7 +133,7 @@ def test_small_pods_leave_large_cards_empty_and_whole_gpus_are_of_any_size(plane
 
 def test_nobody_is_evicted_where_the_scheduler_would_refuse_the_pod(plane):
     plane.add_nodes(gpu_node("x", 1), gpu_node("y", 1))
-    define(plane, *TEAMS, pool("d", namespaces=["default"]))
+    plane.define(*TEAMS, pool("d", namespaces=["default"]))
     low = {"priorityClassName": "fairslice-low"}
     plane.create(
         whole("dear", "d", nodeSelector={"host": "x"}, **low), whole("cheap", "d", nodeSelector={"host": "y"})
@@ -176,9 +171,7 @@ def test_a_gang_outlives_a_member_that_succeeded_and_was_deleted_and_a_change_of
 
 def test_a_namespace_joins_a_pool_when_it_is_labelled(plane):
     plane.add_nodes(gpu_node("n", 1))
-    define(
-        plane, pool("default", maximum=0), pool("vision", namespaceSelector={"matchLabels": {"team": "v"}})
-    )
+    plane.define(pool("default", maximum=0), pool("vision", namespaceSelector={"matchLabels": {"team": "v"}}))
     plane.create(pod("p", {"slices": 4}))
     plane.wait_for_condition("p", ADMITTED, "OverMaximum")
     plane.kubectl("label", "namespace", "default", "team=v")

@@ -63,11 +63,6 @@ def plane(running):
     assert "Traceback" not in running.logs()
 
 
-def define(plane, *pools):
-    plane.create(*pools)
-    wait_until("the pools have a status", lambda: all("status" in p for p in plane.kubectl.list("pools")))
-
-
 def add_nodes(plane, *nodes):
     """Returns once the webhook knows of them."""
     plane.add_nodes(*nodes, gpu_node("last", 1, "Fresh", unschedulable=True))
@@ -103,7 +98,7 @@ def test_osmos_pods_replay_the_manuals_two_pools(plane):
         "node_sets": [{"pools": [{"name": name, "resources": {"gpu": gpu}} for name, gpu in figures.items()]}]
     }
     made = CliRunner().invoke(main, ["convert", "-", "-n", "flows"], input=json.dumps(listed))
-    define(plane, *yaml.safe_load_all(made.stdout))
+    plane.define(*yaml.safe_load_all(made.stdout))
 
     def submit(name, priority, gpus):
         """In pods of five GPUs, each a workflow of its own."""
@@ -151,7 +146,7 @@ def test_a_pod_groups_members_start_together_or_not_at_all(plane):
 
 
 def test_the_top_owner_gives_the_queue_and_the_priority_and_an_unknown_owner_a_warning(plane):
-    define(plane, pool("search", namespaces=["team"]), pool("other", namespaces=["team"]))
+    plane.define(pool("search", namespaces=["team"]), pool("other", namespaces=["team"]))
     item = kai_pod(labels={"kai.scheduler/queue": "other"})
     plane.create(deployment(item, {"kai.scheduler/queue": "search"}))
     (stored,) = wait_until("it has a pod", lambda: replicas(plane)).values()
@@ -182,7 +177,7 @@ def test_translated_pods_can_be_applied_again(plane):
 
 def test_a_listed_class_or_a_label_decides_who_borrows_and_a_later_label_changes_nothing(plane):
     add_nodes(plane, gpu_node("n", 3))
-    define(plane, pool("t", namespaces=["team"], guarantee=1), pool("f", namespaces=["flows"], guarantee=2))
+    plane.define(pool("t", namespaces=["team"], guarantee=1), pool("f", namespaces=["flows"], guarantee=2))
     whole = nvidia(gpu=1)
     plane.create(*(pod(f"prod-{number}", whole, priorityClassName="corp-prod") for number in range(2)))
     plane.wait_for_condition("prod-1", ADMITTED, "OverGuarantee")

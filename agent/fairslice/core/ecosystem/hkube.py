@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from typing import Any
 
 from fairslice.core.ecosystem import hkube_pods
@@ -10,6 +9,7 @@ from fairslice.core.errors import InputError
 from fairslice.core.pools.spec import pool_name
 from fairslice.core.requests.fields import Field, number, shown
 from fairslice.core.requests.request import LOWEST_LIMIT, MAX_GPUS_PER_CONTAINER, MEMORY_RESOURCE, PREFIX
+from fairslice.core.requests.selectors import is_label_value
 from fairslice.core.units import MIB, parse_bytes
 
 
@@ -61,7 +61,7 @@ def convert(root: Field) -> dict[str, Any] | None:
 
 
 def _label(value: object) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?", str(value), re.ASCII):
+    if not is_label_value(str(value)):
         raise InputError(f"{shown(value)} cannot be a label: use up to 63 letters, digits and inner dashes")
     return str(value)
 

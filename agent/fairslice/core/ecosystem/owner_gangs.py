@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-from fairslice.core.ecosystem.related import Json, count, group_and_kind
+from fairslice.core.ecosystem.related import count, group_and_kind
 from fairslice.core.errors import InputError
 from fairslice.core.requests.fields import Field
+from fairslice.core.requests.selectors import Json
 
 _MOST_PARTS = 1000
 

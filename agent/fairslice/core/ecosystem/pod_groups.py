@@ -1,10 +1,11 @@
 """The PodGroups of KAI, Volcano and the coscheduling plugin. Each is a gang."""
 
-from fairslice.core.ecosystem.related import Json, Reference, count, join_gang
+from fairslice.core.ecosystem.related import Reference, count, join_gang
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.requests.fields import Field
 from fairslice.core.requests.mutable_pod import MutablePod
 from fairslice.core.requests.request import GANG
+from fairslice.core.requests.selectors import Json
 
 _API_VERSIONS = {
     "kai": "scheduling.run.ai/v2alpha2",

@@ -9,6 +9,7 @@ from fairslice.core.requests.mutable_pod import MutablePod, PriorityClass
 _HIGH = PriorityClass("fairslice-high", 125)
 _NORMAL = PriorityClass("fairslice-normal", 100)
 _LOW = PriorityClass("fairslice-low", 50)
+OUR_CLASSES = (_HIGH.name, _NORMAL.name, _LOW.name)
 # KAI's and OSMO's classes go when their charts are removed. Ours have the same values, but for the 75 of
 # build-preemptible.
 OURS_FOR = {

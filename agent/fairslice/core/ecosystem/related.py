@@ -1,16 +1,14 @@
 """The objects beside a pod from which other schedulers take its queue, its priority and its gang."""
 
 import hashlib
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fairslice.core.requests.fields import Field, number
 from fairslice.core.requests.mutable_pod import MutablePod, PriorityClass
 from fairslice.core.requests.request import GANG, PREFIX
-
-Json = Mapping[str, Any]
+from fairslice.core.requests.selectors import Json, is_label_value
 
 
 class Reference(NamedTuple):
@@ -46,7 +44,7 @@ def count(field: Field, default: int = 0) -> int:
 
 def join_gang(draft: MutablePod, name: str, size: int) -> None:
     """An object's name may be longer than a label."""
-    if not re.fullmatch(r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?", name, re.ASCII):
+    if not is_label_value(name):
         name = "gang-" + hashlib.sha256(name.encode()).hexdigest()[:20]
     if GANG not in draft.labels:
         draft.labels[GANG] = name

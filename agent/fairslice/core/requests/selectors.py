@@ -1,5 +1,6 @@
 """Label selectors, as Kubernetes defines them."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,6 +11,10 @@ Json = Mapping[str, Any]
 
 _OPERATORS = ("In", "NotIn", "Exists", "DoesNotExist")
 _MOST_ENTRIES = 1000
+
+
+def is_label_value(text: str) -> bool:
+    return bool(re.fullmatch(r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?", text, re.ASCII))
 
 
 def check(selector: Field) -> None:

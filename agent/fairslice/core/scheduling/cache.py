@@ -61,10 +61,10 @@ class SchedulerCache:
 
     def set_report(self, name: str, report: NodeReport | None) -> None:
         kinds, former = set(self.cards), self.reports.pop(name, None)
-        self.cards -= Counter(_type_of(gpu) for gpu in (former.gpus if former else ()))
+        self.cards -= Counter(type_of(gpu) for gpu in (former.gpus if former else ()))
         if report:
             self.reports[name] = report
-            self.cards += Counter(_type_of(gpu) for gpu in report.gpus if gpu.slices)
+            self.cards += Counter(type_of(gpu) for gpu in report.gpus if gpu.slices)
         self.injections.pop(name, None)
         if report and any(gpu.healthy for gpu in report.gpus):
             self.injections[name] = report.injection
@@ -188,7 +188,7 @@ class SchedulerCache:
             self.nodes.pop(name, None)
             cluster.remove_node(name)
             return
-        gpus = tuple(GpuCapacity(gpu.uuid, *_type_of(gpu)) for gpu in reported if gpu.healthy and gpu.slices)
+        gpus = tuple(GpuCapacity(gpu.uuid, *type_of(gpu)) for gpu in reported if gpu.healthy and gpu.slices)
         # A pod that the kubelet refuses has failed for good. So while the kubelet has fewer slices than the
         # report says, as when the agent is down, the node takes none.
         if host.slices < sum(gpu.offered_slices for gpu in reported):
@@ -278,5 +278,5 @@ def _request_of(place: Place) -> Request:
     )
 
 
-def _type_of(gpu: GpuReport) -> GpuType:
+def type_of(gpu: GpuReport) -> GpuType:
     return GpuType(gpu.model, gpu.slices, int(gpu.part * WHOLE_PPM))

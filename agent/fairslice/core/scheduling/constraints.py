@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping
 
 from fairslice.core.requests.selectors import Json, all_hold
 
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"  # the key of an affinity's rules
+
 
 def allows(spec: Json, name: str, labels: Mapping[str, str], taints: Iterable[Json]) -> bool:
     """`spec` has a pod's `nodeSelector` and `tolerations`, and the `terms` of its required node affinity."""

@@ -9,6 +9,7 @@ import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+from fairslice.core.ecosystem import nvidia
 from fairslice.core.placement.model import WHOLE_PPM, GpuType, Node, Request
 from fairslice.core.requests.mutable_pod import NVIDIA_GPU
 from fairslice.core.requests.request import GANG, GPU_POD, RESOURCE
@@ -19,7 +20,7 @@ from fairslice.core.scheduling.objects import PodInfo
 NO_SCHEDULER = "fairslice-stand-in"
 _ZONE = "topology.kubernetes.io/zone"
 # An autoscaler knows the first of a node that it has yet to make, and the second of one that it copies.
-_KIND_LABELS = ("node.kubernetes.io/instance-type", "nvidia.com/gpu.product")
+_KIND_LABELS = ("node.kubernetes.io/instance-type", nvidia.PRODUCT)
 
 Spec = dict[str, Any]
 
@@ -65,7 +66,7 @@ def for_room(cache: SchedulerCache, workload: PodInfo, offered: Collection[str])
         "namespaceSelector": {},
         "topologyKey": "kubernetes.io/hostname",
     }
-    spec["affinity"]["podAntiAffinity"] = {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}
+    spec["affinity"]["podAntiAffinity"] = {constraints.REQUIRED: [apart]}
     return spec
 
 
@@ -110,7 +111,7 @@ def _spec(workload: PodInfo, gpus: Mapping[str, str], requirements: list[Spec]) 
         term | {"matchExpressions": term.get("matchExpressions", []) + requirements}
         for term in allowed["terms"] or [{}] * bool(requirements)
     ]
-    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
+    required = {constraints.REQUIRED: {"nodeSelectorTerms": terms}}
     requests = {"cpu": f"{workload.cpu_milli}m", "memory": f"{workload.host_memory_mib}Mi", **gpus}
     resources = {"requests": requests, "limits": dict(gpus)}
     return {

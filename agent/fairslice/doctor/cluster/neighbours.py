@@ -52,7 +52,7 @@ async def check(api: Api, installation: Installation) -> list[Finding]:
     objects, hidden = dict[str, list[Object]](), []
     for name, path in _COLLECTIONS.items():
         try:
-            objects[name] = [item async for page in api.pages(path) for item in page["items"]]
+            objects[name] = await api.items(path)
         except ApiError as error:
             if error.status not in (403, 404):
                 raise
