@@ -88,6 +88,8 @@ def test_each_tenant_gets_its_ceiling_and_memory_whatever_its_environment_and_ta
     limit = ask(programs[0], getenv.format("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"))
     assert limit == "0=2048M"
     assert ask(programs[0], f"gpu.fill({2 * MIB})") == 2 * GIB - 300 * MIB
+    # The driver counts a module at once, so it refuses what the interposer still allows.
+    assert ask(programs[1], f"load({GIB}) or gpu.allocate({GIB})") is None
 
     assert canary(node) == {"quota": "pass", "mps": "pass", "time-limit": "skip"}
 
@@ -100,6 +102,7 @@ def test_each_tenant_gets_its_ceiling_and_memory_whatever_its_environment_and_ta
     assert [sample.value for sample in node.samples("gpu_slices")] == [61, 63]
     assert node.metric("gpu_withheld_slices") == 0
     assert "GPUProcessNotEnforced" not in node.log_path.read_text()
+    assert "GPUMemoryShort" not in node.log_path.read_text()
 
 
 def test_under_the_hybrid_a_client_has_no_ceiling_and_keeps_its_limits(node):

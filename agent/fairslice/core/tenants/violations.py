@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from fairslice.core.devices.gpus import Gpu
 from fairslice.core.tenants.tenant import Owner, Tenant
 from fairslice.core.tenants.usage import Usage
 from fairslice.core.units import MIB, SECOND, format_bytes
@@ -54,10 +55,11 @@ def overdraft_bytes(tenant: Tenant, gpu: str, usage: Usage) -> int:
     return over_bytes if over_bytes > SLACK_BYTES and not tenant.exempt else 0
 
 
-def met_mps_limit(tenant: Tenant, gpu: str, usage: Usage) -> bool:
-    """Under MPS the driver holds a container to its quota too, so its refusal need not mean a full GPU."""
-    wanted_bytes = usage.peak_bytes + usage.refused_bytes
-    return bool(tenant.mps_gpu) and wanted_bytes > tenant.quota_bytes[gpu] - SLACK_BYTES
+def met_mps_limit(tenant: Tenant, card: Gpu, usage: Usage) -> bool:
+    """Under MPS the driver holds a container to its quota too, and counts a context or a module before we
+    do. So its refusal means a full GPU only if the others there leave less than the quota."""
+    others_bytes = (card.used_bytes or 0) - usage.used_bytes
+    return bool(tenant.mps_gpu) and others_bytes + tenant.quota_bytes[card.uuid] <= card.usable_bytes
 
 
 def _who(tenant: Tenant) -> str:

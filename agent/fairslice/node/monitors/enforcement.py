@@ -71,7 +71,7 @@ class EnforcementMonitor:
             if self._config.enforcement != "off" and self._has_work():
                 self._withhold()
                 self._report(time.monotonic())
-                self._shortages.review(time.monotonic())
+                self._shortages.review(self._cards, time.monotonic())
 
     def _has_work(self) -> bool:
         """Going through a full node's tenants would be a third of what an idle agent does."""

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
+from fairslice.core.devices.gpus import Gpu
 from fairslice.core.tenants import violations
 from fairslice.core.tenants.tenant import Owner, Tenant
 from fairslice.core.units import format_bytes
@@ -30,11 +31,11 @@ class ShortageMonitor:
         self._refused: dict[str, tuple[float, Owner | None]] = {}  # by GPU: when and who, last
         self._over_since_s: dict[tuple[Owner, str], float] = {}
 
-    def review(self, now_s: float) -> None:
+    def review(self, cards: Mapping[str, Gpu], now_s: float) -> None:
         before, self._counted = self._counted, self._driver_refusals()
         for (name, gpu), count in self._counted.items():
-            if count > before.get((name, gpu), 0):
-                self._note_refusal(self._table.tenants[name], gpu, now_s)
+            if count > before.get((name, gpu), 0) and gpu in cards:
+                self._note_refusal(self._table.tenants[name], cards[gpu], now_s)
         excess_bytes = self._excess_bytes()
         self._over_since_s = {key: self._over_since_s.get(key, now_s) for key in excess_bytes}
         for gpu, (at_s, neighbour) in list(self._refused.items()):
@@ -55,8 +56,9 @@ class ShortageMonitor:
                 self._throttle.evict(owner, cause, now_s)
                 del self._refused[gpu]
 
-    def _note_refusal(self, tenant: Tenant, gpu: str, now_s: float) -> None:
-        if violations.met_mps_limit(tenant, gpu, self._usage.meter.latest(tenant, gpu)):
+    def _note_refusal(self, tenant: Tenant, card: Gpu, now_s: float) -> None:
+        gpu = card.uuid
+        if violations.met_mps_limit(tenant, card, self._usage.meter.latest(tenant, gpu)):
             return
         self._refused[gpu] = now_s, tenant.owner
         if tenant.owner:
