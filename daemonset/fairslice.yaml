@@ -287,6 +287,7 @@ spec:
                             slices: {type: integer, minimum: 0, maximum: 65536}
                             timeShare: {type: number, minimum: 0, maximum: 1}
                             busy: {type: number, description: The part of the GPU's time charged to it.}
+                            idleSeconds: {type: integer, minimum: 0, description: For how long it has had no work. 0 if that cannot be told.}
                             profile:
                               description: What placement needs of the profile in its GPUPod.
                               type: object
@@ -469,6 +470,20 @@ spec:
                 maximum:
                   description: The most GPUs that all its work may hold, like 70 or 70%. With -1, the default, there is no cap.
                   x-kubernetes-preserve-unknown-fields: true
+                models:
+                  description: >-
+                    A guarantee or a maximum for single models, like {H100: {guarantee: 2, maximum: 4}}. Such a
+                    guarantee is a part of the pool's whole one, and serves no other model.
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                idle:
+                  description: What becomes of preemptible pods that do not use their GPUs. The default is its parent's, or nothing.
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                  properties:
+                    after: {description: 'How long a pod may be idle, like 30m.', x-kubernetes-preserve-unknown-fields: true}
+                    action: {description: 'PreemptFirst, the default, or Evict.', x-kubernetes-preserve-unknown-fields: true}
+                    warning: {description: The time from the warning to the eviction. The default is 10m., x-kubernetes-preserve-unknown-fields: true}
                 parent:
                   description: The pool that it is part of.
                   type: string
@@ -492,6 +507,7 @@ spec:
                       guarantee: {x-kubernetes-preserve-unknown-fields: true}
                       weight: {x-kubernetes-preserve-unknown-fields: true}
                       maximum: {x-kubernetes-preserve-unknown-fields: true}
+                      models: {x-kubernetes-preserve-unknown-fields: true}
             status:
               type: object
               properties:
@@ -501,6 +517,16 @@ spec:
                 borrowed: {type: number, description: GPUs that it holds above its guarantee.}
                 measured: {type: number, description: GPUs that its pods really keep busy.}
                 waiting: {type: integer, description: Pods that wait to start.}
+                models:
+                  description: The same figures, for each model for which it has a guarantee or a maximum.
+                  type: array
+                  items:
+                    type: object
+                    properties:
+                      model: {type: string}
+                      guarantee: {type: number}
+                      maximum: {type: number}
+                      inUse: {type: number}
                 acceptedSpec: {type: string, description: 'The last spec that had no mistake, as JSON. It holds while the spec has one.'}
                 conditions:
                   type: array
@@ -516,6 +542,66 @@ spec:
                       message: {type: string}
                       observedGeneration: {type: integer, format: int64}
                       lastTransitionTime: {type: string, format: date-time}
+---
+# Source: fairslice/templates/crds.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: poolviews.fairslice.io
+spec:
+  group: fairslice.io
+  scope: Namespaced
+  names: {kind: PoolView, listKind: PoolViewList, plural: poolviews, singular: poolview, categories: [fairslice]}
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      additionalPrinterColumns:
+        - {name: Guarantee, type: number, jsonPath: .status.guarantee}
+        - {name: Maximum, type: number, jsonPath: .status.maximum}
+        - {name: In use, type: number, jsonPath: .status.inUse}
+        - {name: Borrowed, type: number, jsonPath: .status.borrowed}
+        - {name: Waiting, type: integer, jsonPath: .status.waiting}
+      schema:
+        openAPIV3Schema:
+          description: The figures of a pool that this namespace may use. The controller writes it.
+          type: object
+          properties:
+            status:
+              type: object
+              properties:
+                guarantee: {type: number, description: GPUs guaranteed at this moment.}
+                maximum: {type: number, description: The most GPUs that it may hold at this moment. Absent if there is no cap.}
+                inUse: {type: number, description: 'GPUs that its pods hold, in all its namespaces.'}
+                borrowed: {type: number, description: GPUs that it holds above its guarantee.}
+                waiting: {type: integer, description: Pods that wait to start.}
+                models:
+                  description: The same figures, for each model for which it has a guarantee or a maximum.
+                  type: array
+                  items:
+                    type: object
+                    properties:
+                      model: {type: string}
+                      guarantee: {type: number}
+                      maximum: {type: number}
+                      inUse: {type: number}
+                canStart:
+                  description: For each model, what would start now with no eviction.
+                  type: array
+                  items:
+                    type: object
+                    properties:
+                      model: {type: string}
+                      preemptible:
+                        type: object
+                        properties:
+                          memoryBytes: {type: integer, format: int64, description: The largest request on one GPU.}
+                          wholeGpus: {type: integer, description: 'Empty GPUs, on any number of nodes.'}
+                      nonPreemptible:
+                        type: object
+                        properties:
+                          memoryBytes: {type: integer, format: int64}
+                          wholeGpus: {type: integer}
 
 
 ---
@@ -557,9 +643,10 @@ rules:
   - {apiGroups: [""], resources: [namespaces, resourcequotas], verbs: [list, watch]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   - {apiGroups: [fairslice.io], resources: [pools/status], verbs: [patch]}
+  - {apiGroups: [fairslice.io], resources: [poolviews], verbs: [list, watch, create, patch, delete]}
 ---
 # Source: fairslice/templates/tenant-rights.yaml
-# Whoever has the role view, edit or admin in a namespace can run `fairslice top` and `explain` there.
+# Whoever has the role view, edit or admin in a namespace can run `fairslice top`, `queue` and `explain` there.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -569,7 +656,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   # The last two belong to no namespace, so only a ClusterRoleBinding grants them.
-  - {apiGroups: [fairslice.io], resources: [gpupods, gpunodes, pools], verbs: [get, list, watch]}
+  - {apiGroups: [fairslice.io], resources: [gpupods, poolviews, gpunodes, pools], verbs: [get, list, watch]}
 
 ---
 # Source: fairslice/templates/agent-rights.yaml

@@ -33,18 +33,19 @@ GOALS = {
     "gpuspec33": Goal(89.5, 87.84),
     "multigpu50": Goal(97.2, 97.09),
 }
+INSTALLED_TARGET = 95.3
 FGD_TOLERANCE = 0.3
 CHURN_TOLERANCE = 0.5
 FIRST_SEED = 42
-PARTS = ("fill", "churn", "scheduler")
+PARTS = ("installed", "fill", "churn")
 
 Figures = dict[str, float]
 
 
 class Bench:
-    def __init__(self, folder: Path, journal: Path | None) -> None:
+    def __init__(self, folder: Path, traces: Sequence[str], journal: Path | None) -> None:
         self.nodes = read_nodes(folder / "openb_node_list_gpu_node.csv")
-        self.pods = {trace: read_pods(folder / f"openb_pod_list_{trace}.csv") for trace in GOALS}
+        self.pods = {trace: read_pods(folder / f"openb_pod_list_{trace}.csv") for trace in traces}
         self.misses: list[str] = []
         self._journal = journal
         lines = journal.read_text().splitlines() if journal and journal.exists() else []
@@ -103,7 +104,8 @@ def table(title: str, headings: Sequence[str], rows: Iterable[Sequence[object]])
 
 def fill(bench: Bench, seeds: int) -> None:
     at_100, beyond = [], []
-    for trace, goal in GOALS.items():
+    for trace in bench.pods:
+        goal = GOALS[trace]
         pack, fgd, best_fit = (bench.runs(trace, policy, seeds) for policy in ("pack", "fgd", "best-fit"))
         bench.expect(statistics.mean(pack["100"]) >= goal.target, f"{trace}: pack is below its target")
         gap = abs(statistics.mean(fgd["100"]) - goal.published_fgd)
@@ -121,7 +123,7 @@ def fill(bench: Bench, seeds: int) -> None:
 
 def churn(bench: Bench, seeds: int) -> None:
     rows = []
-    for trace in GOALS:
+    for trace in bench.pods:
         pack, fgd = (bench.runs(trace, policy, seeds, churn=True) for policy in ("pack", "fgd"))
         lead = statistics.mean(pack["steady"]) - statistics.mean(fgd["steady"])
         bench.expect(lead >= -CHURN_TOLERANCE, f"{trace}: under churn pack is {-lead:.2f} below FGD")
@@ -131,30 +133,48 @@ def churn(bench: Bench, seeds: int) -> None:
     table(f"Percent allocated under churn, {seeds} seeds:", headings, rows)
 
 
-def scheduler(bench: Bench, seeds: int) -> None:
-    rows = [
-        [trace, *(mean(bench.runs(trace, "pack", seeds, scheduling=each)["100"]) for each in Scheduling)]
-        for trace in GOALS
-    ]
-    headings = ["Trace", *(f"`{each}`" for each in Scheduling)]
-    table(f"Percent that `pack` allocates at 100% arrived, by --scheduler, {seeds} seeds:", headings, rows)
+def installed(bench: Bench, seeds: int) -> None:
+    rows = []
+    for trace in bench.pods:
+        pack, fgd = (
+            bench.runs(trace, policy, seeds, scheduling=Scheduling.POOLS) for policy in ("pack", "fgd")
+        )
+        least = max(statistics.mean(fgd["100"]), INSTALLED_TARGET * (trace == "default"))
+        bench.expect(
+            statistics.mean(pack["100"]) > least, f"{trace}: as installed, pack is below {least:.2f}"
+        )
+        refused = f"{mean(pack['large_refused'], 0)} / {mean(fgd['large_refused'], 0)}"
+        rows.append(
+            [trace, f"{mean(pack['100'])} ({statistics.pstdev(pack['100']):.2f})", mean(fgd["100"]), refused]
+        )
+    headings = ["Trace", "`pack` (sd)", "Our FGD", "Multi-GPU pods refused by 130%, %: `pack` / FGD"]
+    table(
+        f"Percent allocated at 100% arrived, with the chart's defaults and Pools, {seeds} seeds:",
+        headings,
+        rows,
+    )
 
 
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--part", "parts", type=click.Choice(PARTS), multiple=True, default=PARTS, show_default=True)
+@click.option(
+    "--trace", "traces", type=click.Choice(list(GOALS)), multiple=True, default=list(GOALS), show_default=True
+)
 @click.option("--seeds", type=click.IntRange(1), default=10, show_default=True)
 @click.option(
     "--journal",
     type=click.Path(dir_okay=False, path_type=Path),
     help="Keep each run's figures here, and skip runs that it has. Delete it when the code changes.",
 )
-def main(folder: Path, parts: tuple[str, ...], seeds: int, journal: Path | None) -> None:
+def main(
+    folder: Path, parts: tuple[str, ...], traces: tuple[str, ...], seeds: int, journal: Path | None
+) -> None:
     try:
-        bench = Bench(folder, journal)
+        bench = Bench(folder, traces, journal)
     except InputError as error:
         raise click.UsageError(str(error)) from None
-    for part in (fill, churn, scheduler):
+    for part in (installed, fill, churn):
         if part.__name__ in parts:
             part(bench, seeds)
     for miss in bench.misses:

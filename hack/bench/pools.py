@@ -1,27 +1,39 @@
 """Time one pass over the pools, on Alibaba's 2023 GPU trace: python -m hack.bench.pools FOLDER
 
 FOLDER holds openb_node_list_gpu_node.csv and openb_pod_list_gpuspec33.csv. The table of
-docs/explanation/benchmarks.md goes to standard output. The exit status is 1 if a pass takes a second or more.
+docs/explanation/benchmarks.md goes to standard output. The exit status is 1 if a pass that is not the first
+at 10,000 nodes takes a second or more.
 """
 
 import dataclasses
+import gc
+import itertools
 import random
 import statistics
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import click
 
+from fairslice.cli.controller import GC_THRESHOLDS
 from fairslice.core.errors import InputError
 from fairslice.core.placement.model import WHOLE_MILLI, Node, Request
-from fairslice.core.pools.decide import decide
-from fairslice.core.pools.model import NON_PREEMPTIBLE_PRIORITY, Gang, PoolLimits, PoolPod, Snapshot
+from fairslice.core.pools.decide import Decider, decide
+from fairslice.core.pools.model import (
+    NON_PREEMPTIBLE_PRIORITY,
+    Decisions,
+    Gang,
+    PoolLimits,
+    PoolPod,
+    Snapshot,
+)
 from fairslice.core.units import SECOND
 from fairslice.sim.placement.trace import read_nodes, read_pods
 
 WAITING_PODS, POOLS, PARENTS, GANG_SIZE = 10_000, 100, 10, 1_000
+LARGE_NODES, LARGE_WAITING_PODS = 10_000, 100_000
 TARGET_SECONDS = 1.0
 NOW_NS = 100_000 * SECOND
 LOW = 50
@@ -29,7 +41,10 @@ WORKER = Request(cpu_milli=4_000, host_memory_mib=16_384, slices=WHOLE_MILLI)
 
 
 class Cases:
-    def __init__(self, nodes: Sequence[Node], requests: Sequence[Request]) -> None:
+    def __init__(
+        self, nodes: Sequence[Node], requests: Sequence[Request], waiting_pods: int = WAITING_PODS
+    ) -> None:
+        self._waiting_pods = waiting_pods
         self._nodes, self._random, self._count = nodes, random.Random(42), 0
         self._requests = [request for request in requests if request.gpus]
         # Nine teams in each of ten departments, with four fifths of the GPUs guaranteed.
@@ -64,6 +79,23 @@ class Cases:
         )
         yield "The pass after that", _with_promises(preempting)
 
+    def at_rest(self) -> Iterator[tuple[str, Snapshot, Decider]]:
+        """Clusters that have filled up, each with the `Decider` that has followed it."""
+        for name, firm_part in ("All work is preemptible", 0), ("A third is non-preemptible", 1 / 3):
+            snapshot, decider = (
+                self._snapshot(self._waiting(self._teams, firm_part, 8 * self._waiting_pods // 5)),
+                Decider(),
+            )
+            for _ in range(3):
+                snapshot = _carried_out(snapshot, decider.decide(snapshot), self._random)
+            yield name, snapshot, decider
+
+    def changed(self, snapshot: Snapshot) -> Snapshot:
+        """Five bound pods have ended, and five more wait."""
+        ended = self._random.sample([pod.key for pod in snapshot.pods if pod.placements], 5)
+        pods = [pod for pod in snapshot.pods if pod.key not in ended] + self._waiting(self._teams, 0, 5)
+        return dataclasses.replace(snapshot, now_ns=snapshot.now_ns + SECOND, pods=pods)
+
     def _snapshot(self, pods: Sequence[PoolPod]) -> Snapshot:
         return Snapshot(NOW_NS, self._pools, self._nodes, pods)
 
@@ -75,9 +107,9 @@ class Cases:
         ]
         return Snapshot(NOW_NS, self._pools_for_gang, self._nodes, running + members)
 
-    def _waiting(self, teams: Sequence[str], firm_part: float) -> list[PoolPod]:
+    def _waiting(self, teams: Sequence[str], firm_part: float, count: int = 0) -> list[PoolPod]:
         draw, first = self._random, self._count
-        self._count += WAITING_PODS
+        self._count += count or self._waiting_pods
         return [
             PoolPod(
                 f"pod-{index}",
@@ -108,6 +140,54 @@ def _with_promises(snapshot: Snapshot) -> Snapshot:
     return dataclasses.replace(snapshot, now_ns=snapshot.now_ns + SECOND, pods=pods)
 
 
+def _carried_out(snapshot: Snapshot, decisions: Decisions, draw: random.Random) -> Snapshot:
+    """Victims go at once. Whatever has been promised a place is bound there, and has run for a while."""
+    evicted = {each.victim for each in decisions.evictions}
+    pods = [
+        pod._replace(placements=promise.placements, started_ns=NOW_NS - draw.randrange(7200) * SECOND)
+        if (promise := decisions.promises.get(pod.key))
+        else pod
+        for pod in snapshot.pods
+        if pod.key not in evicted
+    ]
+    return dataclasses.replace(snapshot, pods=pods)
+
+
+def _timed(work: Callable[[Snapshot], Decisions], snapshot: Snapshot) -> tuple[float, Decisions]:
+    began_s = time.process_time()
+    decisions = work(snapshot)
+    return time.process_time() - began_s, decisions
+
+
+def large_cluster(nodes: Sequence[Node], requests: Sequence[Request], runs: int) -> float:
+    """Returns the time of the slowest pass that follows another."""
+    copies = (
+        dataclasses.replace(node, name=f"{node.name}-{copy}") for copy in itertools.count() for node in nodes
+    )
+    cases, worst_s = Cases(list(itertools.islice(copies, LARGE_NODES)), requests, LARGE_WAITING_PODS), 0.0
+    print(
+        "\n| 10,000 nodes | Bound | Waiting | A first pass (baseline) | After a small change: median | "
+        "Worst |"
+    )
+    print("|---|--:|--:|--:|--:|--:|")
+    for name, snapshot, decider in cases.at_rest():
+        first_s, seconds = _timed(decide, snapshot)[0], []
+        for _ in range(runs):
+            snapshot = cases.changed(snapshot)
+            took_s, decisions = _timed(decider.decide, snapshot)
+            snapshot = _carried_out(snapshot, decisions, random.Random(0))
+            seconds.append(took_s)
+        counts = sum(bool(pod.placements) for pod in snapshot.pods), len(decisions.waits)
+        _print_row(name, counts, (first_s, statistics.median(seconds), max(seconds)))
+        worst_s = max(worst_s, *seconds)
+    return worst_s
+
+
+def _print_row(name: str, counts: Sequence[int], seconds: Sequence[float]) -> None:
+    cells = [name, *(f"{count:,}" for count in counts), *(f"{each:.2f} s" for each in seconds)]
+    print("|", " | ".join(cells), "|", flush=True)
+
+
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(path_type=Path))
 @click.option("--runs", type=click.IntRange(1), default=5, show_default=True)
@@ -117,21 +197,17 @@ def main(folder: Path, runs: int) -> None:
         requests = read_pods(folder / "openb_pod_list_gpuspec33.csv")
     except InputError as error:
         raise click.UsageError(str(error)) from None
+    gc.set_threshold(*GC_THRESHOLDS)  # as the controller does
     print("| Case | Bound | Waiting | Ready | Evicted | CPU, median | CPU, worst |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     worst = 0.0
     for name, snapshot in Cases(nodes, requests):
-        seconds = []
-        for _ in range(runs):
-            began = time.process_time()
-            decisions = decide(snapshot)
-            seconds.append(time.process_time() - began)
+        seconds, (decisions, *_) = zip(*(_timed(decide, snapshot) for _ in range(runs)), strict=True)
         bound = sum(bool(pod.placements) for pod in snapshot.pods)
         counts = bound, len(snapshot.pods) - bound, len(decisions.ready), len(decisions.evictions)
-        times = f"{statistics.median(seconds):.2f} s", f"{max(seconds):.2f} s"
-        print("|", " | ".join([name, *(f"{count:,}" for count in counts), *times]), "|", flush=True)
+        _print_row(name, counts, (statistics.median(seconds), max(seconds)))
         worst = max(worst, *seconds)
-    sys.exit(worst >= TARGET_SECONDS)
+    sys.exit(max(worst, large_cluster(nodes, requests, runs)) >= TARGET_SECONDS)
 
 
 if __name__ == "__main__":

@@ -58,16 +58,22 @@ class Kubectl:
         if not path or any(flag not in QUERY_KEYS for flag, _, _ in options):
             return None
         query = urlencode({QUERY_KEYS[flag]: value for flag, _, value in options})
+        if body := self.read(f"{path.format(self.namespace)}/{name}?{query}"):
+            found: Object = json.loads(body, object_hook=_without_managed_fields)
+            return found
+        return None
+
+    def read(self, path: str) -> bytes:
+        """What the API server has at this path, or nothing."""
         with suppress(OSError, HTTPException), closing(HTTPConnection("localhost")) as connection:
             connection.sock = socket.socket(socket.AF_UNIX)
             connection.sock.settimeout(READ_TIMEOUT_S)
             connection.sock.connect(str(self._sandbox.path(PROXY_SOCKET)))
-            connection.request("GET", f"{path.format(self.namespace)}/{name}?{query}")
+            connection.request("GET", path)
             with connection.getresponse() as response:
                 if response.status == HTTPStatus.OK:
-                    found: Object = json.load(response, object_hook=_without_managed_fields)
-                    return found
-        return None
+                    return response.read()
+        return b""
 
 
 def _without_managed_fields(part: Object) -> Object:

@@ -11,6 +11,7 @@ import re
 import secrets
 import uuid
 from collections import Counter, defaultdict, deque
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -37,6 +38,7 @@ class ApiServer:
     """A context manager. Resources are named as in paths: `pods`, `nodes`, `events`, `gpunodes`."""
 
     def __init__(self, folder: Path) -> None:
+        self._listings: dict[str, tuple[int, list[Object]]] = {}  # what is left of each, by its token
         self.kubeconfig, self.token_path = folder / "kubeconfig", folder / "token"
         self.requests = Counter[tuple[str, str]]()  # by verb and resource, refused ones too
         self.status: int | None = None  # if set, the answer to every request
@@ -155,8 +157,7 @@ class ApiServer:
         body = await request.json() if request.can_read_body else {}
         stored = self._objects[resource]
         if not name and verb == "GET":
-            items = [item for item in stored.values() if _is_selected(item, request)]
-            return web.json_response({"items": items, "metadata": {"resourceVersion": str(self._version)}})
+            return web.json_response(self._page(stored.values(), request))
         if not name:
             taken = (namespace, body["metadata"].get("name")) in stored
             return _refusal(409) if taken else web.json_response(self._put(resource, body), status=201)
@@ -168,6 +169,17 @@ class ApiServer:
             names = {key: item["metadata"].get(key) for key in ("namespace", "name")}
             item = self._put(resource, body | {"metadata": body.get("metadata", {}) | names})
         return web.json_response(item)
+
+    def _page(self, stored: Iterable[Object], request: web.BaseRequest) -> Object:
+        if token := request.query.get("continue"):
+            version, items = self._listings.pop(token)
+        else:
+            version, items = self._version, [item for item in stored if _is_selected(item, request)]
+        limit, metadata = int(request.query.get("limit", len(items))), {"resourceVersion": str(version)}
+        if items[limit:]:
+            metadata["continue"] = token = secrets.token_hex(8)
+            self._listings[token] = version, items[limit:]
+        return {"items": items[:limit], "metadata": metadata}
 
     async def _watch(self, request: web.BaseRequest, resource: str) -> web.StreamResponse:
         response, since = web.StreamResponse(), int(request.query.get("resourceVersion") or self._version)

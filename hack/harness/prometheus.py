@@ -51,11 +51,11 @@ class Prometheus:
         (folder / "rules.yaml").write_text(json.dumps({"groups": groups}))
         (folder / "prometheus.yaml").write_text(json.dumps(config))
         with socket.create_server(("127.0.0.1", 0)) as probe:
-            self._address = f"127.0.0.1:{probe.getsockname()[1]}"
+            self.address = f"127.0.0.1:{probe.getsockname()[1]}"
         options = [
             "--config.file=prometheus.yaml",
             "--storage.tsdb.path=data",
-            f"--web.listen-address={self._address}",
+            f"--web.listen-address={self.address}",
         ]
         with (folder / "prometheus.log").open("w") as log:
             self._process = subprocess.Popen([PROGRAMS / "prometheus", *options], cwd=folder, stderr=log)
@@ -82,7 +82,7 @@ class Prometheus:
         """The answer is empty until Prometheus has started."""
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
-            with direct.open(f"http://{self._address}/api/v1/{path}", timeout=30) as answer:
+            with direct.open(f"http://{self.address}/api/v1/{path}", timeout=30) as answer:
                 return dict(json.load(answer)["data"])
         except urllib.error.HTTPError as error:
             if error.code != 503:

@@ -6,6 +6,7 @@ line of JSON.
 
 import ctypes
 import functools
+import itertools
 import json
 import os
 import signal
@@ -61,14 +62,14 @@ def load(size_mib):
     report(loaded_mib=int(size_mib), pid=os.getpid())
 
 
-def spin(kernel_ms=5):
-    """Keeps the GPU as busy as it is allowed to, and ends at the first error."""
+def spin(kernel_ms=5, batches=None):
+    """Keeps the GPU as busy as it is allowed to, with so many batches of 100 kernels or until an error."""
     module, kernel = ctypes.c_void_p(), ctypes.c_void_p()
     check(cuda().cuModuleLoadData(ctypes.byref(module), b"any image"))
     check(cuda().cuModuleGetFunction(ctypes.byref(kernel), module, b"spin"))
     duration_ns = ctypes.c_uint64(int(kernel_ms) * 1_000_000)
     parameters = (ctypes.c_void_p * 1)(ctypes.addressof(duration_ns))
-    while True:
+    for _ in range(int(batches)) if batches else itertools.count():
         for _ in range(100):
             check(cuda().cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, None, parameters, None))
         check(cuda().cuCtxSynchronize())

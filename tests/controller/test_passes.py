@@ -1,6 +1,7 @@
 """The controller's passes over the pools, between the objects that it follows and what it would write."""
 
 import asyncio
+import random
 import threading
 import time
 from dataclasses import replace
@@ -11,15 +12,17 @@ import pytest
 from fairslice.controller import cluster_cache as view_module
 from fairslice.controller import pools as pools_module
 from fairslice.controller.cluster_cache import ClusterCache
-from fairslice.controller.decision_applier import SHOWN_UNSCHEDULABLE, DecisionApplier
+from fairslice.controller.decision_applier import DecisionApplier
 from fairslice.controller.extender import Extender
 from fairslice.controller.pool_status import status_writes
 from fairslice.controller.pools import PoolController
+from fairslice.controller.snapshots import Snapshots
 from fairslice.core.accounting.bills import Loans, Payer
-from fairslice.core.placement.placer import Placer
+from fairslice.core.placement.placer import POLICIES, Placer
+from fairslice.core.pool_specs.policy import read_policy
+from fairslice.core.pool_specs.stored import read_stored
 from fairslice.core.pools.model import Settings, WaitReason
-from fairslice.core.pools.policy import read_policy
-from fairslice.core.pools.stored import read_stored
+from fairslice.core.pools.serving import SHOWN_UNSCHEDULABLE
 from fairslice.core.requests.request import GANG, POOL
 from fairslice.core.scheduling.cache import SchedulerCache
 from fairslice.core.scheduling.cycle import SchedulingCycle
@@ -159,7 +162,7 @@ def test_a_broken_gang_that_is_deleted_leaves_nothing_to_write_and_an_empty_labe
     rig.cache.set_pod("a-broken", None)
     rig.add("a-plain", labels={GANG: ""})
     rig.decide()
-    assert list(rig.applier._reasons()) == []
+    assert rig.applier._outdated_notes() == []
     assert rig.pools.promised(rig.cache.pods["a-plain"]) == ()
 
 
@@ -176,17 +179,19 @@ def test_a_pod_with_no_gpu_that_has_left_its_gang_is_let_through_the_gate():
 @pytest.fixture
 def during_a_pass(monkeypatch):
     """Runs `meanwhile` on the event loop, after the snapshot is taken and before anything is decided."""
-    go_on, decide = threading.Event(), pools_module.decide
+    go_on, decide = threading.Event(), pools_module._decide
 
     async def run(rig, meanwhile):
-        monkeypatch.setattr(pools_module, "decide", lambda snapshot: go_on.wait(60) and decide(snapshot))
+        go_on.clear()
+        monkeypatch.setattr(pools_module, "_decide", lambda *given: go_on.wait(60) and decide(*given))
         passing = asyncio.create_task(rig.pools.make_pass(time.time_ns()))
         await asyncio.sleep(0)
         try:
             result = meanwhile()
             for _ in range(10):
                 await asyncio.sleep(0)
-            assert not (passing.done() or rig.created)
+            assert not passing.done()
+            rig.was_done_meanwhile = result and result.done()
         finally:
             go_on.set()
         await passing
@@ -195,14 +200,93 @@ def during_a_pass(monkeypatch):
     return lambda rig, meanwhile: asyncio.run(run(rig, meanwhile))
 
 
-def test_the_loop_is_free_during_a_pass_but_a_bind_waits_for_its_end(during_a_pass):
+def binding(rig, name, node):
+    asked = {"PodUID": name, "PodName": name, "PodNamespace": name[0], "Node": node}
+    return lambda: asyncio.create_task(rig.extender._bind(asked))
+
+
+def two_nodes_and_a_promise():
+    """The pod is promised one node, and the other is returned."""
     rig = Rig(A)
-    add_node(rig.cache, "n", {})
-    rig.add("a-pod")
+    add_node(add_node(rig.cache, "m", {}), "n", {})
+    rig.add("a-first")
+    return rig, "n" if rig.decide().promises["a-first"].placements[0].node == "m" else "m"
+
+
+def test_a_bind_does_not_wait_for_a_pass_and_its_place_is_not_given_out_again(during_a_pass):
+    rig, other = two_nodes_and_a_promise()
+    rig.add("a-second")
+    assert during_a_pass(rig, binding(rig, "a-first", other)) == {}
+    assert rig.was_done_meanwhile
+    assert rig.pools.promise_text("a-second") is None and "a-second" not in rig.pools.decisions.ready
+    assert rig.decide().promises["a-second"].placements[0].node != other
+
+
+def test_a_pass_whose_gang_was_overtaken_is_made_again_while_binds_wait(during_a_pass):
+    rig, other = two_nodes_and_a_promise()
+    for name in "a-0", "a-1":
+        rig.add(name, 16, labels={GANG: "g"}, settings={"gang-size": 2})
+    during_a_pass(rig, binding(rig, "a-first", other))
+    assert rig.pools.decisions.ready == {"a-first"}
+    during_a_pass(rig, lambda: asyncio.create_task(rig.pools.until_it_may_book()))
+    assert not rig.was_done_meanwhile
+    assert rig.pools.decisions.ready == {"a-0", "a-1"}
+    assert rig.choice("a-0").home == rig.choice("a-1").home != other
+
+
+@pytest.mark.parametrize(("policy", "nodes"), [("pack", 1), ("spread", 3)])
+def test_a_gang_follows_the_placement_policy(policy, nodes):
+    rig, names = Rig(), ["a-0", "a-1", "a-2"]
+    rig.cache.placer.policy = POLICIES[policy]()
+    for node in "xyz":
+        add_node(rig.cache, node, {})
+    for name in names:
+        rig.add(name, 16, labels={GANG: "g"}, settings={"gang-size": 3})
     rig.decide()
-    asked = {"PodUID": "a-pod", "PodName": "a-pod", "PodNamespace": "a", "Node": "n"}
-    assert during_a_pass(rig, lambda: asyncio.create_task(rig.extender._bind(asked))) == {}
-    assert [each["kind"] for each in rig.created] == ["Binding"]
+    asked = [{"Pod": {"metadata": {"uid": name}}, "NodeNames": list("xyz")} for name in names]
+    chosen = [node for each in asked for node in asyncio.run(rig.extender._filter(each))["NodeNames"]]
+    assert (len(chosen), len(set(chosen))) == (3, nodes)
+    assert not rig.decide().promises
+    assert [rig.choice(name).home for name in names] == chosen
+
+
+def test_a_promise_of_one_model_is_not_spent_on_another_that_the_pool_may_not_have():
+    rig = Rig(pool("a", namespaces=["a"], models={"H100": {"maximum": 0}}))
+    add_node(add_node(rig.cache, "dear", {"model": "NVIDIA H100", "slices": 320}), "cheap", {})
+    rig.add("a-pod", 16)
+    rig.decide()
+    assert rig.extender._choice("a-pod").nodes(["dear", "cheap"]) == ["cheap"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_snapshot_that_follows_changes_equals_one_that_is_taken_anew(seed):
+    rig, draw = Rig(A, B), random.Random(seed)
+    for node in "xyz":
+        add_node(rig.cache, node, {}, {})
+    for _ in range(60):
+        name = f"{draw.choice('ab')}-{draw.randrange(6)}"
+        rig.cache.set_pod(name, None)
+        if draw.random() < 0.8:
+            limits = {"resources": {"requests": {"cpu": "1"}}}
+            other = (
+                {"containers": [{"name": "main", **limits}], "nodeName": "x"} if draw.random() < 0.2 else {}
+            )
+            rig.add(name, 16, **other)
+            each = replace(rig.cache.pods[name], owner=draw.choice("12"), owner_kind="ReplicaSet")
+            rig.cache.set_pod(name, replace(each, pod=replace(each.pod, family="Deployment/d")))
+            if not other and draw.random() < 0.5:
+                rig.cache.set_pod(
+                    name, bound(rig.cache, SchedulingCycle(rig.cache, name, 0), draw.choice("xyz"))
+                )
+        if draw.random() < 0.2:
+            taints = ({"key": "k", "effect": "NoSchedule"},) * draw.randrange(2)
+            rig.cache.set_host("y", replace(rig.cache.hosts["y"], taints=taints))
+        rig.decide()
+        taken = []
+        for snapshots in rig.pools.snapshots, Snapshots(rig.view, rig.pools.settings, rig.pools._promises):
+            assert snapshots.catch_up(0, 1000)
+            taken.append((replace(snapshots.take(0), pods=()), snapshots.pods, snapshots.namespaces))
+        assert taken[0] == taken[1]
 
 
 @pytest.mark.parametrize("gone", ["a-low", "b-firm"])
@@ -232,23 +316,23 @@ def test_a_scrape_during_a_pass_does_not_bill_its_time_twice(monkeypatch):
     rig, clock, decide = (
         Rig(A),
         SimpleNamespace(monotonic=lambda: 0, time_ns=time.time_ns),
-        pools_module.decide,
+        pools_module._decide,
     )
     add_node(rig.cache, "n", {})
     rig.run_on("n", "a-low")
-    rig.pools.loans.change([(payer := Payer("a", "a"), 1)], 0)
+    rig.pools.loans.change([(payer := Payer("a", "a", "T4", "Pod/a-low"), 1)], 0)
 
-    def decide_slowly(snapshot):
+    def decide_slowly(*given):
         clock.monotonic = lambda: 10
         rig.pools.loans.show(10)
-        return decide(snapshot)
+        return decide(*given)
 
     async def one_pass():
         running = asyncio.create_task(rig.pools.run(lambda: True, lambda: running.cancel()))
         await asyncio.wait([running])
 
     monkeypatch.setattr(pools_module, "time", clock)
-    monkeypatch.setattr(pools_module, "decide", decide_slowly)
+    monkeypatch.setattr(pools_module, "_decide", decide_slowly)
     rig.view.changed.set()
     asyncio.run(one_pass())
     assert rig.pools.loans.show(1000)[payer] == {"borrowed": 1000}

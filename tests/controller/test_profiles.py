@@ -23,7 +23,7 @@ from fairslice.core.scheduling.profile_store import (
     ProfileStore,
 )
 from fairslice.kube.api import Api
-from fairslice.kube.objects import read_family
+from fairslice.kube.pods import read_family
 from hack.harness.api_server import ApiServer
 from tests.core.scheduling.test_cache import NOW_S, add_node, bound, free, report, waiting
 
@@ -41,7 +41,7 @@ def replica(cache, uid, family, profile=None, sizes=(16,), **settings):
     if profile:
         cache.memory.learn("ns", family, "c0", profile, NOW_S)
     choice = waiting(cache, uid, *sizes, **settings)
-    cache.set_pod(uid, replace(cache.pods[uid], family=family))
+    cache.set_pod(uid, replace(cache.pods[uid], pod=replace(cache.pods[uid].pod, family=family)))
     return choice
 
 

@@ -5,7 +5,16 @@ from dataclasses import replace
 
 import pytest
 
-from fairslice.core.accounting.bills import KEEP_S, Bills, Entry, Loans, Payer
+from fairslice.core.accounting.bills import (
+    KEEP_S,
+    MAX_BILLS,
+    MAX_LOANS,
+    Bills,
+    Entry,
+    Loans,
+    Payer,
+    largest_loans,
+)
 from fairslice.core.accounting.meter import Meter
 from fairslice.core.accounting.summary import Accounting, UnbilledUsage
 from fairslice.core.allocation.slices import slice_ids
@@ -16,6 +25,7 @@ from fairslice.core.tenants.tenant import Owner
 from fairslice.core.tenants.usage import Usage
 from fairslice.core.units import SECOND
 from fairslice.node.reporting.metric_tables import BILLS
+from fairslice.node.state.records import UsageRecord
 from tests.core.pools.rig import Cluster, nodes
 from tests.tenants import tenant_of_slices
 
@@ -69,7 +79,7 @@ class Rig:
 
     def owed(self):
         self.update()
-        return {(*payer, item): seconds for payer, item, seconds in self.accounting.bills.owed()}
+        return {(*payer[:2], item): seconds for payer, item, seconds in self.accounting.bills.owed()}
 
 
 def hours(item, namespace):
@@ -192,7 +202,12 @@ def test_what_a_pool_borrows_is_split_among_its_pods_by_size_and_a_parent_counts
     [large], halves = cluster.run("a", "n0/0"), cluster.run("a", "n0/1", "n0/2", slices=50)
     cluster.run("b", "n0/3")
     [own] = cluster.run("org", "n0/4")
-    assert cluster.decide().borrowed_gpus == {large: 0.5, halves[0]: 0.25, halves[1]: 0.25, own: 1}
+    assert {pod.key: gpus for pod, gpus in cluster.decide().borrowed_gpus} == {
+        large: 0.5,
+        halves[0]: 0.25,
+        halves[1]: 0.25,
+        own: 1,
+    }
 
 
 def test_a_loan_is_billed_for_as_long_as_it_lasts():
@@ -201,3 +216,23 @@ def test_a_loan_is_billed_for_as_long_as_it_lasts():
     loans.change([], 104)
     loans.change([], 200)
     assert loans.owed() == [Entry(payer, "borrowed", 3)]
+
+
+def test_a_bill_names_its_model_and_workload_and_keeps_them_on_the_disk():
+    rig = Rig()
+    rig.cards = [Gpu("GPU-0", 0, 0, "Tesla T4", 0), Gpu("GPU-1", 1, 1, "NVIDIA H100", 0)]
+    rig.admit("vision", [*SLICES[:32], *slice_ids("GPU-1", 32)], 0.5, memory_part=0.5, workload="Job/j")
+    rig.run(10, scraped=False)
+    rig.update()
+    text = UsageRecord(version=1, totals=[], arrears=rig.accounting.arrears()).model_dump_json()
+    assert UsageRecord.model_validate_json(text).arrears.entries == tuple(
+        Entry(Payer("vision", "p", model, "Job/j"), "reserved", 5) for model in ("Tesla T4", "NVIDIA H100")
+    )
+
+
+def test_a_storm_of_workloads_shares_one_bill_and_loses_nothing():
+    bills, payers = Bills(60), [Payer("n", "p", "T4", f"Job/{number}") for number in range(3 * MAX_LOANS)]
+    bills.add(Entry(payer, "used", 1) for payer in payers)
+    assert (len(bills.owed()), sum(each.gpu_seconds for each in bills.owed())) == (MAX_BILLS + 1, len(payers))
+    loans = largest_loans({payer: number for number, payer in enumerate(payers)})
+    assert (len(loans), sum(gpus for _, gpus in loans)) == (MAX_LOANS, sum(range(len(payers))))

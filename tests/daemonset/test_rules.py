@@ -1,6 +1,7 @@
 """The rules as they are shipped, in virtual time: when each alert fires, and when it keeps quiet."""
 
 import pytest
+import yaml
 
 from hack.cluster.tools import CHECKOUT
 from hack.generate import metrics_reference as reference
@@ -169,3 +170,14 @@ def test_gpu_hours_carry_the_project_also_of_a_namespace_that_is_gone_or_has_mov
         f'abs({reserved}{{project_id="q"}} - 0.5) < 1e-6',
     ]
     check_rules(series, [(85, claim) for claim in claims])
+
+
+def test_the_example_scales_on_the_part_of_its_share_that_a_pod_keeps_busy(check_rules):
+    (rule,) = yaml.safe_load((CHECKOUT / "docs/examples/scaling-adapter.yaml").read_text())["rules"]["custom"]
+    query = rule["metricsQuery"].replace("<<.GroupBy>>", "pod").replace("<<.Series>>", rule["seriesQuery"])
+    series = {}
+    for pod, share in ("busy", 0.25), ("best-effort", 0):
+        series[f'fairslice_container_gpu_seconds_total{{namespace="n",pod="{pod}"}}'] = "0+30x10"
+        series[f'fairslice_container_time_share_ratio{{namespace="n",pod="{pod}"}}'] = f"{share}+0x10"
+    query = query.replace("<<.LabelMatchers>>", 'namespace="n"')
+    check_rules(series, [(5, f"sum({query}) == 2")])

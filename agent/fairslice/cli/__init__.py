@@ -71,6 +71,8 @@ class LazyGroup(click.Group):
         "mps": "Keep the MPS daemons of a node.",
         "openstack": "Set up the link to Keystone and Placement.",
         "policy": "Check files of Pools.",
+        "queue": "Show a namespace's pools, its pods that wait, and what it could start.",
+        "report": "Add up the GPU-hours and costs of a period, from Prometheus.",
         "run": "Run a command as a tenant of a standalone agent.",
         "simulate": "Try a policy on a model before it is live.",
         "top": "Show what GPUs, pools and containers reserve and use.",

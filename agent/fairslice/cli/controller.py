@@ -1,6 +1,8 @@
 """`fairslice controller`"""
 
+import gc
 import os
+import sys
 from pathlib import Path
 
 import click
@@ -12,6 +14,11 @@ from fairslice.files import config_files
 from fairslice.kube.api import Api
 from fairslice.service.logs import log_as
 from fairslice.service.serving import Address
+
+# By default a pass's thread would hold up each of the extender's many calls to numpy for 5 ms.
+SWITCH_INTERVAL_S = 0.0002
+# In a large cluster a full collection holds everything up for a second, so they must be rare.
+GC_THRESHOLDS = 10_000, 10, 1000
 
 
 @click.command("controller")
@@ -29,6 +36,8 @@ def command(
 ) -> None:
     """Run the webhook, the scheduler's extender and the pools."""
     log_as("controller")
+    sys.setswitchinterval(SWITCH_INTERVAL_S)
+    gc.set_threshold(*GC_THRESHOLDS)
     config = (
         config_files.load(config_path, configuration.ControllerConfig)
         if config_path

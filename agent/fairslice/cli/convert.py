@@ -16,8 +16,8 @@ from fairslice.core.ecosystem import hkube, kai_queues, osmo
 from fairslice.core.ecosystem.pool_drafts import PoolDraft, finish
 from fairslice.core.ecosystem.translation import SETTING
 from fairslice.core.errors import InputError
-from fairslice.core.pools.policy import read_policy
-from fairslice.core.pools.spec import namespace_name
+from fairslice.core.pool_specs.policy import read_policy
+from fairslice.core.pool_specs.spec import namespace_name
 from fairslice.core.requests.fields import Field
 from fairslice.files import manifests, yaml_edits
 from fairslice.kube import move_preview, pod_templates

@@ -8,7 +8,7 @@ import click
 
 from fairslice.cli import NumberRange, output_option
 from fairslice.cli.terminal import as_json
-from fairslice.core.pools.spec import MAX_POOL_GPUS
+from fairslice.core.pool_specs.spec import MAX_POOL_GPUS
 from fairslice.files import pool_files
 
 

@@ -5,8 +5,8 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fairslice.core.pools.policy import PolicyError, PoolPolicy
-from fairslice.core.pools.stored import accepted_text, read_stored
+from fairslice.core.pool_specs.policy import PolicyError, PoolPolicy
+from fairslice.core.pool_specs.stored import accepted_text, read_stored
 from fairslice.core.reports.node_reports import NodeReport
 from fairslice.core.scheduling.cache import SchedulerCache
 from fairslice.core.scheduling.objects import NodeInfo, PodInfo

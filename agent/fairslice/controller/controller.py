@@ -14,12 +14,13 @@ from fairslice.controller.decision_applier import DecisionApplier
 from fairslice.controller.extender import Extender
 from fairslice.controller.leader_election import LeaderElection
 from fairslice.controller.metrics import ControllerCollector
+from fairslice.controller.pool_views import PoolViewController
 from fairslice.controller.pools import PoolController
 from fairslice.controller.profiles import ProfileController
 from fairslice.controller.stand_ins import StandInController
 from fairslice.controller.stranded_pods import StrandedPods
 from fairslice.controller.webhook import Webhook
-from fairslice.core.accounting.bills import Loans
+from fairslice.core.accounting.bills import MAX_LOANS, Loans
 from fairslice.core.placement.placer import POLICIES, Placer
 from fairslice.core.scheduling.cache import SchedulerCache
 from fairslice.kube.api import Api
@@ -43,13 +44,14 @@ class Controller:
         self._cluster = ClusterCache(cache, lambda node: self._profiles.learn_from(node, int(time.time())))
         self._election = LeaderElection(namespace, self._take_over)
         self._pools = PoolController(
-            self._cluster, config.pools.settings, Loans(config.scrape_interval_seconds)
+            self._cluster, config.pools.settings, Loans(config.scrape_interval_seconds, MAX_LOANS)
         )
         self._extender = Extender(api, self._cluster.cache, self._pools, self._may_act)
         self._applier = DecisionApplier(api, self._cluster, self._pools, self._extender)
         self._webhook = Webhook(api, config, self._cluster)
         self._stand_ins = StandInController(api, cache, self._pools, self._extender, self._election, config)
         self._stranded = StrandedPods(api, cache, config)
+        self._views = PoolViewController(api, self._cluster, self._pools, config)
         self._certificates = Certificates(api, namespace)
         self._metrics = CollectorRegistry(auto_describe=False)
         parts = self._webhook, self._extender, self._pools, self._applier
@@ -76,6 +78,7 @@ class Controller:
                 tasks.create_task(self._stand_ins.writer.run())
                 tasks.create_task(self._stranded.writer.run())
                 tasks.create_task(self._applier.run())
+                tasks.create_task(self._views.run())
                 tasks.create_task(self._profiles.run(self._api, self._may_act))
             if self._openstack:
                 tasks.create_task(self._openstack.run())
@@ -89,6 +92,7 @@ class Controller:
         self._applier.catch_up(self._may_act())
         self._stand_ins.catch_up(self._may_act())
         self._stranded.catch_up(self._may_act())
+        self._views.catch_up(self._may_act())
 
     def _may_act(self) -> bool:
         return self._election.leads and self._cluster.synced

@@ -6,8 +6,9 @@ Most of what a pass wants is not written before the next, so a write's body is m
 import asyncio
 import contextlib
 import functools
+import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
@@ -16,20 +17,20 @@ from fairslice.controller.extender import Extender
 from fairslice.controller.pool_status import status_writes
 from fairslice.controller.pools import PoolController
 from fairslice.core.allocation.plans import PLAN, PodPlan
-from fairslice.core.pools.model import Eviction, PoolPod
+from fairslice.core.pools.model import Eviction, EvictionCause, PoolPod
 from fairslice.core.requests.request import POOL, PREFIX
-from fairslice.core.scheduling.objects import ADMITTED, PodInfo
+from fairslice.core.scheduling.objects import ADMITTED, IDLE, PodInfo
 from fairslice.core.scheduling.promises import PROMISE
-from fairslice.core.units import SECOND
+from fairslice.core.units import SECOND, format_duration
 from fairslice.kube import events
 from fairslice.kube.api import STRATEGIC_MERGE, Api, Object, pod_path
-from fairslice.kube.writer import RateLimitedWriter, Wanted
+from fairslice.kube.writer import RateLimitedWriter, Wanted, Write
 
-# The scheduler tries each unschedulable pod again and again. So of those that wait only for room, just the
-# first in each pool's queue are let through the gate for an autoscaler to see.
-SHOWN_UNSCHEDULABLE = 100
 NOTES_A_PASS = 200  # more than can be written before the next
+PODS_LOOKED_OVER = 1000  # for outdated notes after each pass, beside those that have changed
 RETRIED_AT = PREFIX + "retried-at"
+_Workloads = Iterable[tuple[str, PodInfo]]
+_Notes = Iterator[tuple[tuple[str, str], Hashable, Write]]  # as `Wanted`, by the kind of note and the UID
 _LET_IN = ("Admitted", "its pool has let it start")
 
 
@@ -43,6 +44,8 @@ class DecisionApplier:
             RateLimitedWriter(2, 0.1),
             RateLimitedWriter(1, 0.2),
         )
+        self._not_looked_over: list[str] = []
+        self._outdated: list[str] = []  # the pods whose notes were the most urgent last time
 
     async def run(self) -> None:
         await asyncio.gather(self._deeds.run(), self._notes.run(), self._statuses.run())
@@ -51,15 +54,33 @@ class DecisionApplier:
         self._deeds.want(
             [*self._evictions(), *self._promises_and_gates(), *self._retries()] if may_act else ()
         )
-        self._notes.want([*self._plans(), *self._reasons()] if may_act else ())
+        self._notes.want(self._outdated_notes() if may_act else ())
         self._statuses.want(
             status_writes(self._api, self._cluster, self._pools.decisions.statuses) if may_act else ()
         )
 
-    def _workloads(self) -> Iterator[tuple[str, PodInfo]]:
-        """Those of the pass that are still there."""
-        pools, workloads = self._pools, self._cluster.cache.pods
-        return ((uid, workloads[uid]) for uid in (*pools.pods, *pools.snapshots.invalid) if uid in workloads)
+    def _outdated_notes(self) -> list[tuple[Hashable, Hashable, Write]]:
+        pools, successes = self._pools, self._cluster.cache.gang_successes.deleted
+        left = self._not_looked_over or [*pools.pods, *pools.snapshots.invalid]
+        uids = {
+            *self._outdated,
+            *left[-PODS_LOOKED_OVER:],
+            *itertools.islice(pools.updated, PODS_LOOKED_OVER),
+        }
+        uids.update(
+            pools.decisions.idle,
+            *(pools.snapshots.gangs.get(gang, ()) for gang, count in successes.items() if count),
+        )
+        del left[-PODS_LOOKED_OVER:]
+        workloads = list(self._workloads(uids))
+        notes = [*self._plans(workloads), *self._idle_warnings(workloads), *self._reasons(workloads)]
+        self._not_looked_over, self._outdated = left, [uid for (_, uid), _, _ in notes[: 2 * NOTES_A_PASS]]
+        return list(notes)
+
+    def _workloads(self, uids: Iterable[str]) -> Iterator[tuple[str, PodInfo]]:
+        """Those that are of the pass, and still there."""
+        pods, invalid, workloads = self._pools.pods, self._pools.snapshots.invalid, self._cluster.cache.pods
+        return ((uid, workloads[uid]) for uid in uids if uid in workloads and (uid in pods or uid in invalid))
 
     async def _patch(self, workload: PodInfo, change: Object, subresource: str = "") -> None:
         # The UID keeps it from a successor of the same name.
@@ -75,14 +96,21 @@ class DecisionApplier:
             await self._patch(workload, {"metadata": {"annotations": {PROMISE: text}}, **gates})
 
         pools = self._pools
-        let_through, shown = set(pools.decisions.ready), Counter[str]()
-        for uid, wait in sorted(pools.decisions.waits.items(), key=lambda entry: entry[1].place or 0):
-            if wait.only_for_room and uid not in let_through and shown[wait.pool] < SHOWN_UNSCHEDULABLE:
+        let_through = set(pools.decisions.ready)
+        for uid in (
+            *pools.decisions.first_for_room,
+            *pools.decisions.would_evict & pools.snapshots.need_offers,
+        ):
+            if uid not in let_through:
                 let_through.update(pools.gang_mates(uid))
-                shown[wait.pool] += 1
-        for uid in pools.snapshots.need_offers:
-            let_through.update(pools.gang_mates(uid) if uid in pools.decisions.would_evict else ())
-        for uid, workload in self._workloads():
+        known = self._cluster.cache.pods
+        gated = [uid for uid in let_through if uid in known and POOL in known[uid].gates]
+        # Pods that may start go first, in the order of their creation.
+        uids = sorted(
+            self._workloads(pools.unstored.union(gated)),
+            key=lambda each: (each[0] not in pools.unstored, each[1].created_s, each[1].pod.name),
+        )
+        for uid, workload in uids:
             ungate = POOL in workload.gates and uid in let_through
             if ungate or not pools.is_stored(uid):
                 content = pools.promise_text(uid), ungate
@@ -117,7 +145,8 @@ class DecisionApplier:
         pod, grace_s = victim.pod, min(victim.grace_s, self._pools.settings.longest_grace_ns // SECOND)
         remove = events.delete if eviction.despite_budgets else events.evict
         async with contextlib.AsyncExitStack() as stack:
-            if victim.is_counted_by_job:
+            # An idle pod is counted, or a Job that hangs would be made again for ever.
+            if victim.is_counted_by_job and eviction.cause is not EvictionCause.IDLE:
                 if not eviction.despite_budgets:  # a pod that stays must go on being counted
                     await events.evict(self._api, pod.namespace, pod.name, pod.uid, dry_run=True)
                 await stack.enter_async_context(
@@ -130,7 +159,7 @@ class DecisionApplier:
         about = events.about_pod(pod.namespace, pod.name, pod.uid)
         await events.write_event(self._api, about, "Preempted", f"evicted{by}: {eviction.cause.value}")
 
-    def _plans(self) -> Wanted:
+    def _plans(self, workloads: _Workloads) -> _Notes:
         """A running pod's plan is how its pool's weight reaches the node, and its gang's past the next
         leader."""
 
@@ -139,28 +168,55 @@ class DecisionApplier:
             await self._patch(workload, {"metadata": {"annotations": {PLAN: text}}})
 
         cache, statuses = self._cluster.cache, self._pools.decisions.statuses
-        for uid, pod in self._pools.pods.items():
-            plan, pool_status = cache.plans.get(uid), statuses.get(pod.pool)
-            if not (plan and pool_status and cache.pods[uid].node):
+        for uid, workload in workloads:
+            pod, plan = self._pools.pods.get(uid), cache.plans.get(uid)
+            if not (pod and plan and workload.node and (pool_status := statuses.get(pod.pool))):
                 continue
             succeeded = cache.gang_successes.deleted.get(pod.gang.name) if pod.gang else None
             content = pod.pool, pool_status.node_weight, succeeded or None
             if (plan.pool, plan.pool_weight, plan.gang_succeeded) != content:
                 changes = dict(zip(("pool", "pool_weight", "gang_succeeded"), content, strict=True))
-                yield ("plan", uid), content, functools.partial(amend, cache.pods[uid], plan, changes)
+                yield ("plan", uid), content, functools.partial(amend, workload, plan, changes)
 
-    def _reasons(self) -> Wanted:
-        """A new reason goes before a new place, and the head of a queue before its tail."""
+    async def _set_condition(
+        self, workload: PodInfo, kind: str, holds: bool, reason: str, message: str
+    ) -> None:
+        condition = {
+            "status": str(holds),
+            "reason": reason,
+            "message": message,
+            "lastTransitionTime": events.timestamp(),
+        }
+        await self._patch(workload, {"status": {"conditions": [{"type": kind, **condition}]}}, "/status")
 
-        async def tell(workload: PodInfo, reason: str, message: str) -> None:
-            status, now = str((reason, message) == _LET_IN), events.timestamp()
-            condition = {"status": status, "reason": reason, "message": message, "lastTransitionTime": now}
-            await self._patch(
-                workload, {"status": {"conditions": [{"type": ADMITTED, **condition}]}}, "/status"
+    def _idle_warnings(self, workloads: _Workloads) -> _Notes:
+        """The condition's time is when the warning began, for the next leader too."""
+
+        async def warn(workload: PodInfo, pod: PoolPod, warning_ns: int) -> None:
+            message = (
+                f"it has not used its GPU for {format_duration(pod.idle_ns / SECOND)}, and pool {pod.pool} "
+                f"will evict it in {format_duration(warning_ns / SECOND)} unless it does"
             )
+            about = events.about_pod(workload.pod.namespace, workload.pod.name, workload.uid)
+            await events.write_event(self._api, about, "GPUIdle", message)
+            await self._set_condition(workload, IDLE, True, "GPUIdle", message)
 
-        pools, workloads, outdated = self._pools, self._cluster.cache.pods, []
-        for uid, workload in self._workloads():
+        idle = self._pools.decisions.idle
+        for uid, workload in workloads:
+            if uid in idle and workload.idle_warned_s is None:
+                yield ("idle", uid), True, functools.partial(warn, workload, self._pools.pods[uid], idle[uid])
+            elif uid not in idle and workload.idle_warned_s is not None and not workload.leaving_since_s:
+                words = "WarningWithdrawn", "it is no longer due to be evicted for being idle"
+                yield (
+                    ("idle", uid),
+                    False,
+                    functools.partial(self._set_condition, workload, IDLE, False, *words),
+                )
+
+    def _reasons(self, workloads: _Workloads) -> _Notes:
+        """A new reason goes before a new place, and the head of a queue before its tail."""
+        pools, outdated = self._pools, []
+        for uid, workload in workloads:
             told, wait = workload.told, pools.decisions.waits.get(uid)
             if uid in pools.snapshots.invalid:
                 truth = "InvalidRequest", pools.snapshots.invalid[uid]
@@ -171,4 +227,9 @@ class DecisionApplier:
                     (told is not None and told[0] == truth[0], (wait and wait.place) or 0, uid, truth)
                 )
         for *_, uid, truth in sorted(outdated)[:NOTES_A_PASS]:
-            yield uid, truth, functools.partial(tell, workloads[uid], *truth)
+            workload = self._cluster.cache.pods[uid]
+            yield (
+                (ADMITTED, uid),
+                truth,
+                functools.partial(self._set_condition, workload, ADMITTED, truth == _LET_IN, *truth),
+            )

@@ -97,14 +97,23 @@ class Extender:
                 "NodeNames": [],
                 "FailedNodes": dict.fromkeys(names, self._why_it_waits(uid, names, error)),
             }
-        # A gang's members are bound together, and must not all have chosen the same free place.
-        home = choice.home if len(self._pools.gang_mates(uid)) > 1 else None
-        fitting = [home] if home and home in names else choice.nodes(names)
+        fitting = choice.nodes(names)
+        if fitting and choice.home and len(self._pools.gang_mates(uid)) > 1:
+            fitting = self._settle_member(choice, fitting)
         if not fitting:
             self.turned_away[uid] = _shared(frozenset(names))
         if choice.home:
             self._pools.note_offer(uid, None if fitting else self.turned_away[uid])
         return {"NodeNames": fitting, "FailedNodes": {} if fitting else choice.reasons(names)}
+
+    def _settle_member(self, choice: SchedulingCycle, fitting: list[str]) -> list[str]:
+        """A gang's members are bound together, and must not all have chosen the same free place. So each
+        takes the best one now, as its promise. It stays there once the others count on it."""
+        is_settled = choice.uid in self._pools.accepted and choice.home in fitting
+        if not is_settled and (best := choice.best_place(fitting)):
+            self._pools.move_promise(choice.uid, best)
+        home = self._choice(choice.uid).home
+        return [home] if home and home in fitting else fitting
 
     def _why_it_waits(self, uid: str, names: list[str], error: InputError) -> str:
         """The largest free piece says more than a place in the queue, which the pod's condition has."""
@@ -114,7 +123,9 @@ class Extender:
                 choice = SchedulingCycle(self._cache, uid, time.time_ns())
                 if not choice.nodes(names):
                     reasons = Counter(choice.reasons(names).values())
-                    return max(reasons, key=lambda text: ("largest" in text, reasons[text]))
+                    return max(
+                        reasons, key=lambda text: ("largest" in text, "too little" in text, reasons[text])
+                    )
         return f"node(s) were not offered by fairslice ({error})"
 
     async def _prioritize(self, asked: Object) -> list[Object]:
@@ -130,6 +141,7 @@ class Extender:
             self._choice(uid)
             await self._wait_for_gang(uid)
             await self._catch_up(uid)
+            await self._pools.until_it_may_book()
             await self._write_binding(
                 asked["PodNamespace"], asked["PodName"], uid, node, self._book(uid, node)
             )
@@ -150,10 +162,7 @@ class Extender:
 
     async def _until_current(self) -> None:
         deadline_s = time.monotonic() + CATCH_UP_S
-        while True:
-            await self._pools.between_passes()
-            if self._may_act() and self._pools.has_decided:
-                return
+        while not (self._may_act() and self._pools.has_decided):
             if time.monotonic() > deadline_s:
                 raise _NotNow("the controller does not yet have a current view of the cluster")
             await asyncio.sleep(LOOK_AGAIN_S)
@@ -163,7 +172,9 @@ class Extender:
         if uid not in cache.pods or uid in cache.placements:
             raise _NotNow("the pod is gone, or may be bound already")
         cache.demand(uid)
-        return SchedulingCycle(cache, uid, time.time_ns(), self._pools.promised(cache.pods[uid]))
+        return SchedulingCycle(
+            cache, uid, time.time_ns(), self._pools.promised(cache.pods[uid]), self._pools.models
+        )
 
     async def _wait_for_gang(self, uid: str) -> None:
         """No member is bound until the scheduler has a node for each, and each one's promise is stored."""
@@ -188,6 +199,8 @@ class Extender:
             self._at_barrier.pop(uid, None)
 
     def _book(self, uid: str, node: str) -> PodPlan:
+        if not self._may_act():
+            raise _NotNow("the controller no longer leads")
         cache, choice = self._cache, self._choice(uid)
         if not (placements := choice.place(node)):
             raise _NotNow(f"another pod has just taken the room on {node}")
@@ -204,6 +217,7 @@ class Extender:
             preemptible=parse_preemptible(pod.labels) if choice.promised else None,
             may_borrow=(bool(choice.promised) and self._pools.pods[uid].may_borrow) or None,
         )
+        self._pools.note_booked(uid, placements)
         cache.bind(uid, placements, plan)
         return plan
 

@@ -1,16 +1,15 @@
 """Each Pool's status: its figures for `kubectl get pools`, and what is wrong with it."""
 
 import functools
-import math
 import random
 from collections import defaultdict
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from fairslice.controller.cluster_cache import ClusterCache
-from fairslice.controller.snapshots import capacity_gpus
+from fairslice.core.pool_specs.stored import ACCEPTED_SPEC, accepted_text, spec_text
 from fairslice.core.pools.model import PoolStatus
-from fairslice.core.pools.stored import ACCEPTED_SPEC, accepted_text, spec_text
+from fairslice.core.scheduling.openings import view_of
 from fairslice.kube import events
 from fairslice.kube.api import GROUP_VERSION, POOLS, Api, Object
 from fairslice.kube.writer import Wanted
@@ -49,7 +48,8 @@ def _problems(cluster: ClusterCache) -> defaultdict[tuple[str, str], list[tuple[
             outcome = _KEPT if mistake.pool in cluster.policy.pools else _LEFT_OUT
             found[mistake.pool, _ACCEPTED].append(("Invalid", outcome))
         found[mistake.pool, _ACCEPTED].append(("Invalid", str(mistake)))
-    shortfalls = cluster.policy.shortfalls(capacity_gpus(cluster), datetime.now(UTC))
+    cards = cluster.cache.gpus_by_model
+    shortfalls = cluster.policy.shortfalls(sum(cards.values()), datetime.now(UTC), cards=cards)
     for kind, doubts in (_CLEAR, cluster.policy.doubts()), (_FITS, shortfalls):
         for doubt in doubts:
             found[doubt.pool, kind].append((doubt.reason.value, str(doubt)))
@@ -59,15 +59,16 @@ def _problems(cluster: ClusterCache) -> defaultdict[tuple[str, str], list[tuple[
 def _figures(pool_status: PoolStatus | None) -> Object:
     if not pool_status:
         return {}
-    gpus = {
-        "guarantee": pool_status.guarantee_gpus,
-        "maximum": pool_status.maximum_gpus,
-        "inUse": pool_status.in_use_gpus,
-        "borrowed": pool_status.borrowed_gpus,
-        "measured": pool_status.measured_gpus,
+    figures = view_of(pool_status, {}).model_dump(
+        mode="json", by_alias=True, exclude={"can_start"}, exclude_none=True
+    )
+    # None makes a merge patch remove a key.
+    return {
+        "maximum": None,
+        **figures,
+        "models": figures["models"] or None,
+        "measured": round(pool_status.measured_gpus, 2),
     }
-    rounded = {key: round(value, 2) if math.isfinite(value) else None for key, value in gpus.items()}
-    return {**rounded, "waiting": pool_status.waiting}
 
 
 async def _write(api: Api, pool: Object, status: Object, before: dict[str, Object]) -> None:

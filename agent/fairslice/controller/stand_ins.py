@@ -51,15 +51,12 @@ class StandInController:
             self.writer.want(list(self._writes()))
 
     def _writes(self) -> Wanted:
-        namespace, present, waiting, unlabelled = self._election.namespace, {}, [], []
-        for each in self._cache.pods.values():
-            if STAND_IN in each.pod.labels and each.pod.namespace == namespace:
-                present[each.pod.name] = each
-            elif each.uid in self._cache.placements:
-                if GPU_POD not in each.pod.labels and each.uses_gpu and not each.pod.ended:
-                    unlabelled.append(each)
-            elif each.unschedulable and each.ours and self._waits_for_room(each):
-                waiting.append(each)
+        namespace, cache = self._election.namespace, self._cache
+        stand_in_pods = map(cache.pods.__getitem__, cache.index.stand_ins)
+        present = {each.pod.name: each for each in stand_in_pods if each.pod.namespace == namespace}
+        unplaced = (cache.pods[uid] for uid in cache.index.unschedulable if uid not in cache.placements)
+        waiting = [each for each in unplaced if each.ours and self._waits_for_room(each)]
+        unlabelled = (cache.pods[uid] for uid in cache.index.unlabelled if uid in cache.placements)
         wanted = dict(self._stand_ins(waiting)) if self._config.stand_ins else {}
         self._served = {workload.uid for workload, _ in wanted.values()}
         for name in present.keys() - wanted.keys():

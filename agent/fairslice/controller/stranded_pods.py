@@ -35,12 +35,11 @@ class StrandedPods:
 
     def _writes(self) -> Wanted:
         cache, now_s = self._cache, time.monotonic()
-        waits = any(
-            p.unschedulable and (p.nvidia_gpus or SERVED_BY in p.pod.labels) for p in cache.pods.values()
-        )
+        unschedulable = map(cache.pods.__getitem__, cache.index.unschedulable)
+        waits = any(each.nvidia_gpus or SERVED_BY in each.pod.labels for each in unschedulable)
         stranded = list(Room(cache, self._config.added_tolerations).stranded()) if waits else []
         self._since_s = {p.uid: self._since_s.get(p.uid, now_s) for p, _ in stranded if p.unschedulable}
-        self._told &= cache.pods.keys()
+        self._told = {uid for uid in self._told if uid in cache.pods}
         for workload, side in stranded:
             has_lasted = now_s - self._since_s.get(workload.uid, now_s) >= self._config.stranded_seconds
             if has_lasted and workload.uid not in self._told:

@@ -12,15 +12,15 @@ from fairslice.controller.config import ControllerConfig
 from fairslice.controller.translator import Translator
 from fairslice.core.devices.injection import NO_DEVICES, VISIBLE_DEVICES
 from fairslice.core.errors import InputError
-from fairslice.core.pools.stored import read_stored
+from fairslice.core.pool_specs.stored import read_stored
 from fairslice.core.requests.mutable_pod import MutablePod
 from fairslice.core.requests.request import GPU_POD, RESOURCE, TICKET
 from fairslice.core.scheduling import access
 from fairslice.core.scheduling.admission import admit, admit_beneath_kai, to_slices
 from fairslice.core.scheduling.profile_store import PROFILE, StoredProfiles
 from fairslice.kube.api import Api, Object
-from fairslice.kube.objects import read_family
 from fairslice.kube.pod_drafts import read_draft, restore_spec, restrict_ephemeral_containers, write_spec
+from fairslice.kube.pods import read_family
 
 
 class Webhook:

@@ -66,3 +66,14 @@ def format_duration(seconds: float) -> str:
 def slices_for(size_bytes: int) -> int:
     """The fewest slices that hold this much."""
     return -(-size_bytes // SLICE_BYTES)
+
+
+def parse_duration_s(text: object) -> int:
+    """Like `30m`, `12h`, `1h30m` or `7d`, as Prometheus writes it."""
+    words = str(text).strip().lower()
+    if not re.fullmatch(r"([0-9]{1,9} ?[smhdw] ?){1,5}", words):
+        raise InputError(
+            f"{quoted(text)} is not a length of time: write it with its unit, like 30m, 12h or 7d"
+        )
+    units_s = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
+    return sum(int(count) * units_s[unit] for count, unit in re.findall(r"([0-9]+) ?(\w)", words))

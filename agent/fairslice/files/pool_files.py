@@ -6,9 +6,9 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from fairslice.core.errors import InputError
-from fairslice.core.pools import quotas
+from fairslice.core.pool_specs import quotas
+from fairslice.core.pool_specs.policy import UNLIMITED, PolicyWarning, PoolPolicy, WarningReason, read_policy
 from fairslice.core.pools.model import DEFAULT_POOL
-from fairslice.core.pools.policy import UNLIMITED, PolicyWarning, PoolPolicy, WarningReason, read_policy
 from fairslice.core.requests.fields import shown
 from fairslice.core.requests.request import suggest
 from fairslice.files import manifests

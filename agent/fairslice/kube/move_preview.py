@@ -9,14 +9,15 @@ from fairslice.core.ecosystem.related import Related
 from fairslice.core.ecosystem.translation import Destination
 from fairslice.core.errors import InputError
 from fairslice.core.messages import Message
-from fairslice.core.pools.stored import read_stored
+from fairslice.core.pool_specs.stored import read_stored
 from fairslice.core.requests.mutable_pod import NVIDIA_GPU
 from fairslice.core.scheduling.admission import ANY_CARD, admit
 from fairslice.core.scheduling.cache import type_of
 from fairslice.kube.api import NAMESPACES, POOLS, Api, ApiError, Object
-from fairslice.kube.objects import read_family, read_gpu_node, read_labels
+from fairslice.kube.objects import read_gpu_node, read_labels
 from fairslice.kube.own_node import GPU_NODES
 from fairslice.kube.pod_drafts import read_draft
+from fairslice.kube.pods import read_family
 from fairslice.kube.related import RelatedObjects
 
 Verdict = Literal["unchanged", "changed", "refused"]

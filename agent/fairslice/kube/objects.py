@@ -9,18 +9,17 @@ from pydantic import ValidationError
 
 from fairslice.core.ecosystem import nvidia
 from fairslice.core.ecosystem.priorities import OUR_CLASSES
-from fairslice.core.pools.quotas import QUOTA_KEY
+from fairslice.core.pool_specs.quotas import QUOTA_KEY
 from fairslice.core.reports.node_reports import NodeReport
 from fairslice.core.requests.mutable_pod import NVIDIA_GPU
 from fairslice.core.requests.pods import peak
 from fairslice.core.requests.request import PREFIX, RESOURCE, SCHEDULER
 from fairslice.core.scheduling.constraints import REQUIRED
-from fairslice.core.scheduling.objects import ADMITTED, INSTANCE, Budget, NodeInfo, PodInfo
-from fairslice.core.scheduling.profile_store import family_name
+from fairslice.core.scheduling.objects import ADMITTED, IDLE, INSTANCE, Budget, NodeInfo, PodInfo
 from fairslice.core.units import MIB, parse_quantity
 from fairslice.kube.api import Object
 from fairslice.kube.events import JOB_FINALIZER
-from fairslice.kube.pods import containers_of, read_pod, read_time_s
+from fairslice.kube.pods import containers_of, owner_of, read_pod, read_time_s
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +32,7 @@ def read_pod_info(item: Object) -> PodInfo:
     metadata, spec, status = item["metadata"], item["spec"], item.get("status", {})
     conditions = {each["type"]: each for each in status.get("conditions", [])}
     deadline_s, told = read_time_s(metadata.get("deletionTimestamp")), conditions.get(ADMITTED)
-    node = spec.get("nodeName", "")
+    node, idle = spec.get("nodeName", ""), conditions.get(IDLE, {})
     return PodInfo(
         read_pod(item),
         node,
@@ -55,26 +54,15 @@ def read_pod_info(item: Object) -> PodInfo:
         gates=tuple(gate["name"] for gate in spec.get("schedulingGates", [])),
         constraints="" if node else _constraints(spec),
         told=(told.get("reason", ""), told.get("message", "")) if told else None,
-        owner=_owner(metadata).get("uid", ""),
-        family=read_family(metadata),
-        owner_kind=sys.intern(_owner(metadata).get("kind", "")),
+        idle_warned_s=read_time_s(idle.get("lastTransitionTime")) if idle.get("status") == "True" else None,
+        owner=owner_of(metadata).get("uid", ""),
+        owner_kind=sys.intern(owner_of(metadata).get("kind", "")),
         is_counted_by_job=JOB_FINALIZER in metadata.get("finalizers", ()),
         has_other_rules=not node and _has_other_rules(spec),
         scheduler=sys.intern(spec.get("schedulerName", "")),
         other_devices=() if node else _other_devices(spec),
         nvidia_gpus=min(_requested(spec, NVIDIA_GPU), _HUGE),
     )
-
-
-def read_family(metadata: Object) -> str:
-    """A pod that nothing owns stands for itself. In a review it may have no name yet."""
-    itself = {"kind": "Pod", "name": metadata.get("generateName") or metadata.get("name", "")}
-    owner = _owner(metadata) or itself
-    return sys.intern(family_name(owner.get("kind", ""), owner.get("name", ""), metadata.get("labels", {})))
-
-
-def _owner(metadata: Object) -> Object:
-    return next((each for each in metadata.get("ownerReferences", ()) if each.get("controller")), {})
 
 
 def _requested(spec: Object, resource: str, scale: int = 1) -> int:

@@ -9,7 +9,7 @@ from fairslice.core.ecosystem import nvidia, translation
 from fairslice.core.ecosystem.related import Reference, Related, group_and_kind
 from fairslice.core.ecosystem.translation import Destination
 from fairslice.core.errors import InputError
-from fairslice.core.pools.policy import PoolPolicy
+from fairslice.core.pool_specs.policy import PoolPolicy
 from fairslice.core.requests.fields import Field
 from fairslice.core.requests.mutable_pod import DEFAULT_SCHEDULER, MutablePod
 from fairslice.core.requests.request import PREFIX, SCHEDULER

@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
+import sys
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from datetime import datetime
 
 from fairslice.core.ecosystem import kai
-from fairslice.core.requests.pods import Container, ContainerKind, Pod
+from fairslice.core.requests.pods import Container, ContainerKind, Pod, family_name
 from fairslice.core.requests.request import PREFIX, RESOURCE, TICKET
 from fairslice.core.tenants.tenant import Owner
 from fairslice.core.tenants.violations import WarningEvent
@@ -134,4 +135,16 @@ def read_pod(item: Object) -> Pod:
         started_s=read_time_s(status.get("startTime")),
         ended=status.get("phase") in ("Succeeded", "Failed"),
         labels=metadata.get("labels", {}),
+        family=read_family(metadata),
     )
+
+
+def read_family(metadata: Object) -> str:
+    """A pod that nothing owns stands for itself. In a review it may have no name yet."""
+    itself = {"kind": "Pod", "name": metadata.get("generateName") or metadata.get("name", "")}
+    owner = owner_of(metadata) or itself
+    return sys.intern(family_name(owner.get("kind", ""), owner.get("name", ""), metadata.get("labels", {})))
+
+
+def owner_of(metadata: Object) -> Object:
+    return next((each for each in metadata.get("ownerReferences", ()) if each.get("controller")), {})

@@ -1,4 +1,5 @@
-"""What `top` and `explain` read from the API server. A tenant's rights in one namespace are enough."""
+"""What `top`, `queue` and `explain` read from the API server. A tenant's rights in one namespace are
+enough."""
 
 import asyncio
 import contextlib
@@ -14,9 +15,10 @@ from fairslice.core.explain.model import Condition, ContainerState, Event, PodSt
 from fairslice.core.reports.node_reports import NodeReport
 from fairslice.core.reports.overview import Overview, PoolLine, overview
 from fairslice.core.reports.pod_reports import PodReport
+from fairslice.core.reports.pool_views import PoolView
 from fairslice.core.requests.request import SERVED_BY
 from fairslice.core.scheduling.profile_store import StoredProfiles
-from fairslice.kube.api import POOLS, Api, ApiError, Object, pod_path
+from fairslice.kube.api import GROUP_VERSION, POOLS, Api, ApiError, Object, pod_path
 from fairslice.kube.informer import Informer
 from fairslice.kube.own_node import GPU_NODES, gpu_pods_path
 from fairslice.kube.pod_drafts import read_draft
@@ -37,6 +39,19 @@ def read_gpu_pod(item: Object) -> PodReport:
 
 def read_gpu_node(item: Object) -> tuple[str, NodeReport]:
     return item["metadata"]["name"], NodeReport.model_validate(item["status"])
+
+
+def pool_views_path(namespace: str | None) -> str:
+    return f"/apis/{GROUP_VERSION}{f'/namespaces/{namespace}' if namespace else ''}/poolviews"
+
+
+def read_pool_view(item: Object) -> tuple[str, str, PoolView]:
+    """With its namespace and its pool. The CRD's schema has checked it."""
+    return (
+        item["metadata"]["namespace"],
+        item["metadata"]["name"],
+        PoolView.model_validate(item.get("status", {})),
+    )
 
 
 def _read_pool(item: Object) -> PoolLine:
@@ -81,7 +96,10 @@ class ClusterWatch:
                     raise
                 hidden.append(name)
         if hidden:
-            self._notes.append(f"To see {' and '.join(hidden)} takes the role view in the whole cluster.")
+            self._notes.append(
+                f"To see {' and '.join(hidden)} takes the role view in the whole cluster. `fairslice queue` "
+                "shows your own pool."
+            )
         return [tasks.create_task(informer.run(self._api)) for informer in self._informers]
 
     @property
@@ -118,6 +136,24 @@ async def look_up(api: Api, namespace: str, name: str) -> tuple[PodState, PodRep
         page = await api.get(f"/api/v1/namespaces/{namespace}/events", fieldSelector=about, limit=MAX_EVENTS)
         events = page["items"]
     return read_pod_state(item, events), report
+
+
+async def look_up_queue(api: Api, namespace: str) -> tuple[dict[str, PoolView], list[PodState]]:
+    """The namespace's pools, and its pods that have no node."""
+    try:
+        views = await api.items(pool_views_path(namespace))
+    except ApiError as error:
+        if error.status == 404:
+            raise InputError(
+                "this cluster has no PoolViews: install or upgrade fairslice, or use --context"
+            ) from None
+        raise
+    pods = await api.items(
+        f"/api/v1/namespaces/{namespace}/pods", fieldSelector="spec.nodeName=,status.phase=Pending"
+    )
+    return {pool: view for _, pool, view in map(read_pool_view, views)}, [
+        read_pod_state(each, []) for each in pods
+    ]
 
 
 def read_pod_state(item: Object, events: list[Object]) -> PodState:

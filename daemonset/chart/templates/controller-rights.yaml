@@ -24,6 +24,7 @@ rules:
   - {apiGroups: [""], resources: [namespaces, resourcequotas], verbs: [list, watch]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   - {apiGroups: [fairslice.io], resources: [pools/status], verbs: [patch]}
+  - {apiGroups: [fairslice.io], resources: [poolviews], verbs: [list, watch, create, patch, delete]}
   {{- $translate := .Values.controller.config.translate | default list }}
   {{- $kai := or (has "kai" $translate) (has "hkube" $translate) }}
   {{- if or $kai (has "volcano" $translate) (has "coscheduling" $translate) }}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from fairslice.core.pools.policy import read_policy
+from fairslice.core.pool_specs.policy import read_policy
 from hack.cluster.waiting import wait_until
 from tests.core.pools.objects import NOW, pool
 

@@ -32,7 +32,7 @@ def test_the_pools_and_the_extender_see_the_same_free_capacity_and_choose_the_sa
         node(name, *chance.choices((16, 24), k=chance.randint(2, 4)), model=chance.choice("AAB"))
         for name in "abcdef"
     ]
-    cluster, capacity = Cluster(), FreeCapacity(nodes, {})
+    cluster, capacity = Cluster(), FreeCapacity(nodes)
     for each in nodes:
         cluster.set_node(each)
     for key in range(12):

@@ -12,7 +12,7 @@ from fairslice.core.ecosystem.related import Reference, Related
 from fairslice.core.ecosystem.translation import Destination
 from fairslice.core.errors import InputError
 from fairslice.core.placement.model import GpuType
-from fairslice.core.pools.policy import read_policy
+from fairslice.core.pool_specs.policy import read_policy
 from fairslice.core.requests.mutable_pod import PriorityClass
 from fairslice.core.requests.request import GANG, POOL, PREEMPTIBLE, RESOURCE
 from fairslice.core.scheduling.admission import admit

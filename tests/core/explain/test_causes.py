@@ -223,7 +223,10 @@ def test_a_refusal_that_a_container_has_long_outlived_no_longer_sets_the_advice(
 def test_a_smaller_request_is_advised_only_if_the_scheduler_lacks_gpu_room(obstacle, is_room):
     conditions = {"PodScheduled": Condition(False, "Unschedulable", f"0/2 nodes are available: {obstacle}.")}
     (cause,) = explain(pending(conditions=conditions), None, NOW).causes
-    assert (cause.name, bool(cause.cure)) == ("WaitingForRoom" if is_room else "WaitingForNode", is_room)
+    assert (cause.name, "less memory" in cause.cure) == (
+        "WaitingForRoom" if is_room else "WaitingForNode",
+        is_room,
+    )
     assert obstacle in cause.summary
     conditions["fairslice.io/Admitted"] = Condition(False, WaitReason.ROOM.value)
     assert causes(pending(conditions=conditions)) == [cause.name]

@@ -13,7 +13,7 @@ from fairslice.core.errors import InputError
 from fairslice.core.openstack.consumption import GPU_MILLI, ProviderInventory, providers
 from fairslice.core.openstack.entitlements import LIMITS, OWN_LIMITS, PROJECT, Answer, Problem, changes
 from fairslice.core.openstack.machines import describe, instance_id, missing_gpus
-from fairslice.core.pools.policy import read_policy
+from fairslice.core.pool_specs.policy import read_policy
 from fairslice.core.reports.node_reports import NodeReport, OpenStackMachine
 from fairslice.core.scheduling.cycle import SchedulingCycle
 from fairslice.files import config_files

@@ -2,6 +2,8 @@
 
 import pytest
 
+from fairslice.core.placement.cluster import Cluster
+from fairslice.core.placement.model import GpuCapacity, Node, Placement, Request
 from fairslice.core.placement.pack import REMEMBERED_PODS
 from fairslice.core.placement.policy import REPORT_HALF_LIFE_NS
 from tests.core.placement.builders import chosen, hold, node, placer_of, pod
@@ -118,3 +120,17 @@ def test_the_best_node_alone_scores_ten_and_the_rest_keep_their_order():
     assert ranking.names() == list(reversed(names))
     assert scores == sorted(scores)
     assert (scores[0], scores[-2], scores[-1]) == (0, 9, 10)
+
+
+def test_the_part_of_other_schedulers_follows_pods_and_counts_only_nodes_with_gpus():
+    cluster, gpu = Cluster(), GpuCapacity("GPU-0", "T4", 64)
+    cluster.reserve("early", Placement(Request(1000, gpus=0), "n", ()), by_another_scheduler=True)
+    for name, gpus in ("n", (gpu,)), ("plain", ()), ("n", (gpu,)):
+        cluster.set_node(Node(name, 64_000, 1000, gpus))
+    cluster.reserve("elsewhere", Placement(Request(9000, gpus=0), "plain", ()), by_another_scheduler=True)
+    cluster.reserve("ours", Placement(Request(3000, slices=1), "n", ("GPU-0",)))
+    assert cluster.others_part() == 0.25
+    cluster.release("ours")
+    assert cluster.others_part() == 1
+    cluster.remove_node("n")
+    assert cluster.others_part() == 0

@@ -1,11 +1,12 @@
 """Random histories of a small cluster, and a reckoning of them that shares no code with the pass."""
 
+import dataclasses
 import math
 import random
 from collections import Counter, defaultdict
 
 from fairslice.core.placement.model import WHOLE_PPM, Request
-from fairslice.core.pools.decide import decide
+from fairslice.core.pools.decide import Decider, decide
 from fairslice.core.pools.model import Gang, PoolLimits
 from fairslice.core.units import SECOND
 from tests.core.pools.rig import FIRM, Cluster, node
@@ -32,7 +33,7 @@ class History(Cluster):
         ]
         self.card_slices = {gpu.uuid: gpu.slices for each in machines for gpu in each.gpus}
         super().__init__(self._random_pools(len(self.card_slices)), machines, **SETTINGS)
-        self.faults = faults
+        self.faults, self._decider = faults, Decider()
         self.goes_at_ns = {}
         self.unevictable, self.unacceptable = set(), set()
         self.more = {"succeeded": Counter(), "budgets": {}}
@@ -98,6 +99,7 @@ class History(Cluster):
         covered = [pod for pod in self.pods.values() if pod.budgets and pod.leaving_since_ns is not None]
         self.more["budgets"]["budget"] = max(2 - len(covered), 0)
         before, decisions = dict(self.pods), decide(self.snapshot())
+        assert in_order(self._decider.decide(self.snapshot())) == in_order(decisions)
 
         stores = [(self._store, key, promise) for key, promise in decisions.promises.items()]
         acts = [(self._evict, each.victim) for each in decisions.evictions]
@@ -158,6 +160,14 @@ class History(Cluster):
         return {
             gang for gang, count in running.items() if count + self.more["succeeded"][gang.name] < gang.size
         }
+
+
+def in_order(decisions):
+    lists = {
+        name: sorted(getattr(decisions, name), key=repr)
+        for name in ("evictions", "borrowed_gpus", "first_for_room")
+    }
+    return dataclasses.replace(decisions, **lists)
 
 
 def is_staying(pod):

@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from fairslice.core.pools.policy import read_policy
+from fairslice.core.pool_specs.policy import read_policy
 
 NOW = datetime(2026, 3, 4, 12, tzinfo=UTC)  # a Wednesday
 

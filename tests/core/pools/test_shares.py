@@ -1,9 +1,12 @@
 """Guarantees, weights and maximums."""
 
 import math
+import random
 
 import pytest
 
+from fairslice.core.pools import serving
+from fairslice.core.pools.decide import decide
 from fairslice.core.pools.model import EvictionCause, PoolLimits, Wait, WaitReason
 from fairslice.core.shares import Share, divide
 from fairslice.core.units import SECOND
@@ -232,8 +235,8 @@ def test_a_standing_gives_the_figures_of_kubectl_get_pools():
     cluster.submit("a", 3)
     cluster.more["busy_gpus"] = {"a": 12.5}
     statuses = cluster.decide().statuses
-    assert statuses["a"] == (30, 70, 65, 65, 35, 12.5, 3, 1)
-    assert statuses["b"] == (50, math.inf, 35, 35, 0, 0, 0, 3)
+    assert statuses["a"][:8] == (30, 70, 65, 65, 35, 12.5, 3, 1)
+    assert statuses["b"][:8] == (50, math.inf, 35, 35, 0, 0, 0, 3)
 
 
 def test_measured_use_fades_by_half_in_a_half_life():
@@ -262,3 +265,29 @@ def test_measured_use_lowers_a_claim_on_the_surplus_only(half_life_ns, measured,
     cluster.submit("a", 100), cluster.submit("b", 100)
     cluster.step()
     assert cluster.in_use() == {"a": expected, "b": 100 - expected}
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_skipping_the_hopeless_in_a_long_queue_changes_no_decision(seed, monkeypatch):
+    draw = random.Random(seed)
+    cluster = Cluster({"a": PoolLimits(None, 3, maximum_gpus=draw.choice([7, math.inf]))}, nodes(4, 2))
+    cluster.run("default", "n0/0", "n1/0", "n2/0", slices=60)
+    for _ in range(200):
+        cluster.submit(
+            "a", 1, draw.choice([0, 50, 100]), slices=draw.randrange(5, 101, 5), gpus=draw.choice([1, 2, 3])
+        )
+    quick = decide(cluster.snapshot())
+    monkeypatch.setattr(serving, "ALWAYS_TRIED", 10**6)
+    thorough = decide(cluster.snapshot())
+    assert (quick.promises, quick.waits, quick.evictions) == (
+        thorough.promises,
+        thorough.waits,
+        thorough.evictions,
+    )
+
+
+def test_a_pass_starts_only_so_many_pods_and_the_next_goes_on():
+    cluster = Cluster({"a": PoolLimits(None, 50)}, nodes(10, 5), most_starting_pods=30)
+    cluster.submit("a", 50, 100)
+    first = cluster.step()
+    assert (len(first.ready), first.first_for_room, len(cluster.step().ready)) == (30, [], 20)

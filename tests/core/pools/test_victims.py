@@ -3,8 +3,8 @@
 import pytest
 
 from fairslice.core.placement.model import Request
-from fairslice.core.pools.decide import MOST_PREEMPTING_PODS
 from fairslice.core.pools.model import Eviction, EvictionCause, Gang, PoolLimits, WaitReason
+from fairslice.core.pools.serving import MOST_PREEMPTING_PODS
 from fairslice.core.units import SECOND
 from tests.core.pools.rig import FIRM, Cluster, node, nodes, victims
 

@@ -10,7 +10,7 @@ from fairslice.core.ecosystem.related import Related
 from fairslice.core.ecosystem.translation import Destination, translate
 from fairslice.core.errors import InputError
 from fairslice.core.placement.model import GpuType
-from fairslice.core.pools.policy import PoolPolicy, read_policy
+from fairslice.core.pool_specs.policy import PoolPolicy, read_policy
 from fairslice.core.requests.mutable_pod import MutablePod
 from fairslice.core.requests.pods import Container, Pod
 from fairslice.core.requests.request import POOL, RESOURCE, TICKET

@@ -23,7 +23,7 @@ def nodes():
 
 @pytest.mark.parametrize("size", [{"slices": 38}, {"slices": 2, "time_ppm": 1_000_000}])
 def test_seven_sevenths_cost_a_pool_one_gpu(nodes, size):
-    assert FreeCapacity(nodes, {}).capacity_ppm == pytest.approx(2_000_000, abs=14)
+    assert FreeCapacity(nodes).capacity_ppm == pytest.approx(2_000_000, abs=14)
     cluster = Cluster({"a": PoolLimits(None, 1, 1, 1)}, nodes)
     pods = cluster.submit("a", 14, FIRM, **size)
     cluster.settle()

@@ -54,8 +54,7 @@ _PATH = click.Path(path_type=Path)
     type=click.Choice([each.value for each in Scheduling]),
     default=Scheduling.EXACT.value,
     show_default=True,
-    help="Model kube-scheduler: scores of 0 to 10; also its sampling of nodes; also its own choice for "
-    "pods with no GPU.",
+    help="What stands between the policy and the nodes. gpu-pods-only is the chart's default, and pools is that with Pools.",
 )
 @click.option("--plot", "plot_path", type=_PATH, help="Draw the run in this .png, .svg or .pdf file.")
 @output_option

@@ -13,8 +13,8 @@ from fairslice.cli import NumberRange, output_option
 from fairslice.cli.terminal import as_json
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.placement.model import Node
+from fairslice.core.pool_specs.policy import PoolPolicy
 from fairslice.core.pools.model import DEFAULT_POOL
-from fairslice.core.pools.policy import PoolPolicy
 from fairslice.files import config_files, pool_files
 from fairslice.sim import figures
 from fairslice.sim.placement.trace import MAX_GPUS_PER_NODE, MAX_NODES, read_nodes, unknown_models

@@ -1,4 +1,4 @@
-"""GPU-seconds by namespace and pool, as counters of which Prometheus loses nothing.
+"""GPU-seconds by payer, as counters of which Prometheus loses nothing.
 
 Prometheus takes a counter's first sample for its starting point, so the use of a Job that ends between two
 scrapes would never be counted. A bill therefore shows 0 until every scraper must have seen it, and then
@@ -7,7 +7,7 @@ a little lower would be counted twice, whole.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -16,11 +16,16 @@ Item = Literal["reserved", "used", "borrowed"]
 USUAL_SCRAPE_INTERVAL_S, LONGEST_SCRAPE_INTERVAL_S = 60, 300  # Prometheus's default, and when it forgets
 # Prometheus stretches a series that ends by half a scrape interval. Over this long, that is at most 0.2%.
 KEEP_S = 6 * 3600
+# So that a storm of Jobs cannot grow a scrape without bound, later workloads share one bill.
+MAX_BILLS, MAX_LOANS, OTHER_WORKLOADS = 500, 2000, "other"  # for an agent, and for the controller
 
 
 class Payer(NamedTuple):
     namespace: str
     pool: str
+    # These two are empty for use that the first release stored.
+    model: str = ""
+    workload: str = ""
 
 
 class Entry(NamedTuple):
@@ -38,13 +43,16 @@ class _Bill:
 
 
 class Bills:
-    def __init__(self, scrape_interval_s: float) -> None:
+    def __init__(self, scrape_interval_s: float, most_bills: int = MAX_BILLS) -> None:
+        self._most_bills = most_bills
         self._hold_s = 2 * scrape_interval_s  # one scrape may fail
         self._bills: dict[Payer, _Bill] = defaultdict(_Bill)
 
     def add(self, entries: Iterable[Entry]) -> None:
         for payer, item, gpu_seconds in entries:
             if gpu_seconds > 0:
+                if payer not in self._bills and len(self._bills) >= self._most_bills:
+                    payer = payer._replace(workload=OTHER_WORKLOADS)
                 self._bills[payer].owed[item] += gpu_seconds
 
     def owed(self) -> list[Entry]:
@@ -64,6 +72,15 @@ class Bills:
             if not bill.owed and now_s - bill.last_grown_s > KEEP_S:
                 del self._bills[payer]
         return {payer: bill.shown for payer, bill in self._bills.items()}
+
+
+def largest_loans(gpus: Mapping[tuple[str, str, str, str], float]) -> list[tuple[Payer, float]]:
+    """`gpus` is by the fields of a `Payer`. Of too many, the smallest are counted together."""
+    least_gpus = sorted(gpus.values())[-MAX_LOANS] if len(gpus) > MAX_LOANS else 0
+    kept = defaultdict[tuple[str, str, str, str], float](float)
+    for key, amount in gpus.items():
+        kept[key if amount > least_gpus else (key[0], key[1], key[2], OTHER_WORKLOADS)] += amount
+    return [(Payer(*key), amount) for key, amount in kept.items()]
 
 
 class Loans(Bills):

@@ -35,6 +35,7 @@ class Accounting:
         self.fairness = Fairness()
         self.attributions: dict[str, Attribution] = defaultdict(Attribution)  # by GPU
         self._meter = meter
+        self._models: dict[str, str] = {}  # by GPU. A card that is lost is still paid for.
         self._updated_s = arrears.reserved_until_s
         self._over_since_s: dict[str, float] = {}
         known = list(filter(_has_payer, tenants))
@@ -52,6 +53,7 @@ class Accounting:
         """Call it when the meter is fresh, and before a tenant is dropped."""
         # As for the pools, a MIG instance is a part of a GPU.
         sizes_gpus = {card.uuid: card.instance.part for card in cards if card.instance}
+        self._models |= {card.uuid: card.model for card in cards}
         self.bills.add(self._reservations(tenants, sizes_gpus, now_s))
         known = list(filter(_has_payer, tenants))
         self._reserved_until_s = {t.name: self._over_since_s.get(t.name, now_s) for t in known}
@@ -65,13 +67,19 @@ class Accounting:
                 account = UsageAccount.of(tenant, gpu)
                 received_ns[account] += usage.gpu_ns - last.gpu_ns
                 entitled_ns[account] += usage.entitled_ns - last.entitled_ns
-                charged_ns[gpu] += usage.gpu_ns - last.gpu_ns
+                if used_ns := usage.gpu_ns - last.gpu_ns:
+                    charged_ns[gpu] += used_ns
+                    self.bills.add(
+                        [
+                            Entry(
+                                self._payer(tenant, gpu),
+                                "used",
+                                _size_gpus(gpu, sizes_gpus) * used_ns / SECOND,
+                            )
+                        ]
+                    )
                 running_ns[gpu] = max(running_ns[gpu], usage.running_ns)
 
-        self.bills.add(
-            Entry(Payer(a.namespace, a.pool), "used", _size_gpus(a.gpu, sizes_gpus) * ns / SECOND)
-            for a, ns in received_ns.items()
-        )
         fresh_ns = {account: (ns, entitled_ns[account]) for account, ns in received_ns.items()}
         self.fairness.update(fresh_ns, max(0, now_s - self._updated_s))
         for card in cards:
@@ -79,6 +87,10 @@ class Accounting:
             charge_ns = 0 if card.sensors.busy_ratio is None else charged_ns[card.uuid]
             self.attributions[card.uuid].update(card.busy_ns, charge_ns, running_ns[card.uuid], now_s)
         self._updated_s = now_s
+
+    def _payer(self, tenant: Tenant, gpu: str) -> Payer:
+        assert tenant.owner
+        return Payer(tenant.owner.namespace, tenant.pool, self._models.get(gpu, ""), tenant.billed_workload)
 
     def _read(self, tenants: Collection[Tenant]) -> dict[tuple[str, str], Usage]:
         return {(t.name, gpu): self._meter.latest(t, gpu) for t in tenants for gpu in t.quota_bytes}
@@ -95,9 +107,9 @@ class Accounting:
                 ends_s = [min(end_s, given_again_s[each]) for each in later & tenant.slice_set]
                 kept_s = (len(tenant.slices) - len(ends_s)) * max(0, end_s - start_s)
                 held_s = (kept_s + sum(max(0, each_s - start_s) for each_s in ends_s)) / len(tenant.slices)
-                size_gpus = sum(_size_gpus(gpu, sizes_gpus) for gpu in tenant.quota_bytes)
-                gpus = max(tenant.memory_part, tenant.share.guarantee) * size_gpus
-                yield Entry(Payer(tenant.owner.namespace, tenant.pool), "reserved", gpus * held_s)
+                for gpu in tenant.quota_bytes:
+                    gpus = max(tenant.memory_part, tenant.share.guarantee) * _size_gpus(gpu, sizes_gpus)
+                    yield Entry(self._payer(tenant, gpu), "reserved", gpus * held_s)
             later |= tenant.slice_set
             given_again_s |= dict.fromkeys(tenant.slice_set, tenant.admitted_s)
 

@@ -32,6 +32,10 @@ class Trend:
         return self._worked_at if self._window[-1][0] - self._worked_s >= WINDOW_S else None
 
     @property
+    def idle_s(self) -> float:
+        return self._window[-1][0] - self._worked_s if self.idle_since else 0
+
+    @property
     def is_at_work(self) -> bool:
         """One that has never launched anything is not, though its start is charged a moment."""
         return bool(self._window[-1][1].kernels.counts) and not self.idle_since
@@ -41,7 +45,11 @@ class Trend:
         window, last = self._window, self._window[-1][1]
         if usage.refusals > last.refusals:
             self.refused_at = now
-        if (usage.gpu_ns, usage.wait_ns, usage.entitled_ns) != (last.gpu_ns, last.wait_ns, last.entitled_ns):
+        if usage.running_ns or (usage.gpu_ns, usage.wait_ns, usage.entitled_ns) != (
+            last.gpu_ns,
+            last.wait_ns,
+            last.entitled_ns,
+        ):
             self._worked_s, self._worked_at = now_s, now
         window.append((now_s, usage))
         while len(window) > 2 and now_s - window[1][0] >= WINDOW_S:

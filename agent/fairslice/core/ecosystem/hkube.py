@@ -6,7 +6,7 @@ from typing import Any
 
 from fairslice.core.ecosystem import hkube_pods
 from fairslice.core.errors import InputError
-from fairslice.core.pools.spec import pool_name
+from fairslice.core.pool_specs.spec import pool_name
 from fairslice.core.requests.fields import Field, number, shown
 from fairslice.core.requests.request import LOWEST_LIMIT, MAX_GPUS_PER_CONTAINER, MEMORY_RESOURCE, PREFIX
 from fairslice.core.requests.selectors import is_label_value

@@ -1,7 +1,7 @@
 """A Queue of KAI Scheduler."""
 
 from fairslice.core.ecosystem.pool_drafts import PoolDraft, warn_of_the_rest
-from fairslice.core.pools.spec import pool_name
+from fairslice.core.pool_specs.spec import pool_name
 from fairslice.core.requests.fields import Field, number
 
 _USUAL_PRIORITY = 100

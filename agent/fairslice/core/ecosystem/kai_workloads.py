@@ -3,7 +3,7 @@
 from fairslice.core.ecosystem import kai, osmo, owner_gangs, pod_groups, priorities
 from fairslice.core.ecosystem.related import Related, annotations_of, group_and_kind, join_gang, labels_of
 from fairslice.core.errors import InputError, quoted
-from fairslice.core.pools.policy import PoolPolicy
+from fairslice.core.pool_specs.policy import PoolPolicy
 from fairslice.core.requests.fields import Field
 from fairslice.core.requests.mutable_pod import MutablePod
 from fairslice.core.requests.request import GANG, POOL, PREEMPTIBLE

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from fairslice.core.ecosystem.pool_drafts import UNLIMITED, PoolDraft, warn_of_the_rest
 from fairslice.core.errors import InputError
-from fairslice.core.pools.spec import namespace_name, pool_name
+from fairslice.core.pool_specs.spec import namespace_name, pool_name
 from fairslice.core.requests.fields import Field, shown
 
 _MARKS = ("backend", "platforms", "default_platform", "resources")

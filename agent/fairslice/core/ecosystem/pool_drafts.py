@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from fairslice.core.errors import InputError
+from fairslice.core.pool_specs.spec import API_VERSION, HIGHEST_WEIGHT, LOWEST_WEIGHT, MAX_POOL_GPUS
 from fairslice.core.pools.model import DEFAULT_POOL
-from fairslice.core.pools.spec import API_VERSION, HIGHEST_WEIGHT, LOWEST_WEIGHT, MAX_POOL_GPUS
 from fairslice.core.requests.fields import Field, number, shown
 
 UNLIMITED = -1

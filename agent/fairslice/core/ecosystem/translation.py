@@ -8,7 +8,7 @@ from typing import Literal, get_args
 from fairslice.core.ecosystem import hami, hkube_pods, kai, kai_workloads, nvidia, pod_groups, volcano
 from fairslice.core.ecosystem.related import Reference, Related
 from fairslice.core.placement.model import GpuType
-from fairslice.core.pools.policy import PoolPolicy
+from fairslice.core.pool_specs.policy import PoolPolicy
 from fairslice.core.requests.mutable_pod import DEFAULT_SCHEDULER, MutablePod
 from fairslice.core.requests.request import GANG
 

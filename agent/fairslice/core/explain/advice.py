@@ -28,6 +28,10 @@ def without_old_refusals(container: ContainerReport, now: datetime) -> Container
     return container.model_copy(update={"gpus": tuple(map(recent, container.gpus))})
 
 
+def share_for(demand: float) -> float:
+    return max(1, math.ceil(demand * HEADROOM / SHARE_STEP)) * SHARE_STEP
+
+
 def suggest(container: ContainerReport, mode: Mode, has_succeeded: bool) -> Suggestion | None:
     gpus = container.gpus
     if not any(gpu.peak_bytes or gpu.refusal for gpu in gpus) or any(gpu.unenforced_bytes for gpu in gpus):
@@ -49,7 +53,7 @@ def suggest(container: ContainerReport, mode: Mode, has_succeeded: bool) -> Sugg
     if not (has_succeeded or container.observed_seconds >= KNOWN_S):
         return None
     demand = max(container.highest_demand, container.mean_busy)
-    share = min(container.time_share, max(1, math.ceil(demand * HEADROOM / SHARE_STEP)) * SHARE_STEP)
+    share = min(container.time_share, share_for(demand))
     if container.ceiling < 1:  # fewer multiprocessors would slow it, however seldom it works
         share = container.time_share
     wanted = slices_for(math.ceil(peak_bytes * HEADROOM))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.placement.model import WHOLE_MILLI
-from fairslice.core.pools.spec import HIGHEST_WEIGHT, MAX_POOL_GPUS, pool_name
+from fairslice.core.pool_specs.spec import HIGHEST_WEIGHT, MAX_POOL_GPUS, pool_name
 from fairslice.core.requests.fields import number
 from fairslice.core.requests.request import PREFIX
 from fairslice.core.requests.selectors import Json

@@ -5,6 +5,7 @@ GPUs have one row for each position in a node. A position with no GPU has -1 fre
 has -1 free CPU, so nothing fits either. Policies read the arrays; only this class writes them.
 """
 
+import itertools
 from collections.abc import Hashable, Iterable, Mapping
 
 import numpy as np
@@ -52,20 +53,23 @@ class Cluster:
         self.gpus_by_room = np.zeros(WHOLE_MILLI + 1, np.int64)
         self.has_reports = False
         self._columns: dict[str, int] = {}
+        self._names = np.full(1, "", object)  # by column
         self._vacant: list[int] = []
         # Reservations go by node name, not column: pods may be heard of before their node, and outlast it.
         self._placements: dict[Hashable, Placement] = {}
         self._keys_by_node: dict[str, set[Hashable]] = {}
+        self._by_others: set[Hashable] = set()
+        self._reserved_cpu_milli = self._others_cpu_milli = 0
 
     @property
     def node_count(self) -> int:
         return len(self._columns)
 
     def columns(self, names: Iterable[str]) -> Ints:
-        return np.array([self._columns.get(name, NOWHERE) for name in names], dtype=np.int64)
+        return np.fromiter(map(self._columns.get, names, itertools.repeat(NOWHERE)), np.int64)
 
     def names(self, columns: Ints) -> list[str]:
-        return [node.name for column in columns.tolist() if (node := self.nodes[column])]
+        return list(filter(None, self._names[columns].tolist()))
 
     def set_node(self, node: Node) -> None:
         """Add a node or change it. Its reservations hold, and so do reports on the GPUs that remain."""
@@ -77,7 +81,7 @@ class Cluster:
         busy = {gpu.uuid: self.busy[row, column] for row, gpu in enumerate(former.gpus)} if former else {}
 
         self._clear(column)
-        self.nodes[column] = node
+        self.nodes[column], self._names[column] = node, node.name
         self.cpu_milli[column] = self.free_cpu_milli[column] = node.cpu_milli
         self.host_memory_mib[column] = self.free_host_memory_mib[column] = node.host_memory_mib
         for row, gpu in enumerate(node.gpus):
@@ -94,11 +98,13 @@ class Cluster:
         self.largest_free_slices[column] = self.free_slices[:, column].max()
         for key in self._keys_by_node.get(node.name, ()):
             self._book(self._placements[key], -1)
+            self._count_cpu(key, self._placements[key], +1)
 
     def remove_node(self, name: str) -> None:
         """Its reservations stay until they are released, and count again if it comes back."""
-        if column := self._columns.pop(name, NOWHERE):
+        if column := self._columns.get(name, NOWHERE):
             self._clear(column)
+            del self._columns[name]
             self._vacant.append(column)
 
     def report(self, name: str, busy: Mapping[str, float], at_ns: int) -> None:
@@ -116,15 +122,22 @@ class Cluster:
             at = row, column
             self.work[at], self.side_by_side[at], self.has_ceilings[at] = loads.get(gpu.uuid, Load())
 
-    def reserve(self, key: Hashable, placement: Placement) -> None:
+    def others_part(self) -> float:
+        """Of the CPU that is reserved on nodes with GPUs, the part that other schedulers have placed."""
+        return self._others_cpu_milli / max(self._reserved_cpu_milli, 1)
+
+    def reserve(self, key: Hashable, placement: Placement, by_another_scheduler: bool = False) -> None:
         """Book a placement, in place of any that `key` had.
 
         Fit is not checked: a pod that is already running is a fact, even on a node that has since shrunk.
         """
         self.release(key)
         self._placements[key] = placement
+        if by_another_scheduler:
+            self._by_others.add(key)
         self._keys_by_node.setdefault(placement.node, set()).add(key)
         self._book(placement, -1)
+        self._count_cpu(key, placement, +1)
 
     def release(self, key: Hashable) -> Placement | None:
         """Undo the reservation of `key`, if it has one, and return it."""
@@ -135,6 +148,8 @@ class Cluster:
             if not keys:
                 del self._keys_by_node[placement.node]
             self._book(placement, +1)
+            self._count_cpu(key, placement, -1)
+            self._by_others.discard(key)
         return placement
 
     def _book(self, placement: Placement, sign: int) -> None:
@@ -154,12 +169,19 @@ class Cluster:
                 self._set_room(row, column, max(room, 0))
         self.largest_free_slices[column] = max(self.free_slices[:, column].tolist())
 
+    def _count_cpu(self, key: Hashable, placement: Placement, sign: int) -> None:
+        if (node := self.nodes[self._columns.get(placement.node, NOWHERE)]) and node.gpus:
+            self._reserved_cpu_milli += sign * placement.request.cpu_milli
+            self._others_cpu_milli += sign * placement.request.cpu_milli * (key in self._by_others)
+
     def _set_room(self, row: int, column: int, room_milli: int) -> None:
         self.gpus_by_room[self.room_milli[row, column]] -= 1
         self.gpus_by_room[room_milli] += 1
         self.room_milli[row, column] = room_milli
 
     def _clear(self, column: int) -> None:
+        for key in self._keys_by_node.get(self._names[column], ()):
+            self._count_cpu(key, self._placements[key], -1)
         for row in range(len(self.room_milli)):
             self._set_room(row, column, 0)
         self.nodes[column] = None
@@ -188,6 +210,7 @@ class Cluster:
 
 # What each array holds where there is no node or no GPU.
 _BLANKS = {
+    "_names": "",
     "cpu_milli": -1,
     "host_memory_mib": -1,
     "free_cpu_milli": -1,

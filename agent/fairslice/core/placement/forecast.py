@@ -92,7 +92,7 @@ class HostDemand:
         self._ratios = np.append(0.0, ratios)
         self._stranded = _sums_from(weights) - self._ratios * _sums_from(weights / ratios)
 
-    def stranded_gpus(self, free_gpus: Floats, free_amount: Ints) -> Floats:
+    def stranded_gpus(self, free_gpus: Floats, free_amount: Ints | Floats) -> Floats:
         """The sum over pods of demand * max(0, free GPUs - free amount / the pod's amount per GPU)."""
         ratio = free_amount / np.maximum(free_gpus, 1e-9)
         stranded: Floats = free_gpus * np.interp(ratio, self._ratios, self._stranded)

@@ -40,6 +40,10 @@ LARGE_POD_DEMAND = 0.15
 EMPTY_NODE_WEIGHT = 0.002
 DRAINING_WEIGHT = 0.04
 
+# Pods that another scheduler places will take some of a node's free CPU. For each part of the reserved CPU
+# that they hold already, so many parts of what is free are not counted on, up to a bound.
+OTHERS_CPU_WEIGHT, MOST_CPU_FOR_OTHERS = 1.5, 0.7
+
 
 class Pack:
     def __init__(self) -> None:
@@ -106,8 +110,9 @@ class _Costs:
         cpu_milli, memory_mib = cluster.free_cpu_milli[columns], cluster.free_host_memory_mib[columns]
         cpu_milli = np.concatenate((cpu_milli, cpu_milli - request.cpu_milli))
         memory_mib = np.concatenate((memory_mib, memory_mib - request.host_memory_mib))
+        cpu_left = 1 - min(OTHERS_CPU_WEIGHT * cluster.others_part(), MOST_CPU_FOR_OTHERS)
         waste_before, waste_after = (
-            self.forecast.cpu.stranded_gpus(free_gpus, cpu_milli)
+            self.forecast.cpu.stranded_gpus(free_gpus, cpu_milli * cpu_left)
             + HOST_MEMORY_WEIGHT * self.forecast.host_memory.stranded_gpus(free_gpus, memory_mib)
             - LARGE_POD_WEIGHT * self.forecast.large_pods.worth_gpus(empty_gpus, cpu_milli, memory_mib)
         ).reshape(2, -1)

@@ -4,13 +4,15 @@ Amounts are millionths of a GPU, kept for the two horizons that `capacity` descr
 and counts for every pool above it. A pool with children has one more child, unseen, for pods of its own.
 """
 
+import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from fairslice.core.placement.model import WHOLE_PPM
 from fairslice.core.pools.capacity import LATER, NOW, Charge, Horizon
-from fairslice.core.pools.model import DEFAULT_POOL, PoolLimits, WaitReason
+from fairslice.core.pools.model import DEFAULT_POOL, IdleRule, ModelLimits, PoolLimits, WaitReason
 
 
 @dataclass(slots=True)
@@ -25,15 +27,33 @@ class Tally:
 
 
 @dataclass(eq=False, slots=True)
+class ModelAccount:
+    """A pool's figures for one model."""
+
+    guarantee_ppm: int = 0
+    maximum_ppm: float = math.inf
+    now: Tally = field(default_factory=Tally)
+    later: Tally = field(default_factory=Tally)
+
+
+class Limit(NamedTuple):
+    left_ppm: float
+    reason: WaitReason
+    pool: str
+    model: str = ""
+
+
+@dataclass(eq=False, slots=True)
 class PoolAccount:
     name: str
     guarantee_ppm: int = 0
     weight: float = 1.0
     maximum_ppm: float = math.inf
+    models: Sequence[ModelAccount] = ()  # for each model that any pool names
+    idle: IdleRule | None = None
     children: list["PoolAccount"] = field(default_factory=list, repr=False)
-    path: tuple["PoolAccount", ...] = field(
-        default=(), repr=False
-    )  # itself, then those above it, but the root
+    # Itself, then those above it, but the root.
+    path: tuple["PoolAccount", ...] = field(default=(), repr=False)
 
     now: Tally = field(default_factory=Tally)
     later: Tally = field(default_factory=Tally)
@@ -50,14 +70,24 @@ class PoolAccount:
     claim_weight: float = 1.0  # its weight, lowered by measured use
 
     def book(self, charge: Charge, non_preemptible: bool, horizon: Horizon, sign: int) -> None:
-        total_ppm, memory_ppm, time_ppm = charge
+        total_ppm, memory_ppm, time_ppm, by_model = charge
         for each in self.path:
+            for model, amount_ppm in zip(each.models, by_model, strict=True) if by_model else ():
+                model.now.add(sign * amount_ppm * (horizon is not LATER), non_preemptible)
+                model.later.add(sign * amount_ppm * (horizon is not NOW), non_preemptible)
             if horizon is not LATER:
                 each.now.add(sign * total_ppm, non_preemptible)
             if horizon is not NOW:
                 each.later.add(sign * total_ppm, non_preemptible)
                 each.memory_ppm += sign * memory_ppm
                 each.time_ppm += sign * time_ppm
+
+    def clear(self) -> None:
+        for model in self.models:
+            model.now, model.later = Tally(), Tally()
+        self.now, self.later, self.kept, self.queued = Tally(), Tally(), Tally(), Tally()
+        self.memory_ppm = self.time_ppm = 0
+        self.demand_ppm = self.fair_ppm = 0
 
     def headroom_at_once_ppm(self, non_preemptible: bool) -> float:
         least = math.inf
@@ -78,57 +108,66 @@ class PoolAccount:
             for each in self.path
         )
 
-    def overdrawn(self, non_preemptible: bool, horizon: Horizon) -> bool:
+    def left_to_reclaim_ppm(self, non_preemptible: bool) -> float:
+        """The most that its guarantee lets it evict for."""
+        if non_preemptible:
+            return self.guarantee_left_ppm()
+        unused_ppm = sum(max(each.guarantee_ppm - each.later.total_ppm, 0) for each in self.models)
+        left_ppm = self.secured_ppm - self.later.total_ppm
+        return (max(left_ppm, unused_ppm) if unused_ppm else left_ppm) - self.kept.total_ppm
+
+    def overdrawn(self, non_preemptible: bool, horizon: Horizon, by_model: Sequence[int] = ()) -> bool:
+        """Of the models, only those count of which `by_model` has some."""
         return any(
             tally.total_ppm > each.maximum_ppm
-            or (non_preemptible and tally.non_preemptible_ppm > each.guarantee_ppm)
-            for each in self.path
+            or (non_preemptible and each is pool and tally.non_preemptible_ppm > each.guarantee_ppm)
+            for pool in self.path
+            for each in list[PoolAccount | ModelAccount]([pool, *itertools.compress(pool.models, by_model)])
             for tally, other_horizon in ((each.now, LATER), (each.later, NOW))
             if horizon is not other_horizon
         )
 
-    def obstacle(self, amount_ppm: int, non_preemptible: bool) -> tuple[WaitReason, "PoolAccount"]:
-        """The limit that keeps this much more from starting, and whose it is. With none, it is room."""
-        behind = None
+    def limits(self, non_preemptible: bool) -> list[Limit]:
+        """More work waits for the first of these that has too little left, and otherwise for room."""
+        limits, behind = [], []
         for each in self.path:
             if non_preemptible:
-                left_ppm = (
-                    each.guarantee_ppm
-                    - max(each.now.non_preemptible_ppm, each.later.non_preemptible_ppm)
-                    - amount_ppm
+                left_ppm: float = each.guarantee_ppm - max(
+                    each.now.non_preemptible_ppm, each.later.non_preemptible_ppm
                 )
-                if left_ppm < 0:
-                    return WaitReason.GUARANTEE, each
-                if left_ppm < each.kept.non_preemptible_ppm + each.queued.non_preemptible_ppm:
-                    behind = behind or each
-            spare_ppm = each.maximum_ppm - max(each.now.total_ppm, each.later.total_ppm) - amount_ppm
-            if spare_ppm < 0:
-                return WaitReason.MAXIMUM, each
-            if spare_ppm < each.kept.total_ppm + each.queued.total_ppm:
-                behind = behind or each
-        return (WaitReason.BEHIND, behind) if behind else (WaitReason.ROOM, self)
+                limits.append(Limit(left_ppm, WaitReason.GUARANTEE, each.name))
+                left_ppm -= each.kept.non_preemptible_ppm + each.queued.non_preemptible_ppm
+                behind.append(Limit(left_ppm, WaitReason.BEHIND, each.name))
+            left_ppm = each.maximum_ppm - max(each.now.total_ppm, each.later.total_ppm)
+            limits.append(Limit(left_ppm, WaitReason.MAXIMUM, each.name))
+            behind.append(
+                Limit(left_ppm - each.kept.total_ppm - each.queued.total_ppm, WaitReason.BEHIND, each.name)
+            )
+        return limits + behind
 
 
 class PoolAccounts:
     def __init__(self, pools: Mapping[str, PoolLimits]) -> None:
         pools = {DEFAULT_POOL: PoolLimits(), **pools}
-        self.root = PoolAccount("")
-        self.named = {
-            name: PoolAccount(
-                name,
-                round(limits.guarantee_gpus * WHOLE_PPM),
-                limits.weight,
-                round(limits.maximum_gpus * WHOLE_PPM, 0),
+        self.models = tuple(sorted({model for limits in pools.values() for model in limits.models}))
+        self.root = PoolAccount("", models=[ModelAccount() for _ in self.models])
+
+        def in_ppm(limits: PoolLimits | ModelLimits) -> tuple[int, float]:
+            return round(limits.guarantee_gpus * WHOLE_PPM), round(limits.maximum_gpus * WHOLE_PPM, 0)
+
+        self.named = {}
+        for name, limits in sorted(pools.items()):
+            guarantee_ppm, maximum_ppm = in_ppm(limits)
+            models = [ModelAccount(*in_ppm(limits.models.get(each, ModelLimits()))) for each in self.models]
+            self.named[name] = PoolAccount(
+                name, guarantee_ppm, limits.weight, maximum_ppm, models, limits.idle
             )
-            for name, limits in sorted(pools.items())
-        }
         for name, account in self.named.items():
             self.named.get(pools[name].parent or "", self.root).children.append(account)
         self._leaves = dict(self.named)
         for name, account in self.named.items():
             if account.children:
-                left_ppm = account.guarantee_ppm - sum(child.guarantee_ppm for child in account.children)
-                self._leaves[name] = PoolAccount(name, max(left_ppm, 0))
+                self._leaves[name] = _own_pods_of(account)
                 account.children.append(self._leaves[name])
         for parent in self.downwards():
             for child in parent.children:
@@ -145,3 +184,13 @@ class PoolAccounts:
             account = unseen.pop()
             yield account
             unseen += account.children
+
+
+def _own_pods_of(parent: PoolAccount) -> PoolAccount:
+    """They get what its children's guarantees leave."""
+    left_ppm = max(parent.guarantee_ppm - sum(child.guarantee_ppm for child in parent.children), 0)
+    models = []
+    for index, model in enumerate(parent.models):
+        given_ppm = sum(child.models[index].guarantee_ppm for child in parent.children)
+        models.append(ModelAccount(min(max(model.guarantee_ppm - given_ppm, 0), left_ppm)))
+    return PoolAccount(parent.name, left_ppm, models=models, idle=parent.idle)

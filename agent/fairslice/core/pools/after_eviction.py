@@ -3,54 +3,75 @@
 The answer is an upper bound. It spares a search the nodes on which there is no hope.
 """
 
+import functools
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
-from fairslice.core.placement.model import NEVER, Floats
+from fairslice.core.placement.model import NEVER, Bools, Floats, Ints
+from fairslice.core.pools.accounts import PoolAccount
 from fairslice.core.pools.capacity import FreeCapacity
 from fairslice.core.pools.resource_requests import GpuNeeds, ResourceRequest
-from fairslice.core.pools.work import Job
+from fairslice.core.pools.work import PACKED_CLAIM, Job
+
+_LONG_AGO_NS = -(2**63)
 
 
-class CapacityAfterEviction:
-    """Its tables are indexed by memory or compute, then as `FreeResources.cell` is."""
+class JobTable:
+    """What the jobs hold, in arrays that are made when first needed."""
 
     def __init__(self, capacity: FreeCapacity, jobs: Sequence[Job]) -> None:
-        self._shape = len(capacity.machines), capacity.width
-        self._cells = np.array([resources.cell for resources in capacity.all_resources], np.int64)
-        cards = np.full(self._shape, -1)
-        cards.put(self._cells, [resources.card for resources in capacity.all_resources])
-        self.card_types = cards[:, 1:]
-        claims = [claim for job in jobs for claim in job.claims]
-        self._claim_jobs = np.repeat(
-            np.arange(len(jobs)), np.array([len(job.claims) for job in jobs], np.int64)
-        )
-        self._claim_cells = np.array([claim[0].cell for claim in claims], np.int64)
-        self._claim_amounts = np.array(
-            [[claim[1] for claim in claims], [claim[2] for claim in claims]], float
-        )
+        self._capacity, self._jobs = capacity, jobs
 
-    def table(self, amounts: Sequence[tuple[int, int]]) -> Floats:
-        """From the memory and the compute of each of `FreeCapacity.all_resources`."""
-        table = np.zeros((2, self._shape[0] * self._shape[1]))
-        table[:, self._cells] = np.array(amounts).reshape(-1, 2).T
-        return table.reshape(2, *self._shape)
+    def held_by(self, which: Bools) -> Floats:
+        """A table like `FreeCapacity.whole`. `which` says of each job whether it counts."""
+        shape, (jobs, cells, *amounts) = self._capacity.whole.shape, self._claims
+        counts = which[jobs]
+        sums = [np.bincount(cells, each * counts, shape[1] * shape[2]) for each in amounts]
+        return np.array(sums, float).reshape(shape)
 
-    def held_by(self, which: Sequence[bool]) -> Floats:
-        """`which` says of each job whether it counts."""
-        counts = np.array(which, bool)[self._claim_jobs]
-        size = self._shape[0] * self._shape[1]
-        sums = [np.bincount(self._claim_cells, amounts * counts, size) for amounts in self._claim_amounts]
-        return np.array(sums, float).reshape(2, *self._shape)
+    @functools.cached_property
+    def facts(self) -> tuple[list[tuple[PoolAccount, bool]], Ints]:
+        """The pools' two kinds of work; and for each job, the index of its kind, its charge and its start."""
+        kinds: dict[tuple[PoolAccount, bool], int] = {}
+        rows = [
+            (
+                kinds.setdefault((job.account, job.non_preemptible), len(kinds)),
+                job.charge[0],
+                _LONG_AGO_NS if job.stuck else job.started_ns,
+            )
+            for job in self._jobs
+        ]
+        return list(kinds), np.fromiter(itertools.chain.from_iterable(rows), np.int64).reshape(-1, 3).T
+
+    @functools.cached_property
+    def without_preemptible(self) -> "FreeTable":
+        """What fits nowhere here is not worth a search for victims."""
+        kinds, (indexes, _, _) = self.facts
+        staying = np.array([non_preemptible for _, non_preemptible in kinds], bool)[indexes]
+        return FreeTable(self._capacity, self._capacity.whole - self.held_by(staying))
+
+    @functools.cached_property
+    def _claims(self) -> tuple[Ints, ...]:
+        packed = [job.packed_claims for job in self._jobs]
+        jobs = np.repeat(np.arange(len(packed)), np.fromiter(map(len, packed), np.int64) // PACKED_CLAIM.size)
+        return jobs, *np.frombuffer(b"".join(packed), np.int64).reshape(-1, 3).T
 
 
 class FreeTable:
     """A table of what would be free."""
 
-    def __init__(self, after_eviction: CapacityAfterEviction, free: Floats) -> None:
-        self.free, self._card_types = free, after_eviction.card_types
+    def __init__(self, capacity: FreeCapacity, free: Floats) -> None:
+        self.free, self._card_types = free, capacity.card_types
         self._on_gpus: dict[GpuNeeds, Floats] = {}
+        self._totals: dict[ResourceRequest, int] = {}
+
+    def total(self, pod_request: ResourceRequest) -> int:
+        """At most how many such pods fit on all nodes together."""
+        if pod_request not in self._totals:
+            self._totals[pod_request] = int(min(self.copies(pod_request).sum(), 2**62))
+        return self._totals[pod_request]
 
     def copies(self, pod_request: ResourceRequest) -> Floats:
         """For each node, at most how many such pods fit."""

@@ -16,15 +16,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fairslice.core.placement.model import Floats, Ints, Placement
+from fairslice.core.placement.model import Ints, Placement
 from fairslice.core.pools.accounts import PoolAccount, PoolAccounts, Tally
-from fairslice.core.pools.after_eviction import CapacityAfterEviction, FreeTable
+from fairslice.core.pools.after_eviction import FreeTable, JobTable
 from fairslice.core.pools.capacity import NOW, FreeCapacity, FreeResources, NodeCapacity, Reservation
 from fairslice.core.pools.fairness import held_at_level, level
 from fairslice.core.pools.fit_finder import place_containers
 from fairslice.core.pools.model import Snapshot, WaitReason
 from fairslice.core.pools.resource_requests import ResourceRequest, ResourceRequests
-from fairslice.core.pools.work import Job, PendingGroup
+from fairslice.core.pools.work import PendingGroup
 
 # These bound the time of a pass, and the room that can be idle.
 _MOST_GROUPS_WITH_ROOM = 8
@@ -46,7 +46,7 @@ class Drains:
         capacity: FreeCapacity,
         accounts: PoolAccounts,
         pod_requests: ResourceRequests,
-        jobs: Sequence[Job],
+        jobs: JobTable,
     ) -> None:
         self._now_ns, self._patience_ns = snapshot.now_ns, max(snapshot.settings.patience_ns, 1)
         self._capacity, self._root, self._pod_requests, self._jobs = (
@@ -62,8 +62,13 @@ class Drains:
         self._kept: dict[FreeResources, tuple[int, int]] = {}
         self.placements: list[Placement] = []
 
-    def keep_for(self, group: PendingGroup, reason: WaitReason) -> bool:
-        """Serve the first group of each queue that has waited long enough, and that draining would help."""
+    def keep_for(
+        self, group: PendingGroup, pod_requests: Sequence[ResourceRequest], reason: WaitReason
+    ) -> bool:
+        """Serve the first group of each queue that has waited long enough, and that draining would help.
+
+        `pod_requests` are the group's, kept to the cards that its pool can afford.
+        """
         queue, patiences = (
             (group.account, group.non_preemptible),
             (self._now_ns - group.created_ns) // self._patience_ns,
@@ -71,18 +76,18 @@ class Drains:
         tried = self._tried[queue]
         if patiences < 1 or queue in self._served or len(tried) >= _MOST_KINDS_TRIED_IN_A_QUEUE:
             return False
-        if (kind := tuple(group.pod_requests)) in tried:
+        if (kind := tuple(pod_requests)) in tried:
             return False
         tried.add(kind)
         # Rounded down to a power of two, so that a few views of the cluster serve all groups.
         drained = self._without_jobs_younger_than(self._patience_ns << patiences.bit_length() - 1)
-        if not (_is_within_limits(group, drained) and _may_fit(group, drained)):
+        if not (_is_within_limits(group, drained) and _may_fit(pod_requests, drained)):
             return False
         if not group.non_preemptible and not self._would_get_its_turn(group, drained):
             return False
         if reason is WaitReason.ROOM and self._searches < _MOST_GROUPS_WITH_ROOM:
             self._searches += 1
-            if not self._keep_room(group, drained):
+            if not self._keep_room(pod_requests, drained):
                 return False
         for account in group.account.path:
             account.kept.add(group.least_ppm, group.non_preemptible)
@@ -98,9 +103,9 @@ class Drains:
             taken_ppm += sum(min(each.demand_ppm, held_at_level(each, at)) for each in rivals)
         return taken_ppm <= self._capacity.capacity_ppm + 1
 
-    def _keep_room(self, group: PendingGroup, drained: _Drained) -> bool:
+    def _keep_room(self, pod_requests: Sequence[ResourceRequest], drained: _Drained) -> bool:
         kept_before, reservations = dict(self._kept), []
-        for pod_request, count in Counter(group.pod_requests).items():
+        for pod_request, count in Counter(pod_requests).items():
             nearest = self._nearest_first(pod_request, drained)
             while count and nearest:
                 bound, node = heapq.heappop(nearest)
@@ -111,7 +116,7 @@ class Drains:
                         self._keep(reservation)
                         reservations.append(reservation)
                         count -= 1
-        if len(reservations) < len(group.pods):
+        if len(reservations) < len(pod_requests):
             self._kept = kept_before
             for reservation in reservations:
                 self._capacity.book(reservation.claims, NOW, -1)
@@ -156,34 +161,21 @@ class Drains:
 
     def _without_jobs_younger_than(self, age_ns: int) -> _Drained:
         if age_ns not in self._drained:
-            lasting = [job.stuck or self._now_ns - job.started_ns > age_ns for job in self._jobs]
-            by_queue: dict[tuple[PoolAccount, bool], int] = defaultdict(int)
-            for job, is_lasting in zip(self._jobs, lasting, strict=True):
-                if is_lasting:
-                    by_queue[job.account, job.non_preemptible] += job.charge.total_ppm
+            queues, (queue_indexes, amounts_ppm, started_ns) = self._jobs.facts
+            lasting = started_ns < self._now_ns - age_ns
             held: dict[PoolAccount, Tally] = defaultdict(Tally)
-            for (leaf, non_preemptible), amount_ppm in by_queue.items():
+            sums = np.bincount(queue_indexes, amounts_ppm * lasting, len(queues))
+            for (leaf, non_preemptible), amount_ppm in zip(queues, sums.tolist(), strict=True):
                 for account in leaf.path:
-                    held[account].add(amount_ppm, non_preemptible)
-            free = self._whole - self._after_eviction.held_by(lasting)
-            self._drained[age_ns] = _Drained(FreeTable(self._after_eviction, free), held)
+                    held[account].add(round(amount_ppm), non_preemptible)
+            free = self._capacity.whole - self._jobs.held_by(lasting)
+            self._drained[age_ns] = _Drained(FreeTable(self._capacity, free), held)
         return self._drained[age_ns]
-
-    @functools.cached_property
-    def _after_eviction(self) -> CapacityAfterEviction:
-        return CapacityAfterEviction(self._capacity, self._jobs)
 
     @functools.cached_property
     def _free_slices(self) -> Ints:
         """By node and GPU, when first asked. What the pass books after that only loosens a bound."""
-        table = self._after_eviction.table(
-            [resources.free_at_once() for resources in self._capacity.all_resources]
-        )
-        return table[0, :, 1:].astype(np.int64)
-
-    @functools.cached_property
-    def _whole(self) -> Floats:
-        return self._after_eviction.table(self._capacity.whole)
+        return self._capacity.table(FreeResources.free_at_once)[0, :, 1:].astype(np.int64)
 
 
 def _is_within_limits(group: PendingGroup, drained: _Drained) -> bool:
@@ -197,10 +189,9 @@ def _is_within_limits(group: PendingGroup, drained: _Drained) -> bool:
     )
 
 
-def _may_fit(group: PendingGroup, drained: _Drained) -> bool:
+def _may_fit(pod_requests: Sequence[ResourceRequest], drained: _Drained) -> bool:
     return all(
-        drained.free_table.copies(pod_request).sum() >= count
-        for pod_request, count in Counter(group.pod_requests).items()
+        drained.free_table.total(pod_request) >= count for pod_request, count in Counter(pod_requests).items()
     )
 
 

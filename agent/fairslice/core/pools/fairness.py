@@ -1,12 +1,12 @@
 """What each pool is due, and whose turn it is."""
 
 import heapq
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from fairslice.core.placement.model import WHOLE_PPM
 from fairslice.core.pools.accounts import PoolAccount, PoolAccounts
 from fairslice.core.pools.model import Snapshot
-from fairslice.core.pools.work import PendingGroup
+from fairslice.core.pools.work import PendingGroup, PoolQueue
 from fairslice.core.shares import Share, divide
 
 # Past use lowers a weight at most a thousandfold, so that no pool is shut out of the surplus.
@@ -30,10 +30,10 @@ def measure(accounts: PoolAccounts, snapshot: Snapshot) -> None:
 
 
 def apportion(
-    accounts: PoolAccounts, groups: Sequence[PendingGroup], capacity_ppm: int, by_past_use: bool
+    accounts: PoolAccounts, queues: Iterable[PoolQueue], capacity_ppm: int, by_past_use: bool
 ) -> None:
     """Set each pool's fair share: its guarantee as far as it wants it, and the rest by weight."""
-    _sum_demand(accounts, groups)
+    _sum_demand(accounts, queues)
     accounts.root.fair_ppm = capacity_ppm
     for parent in accounts.downwards():
         wanting = [child for child in parent.children if child.demand_ppm > 0]
@@ -52,16 +52,11 @@ def apportion(
             child.fair_ppm = round(fair_ppm)
 
 
-def _sum_demand(accounts: PoolAccounts, groups: Sequence[PendingGroup]) -> None:
+def _sum_demand(accounts: PoolAccounts, queues: Iterable[PoolQueue]) -> None:
     """A pool wants what it holds and what waits in it, as far as its limits would let that start."""
-    non_preemptible_ppm: dict[PoolAccount, int] = {}
-    for group in groups:
-        if group.non_preemptible:
-            non_preemptible_ppm[group.account] = non_preemptible_ppm.get(group.account, 0) + group.least_ppm
-        else:
-            group.account.demand_ppm += group.least_ppm
-    for account, amount_ppm in non_preemptible_ppm.items():
-        account.demand_ppm += min(amount_ppm, max(account.guarantee_left_ppm(), 0))
+    for queue in queues:
+        most_ppm = max(queue.account.guarantee_left_ppm(), 0) if queue.non_preemptible else queue.least_ppm
+        queue.account.demand_ppm += min(queue.least_ppm, most_ppm)
     for account in reversed(list(accounts.downwards())):
         more_ppm = sum(child.demand_ppm for child in account.children) or account.later.total_ppm
         account.demand_ppm = min(account.demand_ppm + more_ppm, account.maximum_ppm)
@@ -95,7 +90,7 @@ def held_at_level(account: PoolAccount, at: float) -> float:
 
 
 def turns(
-    account: PoolAccount, queues: Mapping[PoolAccount, Sequence[PendingGroup]]
+    account: PoolAccount, queues: Mapping[PoolAccount, Iterable[PendingGroup]]
 ) -> Iterator[PendingGroup]:
     """The waiting work below an account, always next from the child whose dominant share is lowest.
 

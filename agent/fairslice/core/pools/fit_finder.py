@@ -49,17 +49,25 @@ class FitFinder:
         # What did not fit cannot fit until something is released there.
         self._releases = np.zeros(count, np.int64)
         self._missed_at: dict[GpuNeeds, Ints] = {}
-        self._nowhere_at: dict[ResourceRequest, int] = {}
-        self._last: dict[
-            GpuNeeds, NodeCapacity
-        ] = {}  # it was the tightest a moment ago, so it is tried first
+        self._failed: set[ResourceRequest] = set()
+        self._failed_at = 0  # the number of releases then
+        # It was the tightest a moment ago, so it is tried first.
+        self._last: dict[GpuNeeds, NodeCapacity] = {}
 
-    def has_failed(self, pod_request: ResourceRequest) -> bool:
-        """Whether it is already known to fit nowhere."""
-        return self._nowhere_at.get(pod_request) == len(self._capacity.released)
+    def before_restore(self) -> None:
+        """Call it before `FreeCapacity.restore`."""
+        self._note_changes()
+        self._changes_seen = self._releases_seen = 0
+        self._failed, self._last = set(), {}
+
+    def failed(self) -> set[ResourceRequest]:
+        """The requests that are known to fit nowhere. It holds until something is released."""
+        if self._failed_at != len(self._capacity.released):
+            self._failed, self._failed_at = set(), len(self._capacity.released)
+        return self._failed
 
     def find(self, pod_request: ResourceRequest) -> Reservation | None:
-        if self.has_failed(pod_request):
+        if pod_request in self.failed():
             return None
         if (machine := self._last.pop(pod_request.cards, None)) and pod_request.nodes[machine.host.node]:
             memory_mib, cpu_milli = self._free(machine.host)
@@ -74,7 +82,7 @@ class FitFinder:
             if reservation := self._place(pod_request, self._capacity.machines[node]):
                 return reservation
             missed_at[node] = self._releases[node]
-        self._nowhere_at[pod_request] = len(self._capacity.released)
+        self.failed().add(pod_request)
         return None
 
     def _passing(self, pod_request: ResourceRequest) -> Bools:
@@ -102,12 +110,16 @@ class FitFinder:
         self._last[pod_request.cards] = machine
         return self._pod_requests.reservation(pod_request, machine, gpus)
 
-    def _refresh(self) -> None:
+    def _note_changes(self) -> None:
         capacity = self._capacity
         for node in capacity.released[self._releases_seen :]:
             self._releases[node] += 1
         self._stale.update(capacity.changed[self._changes_seen :])
         self._changes_seen, self._releases_seen = len(capacity.changed), len(capacity.released)
+
+    def _refresh(self) -> None:
+        capacity = self._capacity
+        self._note_changes()
         for node in self._stale:
             machine = capacity.machines[node]
             slices, time_ppm = zip((0, 0), *map(self._free, machine.gpus.values()), strict=True)

@@ -1,22 +1,35 @@
 """What a pass over the pools is told, and what it answers.
 
-A pass keeps nothing. Whatever must outlast it is a `Promise`, which the caller stores on the pod and shows
-again in each later snapshot. All times are of one wall clock.
+What a pass decides follows from its snapshot alone. Whatever must outlast it is a `Promise`, which the caller
+stores on the pod and shows again in each later snapshot. All times are of one wall clock.
 """
 
 import enum
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fairslice.core.placement.model import Node, Placement, Request
+from fairslice.core.placement.model import GpuType, Node, Placement, Request
 from fairslice.core.units import SECOND
 
 # Takes the pods of any pool that has no limits. It has no guarantee unless it is given one itself.
 DEFAULT_POOL = "default"
 # From this priority up work is by default non-preemptible, and must stay within its pool's guarantee.
 NON_PREEMPTIBLE_PRIORITY = 100
+
+
+class ModelLimits(NamedTuple):
+    guarantee_gpus: float = 0.0  # a part of the pool's whole guarantee, which serves no other model
+    maximum_gpus: float = math.inf
+
+
+class IdleRule(NamedTuple):
+    """For preemptible pods that have not used their GPUs."""
+
+    after_ns: int  # they are then the first victims
+    warning_ns: int | None = None  # if set, they are warned then, and evicted this much later
 
 
 @dataclass(frozen=True)
@@ -27,6 +40,8 @@ class PoolLimits:
     guarantee_gpus: float = 0.0
     weight: float = 1.0  # above 0
     maximum_gpus: float = math.inf
+    models: Mapping[str, ModelLimits] = field(default_factory=dict)  # by a name that `names_model` takes
+    idle: IdleRule | None = None
 
 
 @dataclass(frozen=True)
@@ -41,9 +56,9 @@ class Settings:
     # After this long, a disruption budget no longer keeps borrowed GPUs from work that has a guarantee.
     budget_patience_ns: int = 600 * SECOND
     usage_half_life_ns: int | None = None  # None: measured use is shown, but changes nothing
-    preemptible_classes: tuple[
-        str, ...
-    ] = ()  # patterns for priority classes that may be preempted all the same
+    # Patterns for priority classes that may be preempted all the same.
+    preemptible_classes: tuple[str, ...] = ()
+    most_starting_pods: float = math.inf  # in one pass, which splits no gang for it
 
 
 class Gang(NamedTuple):
@@ -95,6 +110,9 @@ class PoolPod(NamedTuple):
     # The tenant's own word. It orders victims of one pool and priority, and spares no pool anything.
     progress: float = 0.0
     checkpoint_ns: int | None = None
+    model: str = ""  # of its first GPU, which the snapshot's nodes lack while it is out of service
+    idle_ns: int = 0  # for how long its node has seen it use none of its GPUs
+    idle_warned_ns: int | None = None  # when it was told that it would be evicted for that
 
     @property
     def is_preemptible(self) -> bool:
@@ -137,9 +155,9 @@ class WaitReason(enum.Enum):
 _WAITS = {
     WaitReason.ROOM: "no node has room for it",
     WaitReason.VICTIMS: "a place is held for it, which other pods have yet to leave",
-    WaitReason.GUARANTEE: "non-preemptible work would exceed the guarantee of pool {pool}; "
+    WaitReason.GUARANTEE: "non-preemptible work would exceed the guarantee of pool {pool}{model}; "
     "preemptible work could borrow",
-    WaitReason.MAXIMUM: "it would exceed the maximum of pool {pool}",
+    WaitReason.MAXIMUM: "it would exceed the maximum of pool {pool}{model}",
     WaitReason.BEHIND: "what is left to pool {pool} is for work that is ahead of it",
     WaitReason.GANG_INCOMPLETE: "the rest of its gang is not there yet",
     WaitReason.GANG_MISMATCH: (
@@ -147,12 +165,22 @@ _WAITS = {
     ),
     WaitReason.RESTING: "it did not start in the place that was held for it, and will be tried again",
 }
+MAY_NOT_EVICT = "its pool's guarantee covers it, but its priority class or a label keeps it from evicting"
+_PLACE = re.compile(r"number ([0-9]{1,9}) in its pool's queue: ")
+
+
+def split_place(message: str) -> tuple[int | None, str]:
+    """The place in the queue and the cause, from a `Wait.message`."""
+    match = _PLACE.match(message)
+    return (int(match[1]), message[match.end() :]) if match else (None, message)
 
 
 class Wait(NamedTuple):
     reason: WaitReason
     pool: str  # the pool whose limit is in the way, which may be a parent; else the pod's own
     place: int | None = None  # in its own pool's queue, from 1; a gang has one place. None: not in the queue
+    model: str = ""  # if the limit is for one model
+    may_not_evict: bool = False  # only that keeps it from taking borrowed GPUs back
 
     @property
     def only_for_room(self) -> bool:
@@ -161,7 +189,8 @@ class Wait(NamedTuple):
 
     @property
     def message(self) -> str:
-        cause = _WAITS[self.reason].format(pool=self.pool)
+        cause = _WAITS[self.reason].format(pool=self.pool, model=self.model and f" for {self.model}")
+        cause += f"; {MAY_NOT_EVICT}" * self.may_not_evict
         return cause if self.place is None else f"number {self.place} in its pool's queue: {cause}"
 
 
@@ -171,13 +200,27 @@ class EvictionCause(enum.Enum):
     ROOM = "work within its pool's guarantee needs the room"
     MAXIMUM = "its pool is at its maximum, and work within a guarantee comes first"
     PARTIAL_GANG = "its gang has lacked members for too long"
+    IDLE = "it has not used its GPU for as long as its pool allows"
 
 
 class Eviction(NamedTuple):
     victim: str
     cause: EvictionCause
-    taker: str | None  # the pod whose promise names it; None for a partial gang
+    taker: str | None  # the pod whose promise names it; None if it is for no pod
     despite_budgets: bool = False
+
+
+class ModelStatus(NamedTuple):
+    guarantee_gpus: float
+    maximum_gpus: float
+    in_use_gpus: float
+
+
+class Headroom(NamedTuple):
+    """How much more a pool may start now on one type of card, if there is room."""
+
+    preemptible_gpus: float
+    non_preemptible_gpus: float
 
 
 class PoolStatus(NamedTuple):
@@ -191,6 +234,8 @@ class PoolStatus(NamedTuple):
     measured_gpus: float  # busy GPUs; with a half-life, their fading average
     waiting: int  # pods that are not bound and not ready
     node_weight: float  # of its own pods, for spare time on a GPU: a parent's is divided among its children
+    models: Mapping[str, ModelStatus] = {}  # those for which it has figures
+    headroom: Mapping[GpuType, Headroom] = {}  # for its own pods
 
 
 @dataclass
@@ -210,13 +255,15 @@ class Decisions:
     # the same slices are a larger part of a smaller card, and would cost the pool more.
     ready: set[str] = field(default_factory=set)
     waits: dict[str, Wait] = field(default_factory=dict)
-    would_evict: set[str] = field(
-        default_factory=set
-    )  # pods that their guarantee covers, but found no victims
+    first_for_room: list[str] = field(default_factory=list)  # of each pool, the first that lack only room
+    # Pods that their guarantee covers, but found no victims. Far back in a queue, only one of each kind.
+    would_evict: set[str] = field(default_factory=set)
+    # The pods that will be evicted unless they use their GPUs, each with the length of its warning.
+    idle: dict[str, int] = field(default_factory=dict)
     # Room, partly still in use, that is left to drain for large work. Each pass says it anew.
     kept: list[Placement] = field(default_factory=list)
     statuses: dict[str, PoolStatus] = field(default_factory=dict)  # for each pool, and the default one
-    # By bound pod, or a gang's first: its part, by size, of what its pool holds above its guarantee.
-    borrowed_gpus: dict[str, float] = field(default_factory=dict)
+    # For each bound pod, or a gang's first: its part, by size, of what its pool holds above its guarantee.
+    borrowed_gpus: list[tuple[PoolPod, float]] = field(default_factory=list)
     # By waiting pod, or a gang's first: since when its guarantee has covered it, with no victims to be had.
     owed_since_ns: dict[str, int] = field(default_factory=dict)

@@ -2,7 +2,15 @@
 
 from dataclasses import dataclass, field
 
-from fairslice.core.pools.capacity import LATER, NOW, FreeCapacity, FreeResources, Horizon, Reservation
+from fairslice.core.pools.capacity import (
+    LATER,
+    NOW,
+    FreeCapacity,
+    FreeResources,
+    Horizon,
+    Reservation,
+    total_of,
+)
 from fairslice.core.pools.model import EvictionCause
 from fairslice.core.pools.victims import Victims
 from fairslice.core.pools.work import Job, PendingGroup
@@ -15,6 +23,11 @@ class PreemptionPlan:
     victims: Victims
     reservations: list[Reservation] = field(default_factory=list)  # in the order of the group's pods
     doomed: dict[Job, tuple[EvictionCause, str]] = field(default_factory=dict)  # each with its `doom`
+
+    @property
+    def by_model(self) -> tuple[int, ...]:
+        has_some = self.reservations and self.capacity.models
+        return total_of(each.charge for each in self.reservations).by_model if has_some else ()
 
     def add(self, reservation: Reservation) -> None:
         self.reservations.append(reservation)
@@ -41,7 +54,7 @@ class PreemptionPlan:
     def fits(self, horizon: Horizon) -> bool:
         """Whether, booked as it is, it overdraws neither room nor pool."""
         return not (
-            self.group.account.overdrawn(self.group.non_preemptible, horizon)
+            self.group.account.overdrawn(self.group.non_preemptible, horizon, self.by_model)
             or any(resources.overdrawn(horizon) for resources in self._all_resources())
         )
 
@@ -61,7 +74,7 @@ class PreemptionPlan:
                 resources in all_resources and resources.overdrawn(LATER) for resources, _, _ in job.claims
             ):
                 self.doom(job, EvictionCause.ROOM, taker)
-            elif self.group.account.overdrawn(self.group.non_preemptible, LATER):
+            elif self.group.account.overdrawn(self.group.non_preemptible, LATER, self.by_model):
                 self.doom(job, EvictionCause.MAXIMUM, taker)
             else:
                 del self.doomed[job]

@@ -1,18 +1,22 @@
 """Making room for work within a guarantee: the search across nodes, and the victims of a pool's maximum."""
 
+import itertools
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from fairslice.core.placement.model import Bools, Ints
 from fairslice.core.pools.accounts import PoolAccount
-from fairslice.core.pools.after_eviction import CapacityAfterEviction, FreeTable
-from fairslice.core.pools.capacity import FreeCapacity
+from fairslice.core.pools.after_eviction import FreeTable, JobTable
+from fairslice.core.pools.capacity import FreeCapacity, FreeResources
 from fairslice.core.pools.fit_finder import FitFinder
 from fairslice.core.pools.model import EvictionCause
 from fairslice.core.pools.plans import PreemptionPlan
 from fairslice.core.pools.resource_requests import ResourceRequest, ResourceRequests
 from fairslice.core.pools.victim_selection import VictimSelector, VictimSet
-from fairslice.core.pools.victims import Victims, rank
+from fairslice.core.pools.victims import Rank, Victims, rank
 from fairslice.core.pools.work import Job, PendingGroup
 
 # The nodes that a pass weighs in all. A lone pod has them all to choose from; many have a few each.
@@ -24,9 +28,10 @@ class _Leads:
     """Where victims may yet be found for one request."""
 
     copies: int  # at most so many such pods fit
-    nodes: set[int]
-    # For each pool: its jobs on those nodes, each with its node, the cheapest last.
-    trails: dict[PoolAccount, list[tuple[Job, int]]] = field(default_factory=dict)
+    is_hopeful: Bools  # by node, at first
+    failed: set[int] = field(default_factory=set)  # the nodes that have since been tried in vain
+    # For each pool: its jobs on those nodes, each with its node, the cheapest last. None: the idle jobs.
+    trails: dict[PoolAccount | None, list[tuple[Job, int]]] = field(default_factory=dict)
 
 
 class Preemptor:
@@ -47,13 +52,14 @@ class Preemptor:
         )
         self._expected_pods = pods
         self._jobs = [job for job in victims.losses if not job.doom and victims.within_budgets(job)]
-        self._after_eviction = CapacityAfterEviction(capacity, self._jobs)
-        self._free = self._after_eviction.table(
-            [resources.free_later() for resources in capacity.all_resources]
-        )
+        self._claims = JobTable(capacity, self._jobs)
+        self._free = capacity.table(FreeResources.free_later)
         # Within a pass, what could be freed only shrinks, so these stay true or err on the side of hope.
         self._free_tables: dict[frozenset[PoolAccount], FreeTable] = {}
         self._leads: dict[tuple[PoolAccount, frozenset[PoolAccount], ResourceRequest], _Leads] = {}
+        self._ranks: dict[PoolAccount, dict[PoolAccount, Rank]] = {}  # of the pools that may lose, by taker
+        self._ranked_at = -1
+        self._jobs_on_nodes: dict[PoolAccount | None, tuple[list[tuple[Job, int]], Ints]] = {}
         self._hopeless: set[tuple[PoolAccount, tuple[ResourceRequest, ...]]] = set()
 
     def plan(
@@ -91,12 +97,14 @@ class Preemptor:
 
     def _make_headroom(self, plan: PreemptionPlan, more_ppm: int, barred: Collection[Job]) -> bool:
         """A pool that would pass its maximum gives up preemptible work of its own."""
-        for full in plan.group.account.path:
-            lack_ppm = full.later.total_ppm + more_ppm - full.maximum_ppm
+        models = [index for index, amount_ppm in enumerate(plan.by_model) if amount_ppm]
+        for full, model in itertools.product(plan.group.account.path, [*models, None]):
+            limited = full if model is None else full.models[model]
+            lack_ppm = limited.later.total_ppm + more_ppm - limited.maximum_ppm
             if lack_ppm > 0:
                 selector = self._selector(plan.group, barred)
                 held = {
-                    job: (job.charge.total_ppm, 0)
+                    job: (job.charge.total_ppm if model is None else job.charge.by_model[model], 0)
                     for account in selector.ranks
                     if full in account.path
                     for job in self._victims.by_account[account]
@@ -141,10 +149,12 @@ class Preemptor:
         """Weigh the nodes of the cheapest victims. No set costs less than its cheapest job, which ends it."""
         best: VictimSet | None = None
         weighed: set[int] = set()
-        for account in sorted(selector.ranks, key=selector.ranks.__getitem__):
-            if best and (len(weighed) >= breadth or best.cost[0] < selector.ranks[account]):
+        for account in (None, *sorted(selector.ranks, key=selector.ranks.__getitem__)):
+            if best and account and (len(weighed) >= breadth or best.cost[0] < selector.ranks[account]):
                 break
             for job, node in self._trail(leads, account):
+                if job.account not in selector.ranks:
+                    continue
                 if best and (len(weighed) >= breadth or best.cost <= selector.cost([job])):
                     break
                 if node in weighed:
@@ -153,25 +163,30 @@ class Preemptor:
                     weighed.add(node)
                     best = victim_set if not best or victim_set.cost < best.cost else best
                 else:
-                    leads.nodes.remove(node)
+                    leads.failed.add(node)
         return best
 
-    def _trail(self, leads: _Leads, account: PoolAccount) -> Iterator[tuple[Job, int]]:
+    def _trail(self, leads: _Leads, account: PoolAccount | None) -> Iterator[tuple[Job, int]]:
         if account not in leads.trails:
-            leads.trails[account] = [
-                (job, resources.node)
-                for job in reversed(self._victims.by_account[account])
-                for resources, _, _ in job.claims
-                if resources.card < 0 and resources.node in leads.nodes
-            ]
+            if account not in self._jobs_on_nodes:
+                jobs = reversed(self._victims.by_account[account] if account else self._victims.idle)
+                pairs = [(job, each.node) for job in jobs for each, _, _ in job.claims if each.card < 0]
+                self._jobs_on_nodes[account] = pairs, np.array([node for _, node in pairs], np.int64)
+            pairs, nodes = self._jobs_on_nodes[account]
+            leads.trails[account] = [pairs[index] for index in leads.is_hopeful[nodes].nonzero()[0].tolist()]
         trail = leads.trails[account]
-        while trail and (trail[-1][0].doom or trail[-1][1] not in leads.nodes):
+        while trail and (trail[-1][0].doom or trail[-1][1] in leads.failed):
             trail.pop()
-        return ((job, node) for job, node in reversed(trail) if node in leads.nodes and not job.doom)
+        return ((job, node) for job, node in reversed(trail) if node not in leads.failed and not job.doom)
 
     def _selector(self, group: PendingGroup, barred: Collection[Job]) -> VictimSelector:
         victims = self._victims
-        ranks = {each: rank(each) for each in victims.by_account if victims.is_open(each, group.account)}
+        if self._ranked_at != len(self._capacity.changed):  # something has been booked since
+            self._ranked_at, self._ranks = len(self._capacity.changed), {}
+        if group.account not in self._ranks:
+            open_pools = (each for each in victims.by_account if victims.is_open(each, group.account))
+            self._ranks[group.account] = {each: rank(each) for each in open_pools}
+        ranks = dict(self._ranks[group.account])
         if not group.non_preemptible:  # it only takes back what others have borrowed
             ranks.pop(group.account, None)
         return VictimSelector(victims, group.account, ranks, barred)
@@ -182,12 +197,20 @@ class Preemptor:
         if shared and key in self._leads:
             return self._leads[key]
         if pools not in self._free_tables:
-            freed = self._after_eviction.held_by(
-                [job.account in pools or bool(job.doom) for job in self._jobs]
-            )
-            self._free_tables[pools] = FreeTable(self._after_eviction, self._free + freed)
-        copies = self._free_tables[pools].copies(pod_request)
-        leads = _Leads(int(copies.sum()), set(copies.nonzero()[0].tolist()))
+            freed = self._claims.held_by(self._may_go(pools))
+            self._free_tables[pools] = FreeTable(self._capacity, self._free + freed)
+        table = self._free_tables[pools]
+        total = table.total(pod_request)
+        leads = _Leads(
+            total, table.copies(pod_request) > 0 if total else np.zeros(len(pod_request.nodes), bool)
+        )
         if shared:
             self._leads[key] = leads
         return leads
+
+    def _may_go(self, pools: Collection[PoolAccount]) -> Bools:
+        kinds, (indexes, _, _) = self._claims.facts
+        is_open: Bools = np.array([account in pools for account, _ in kinds], bool)[indexes]
+        if self._victims.has_doomed:
+            is_open |= np.array([bool(job.doom) for job in self._jobs], bool)
+        return is_open

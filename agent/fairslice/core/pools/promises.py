@@ -8,13 +8,12 @@ promises stand or fall together.
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
-from fairslice.core.pools.capacity import BOTH, LATER, FreeCapacity, Reservation
-from fairslice.core.pools.fit_finder import FitFinder
+from fairslice.core.pools.capacity import BOTH, LATER, Reservation
+from fairslice.core.pools.gathering import Gathering
 from fairslice.core.pools.model import EvictionCause, PoolPod, Promise, Snapshot, Wait, WaitReason
 from fairslice.core.pools.plans import PreemptionPlan
-from fairslice.core.pools.resource_requests import ResourceRequests
 from fairslice.core.pools.victims import Victims, is_in_the_way
 from fairslice.core.pools.work import Job, PendingGroup
 
@@ -24,34 +23,26 @@ _MOST_NAMED, _MOST_REFUSED = 2000, 32
 
 
 class Promises:
-    def __init__(
-        self,
-        snapshot: Snapshot,
-        capacity: FreeCapacity,
-        pod_requests: ResourceRequests,
-        at_once: FitFinder,
-        victims: Victims,
-        jobs: Sequence[Job],
-    ) -> None:
+    def __init__(self, snapshot: Snapshot, gathering: Gathering, victims: Victims) -> None:
         self._now_ns, self._settings = snapshot.now_ns, snapshot.settings
-        self._capacity, self._pod_requests, self._at_once, self._victims, self._jobs = (
-            capacity,
-            pod_requests,
-            at_once,
-            victims,
-            jobs,
-        )
+        self._capacity, self._pod_requests = gathering.capacity, gathering.pod_requests
+        self._at_once, self._model_rules = gathering.at_once, gathering.model_rules
+        self._victims, self._jobs = victims, gathering.work.jobs
         self._made = 0
 
     def start(self, group: PendingGroup) -> bool:
         """Give the group places that are free now, if its pool can afford them."""
-        if self._at_once.has_failed(group.pod_requests[0]):
+        if group.first_request in self._at_once.failed():
             return False
         headroom_ppm = group.account.headroom_at_once_ppm(group.non_preemptible)
         if group.least_ppm > headroom_ppm:
             return False
         reservations: list[Reservation] = []
-        for pod_request in self._pod_requests.within(group.pods, group.pod_requests, headroom_ppm):
+        pod_requests = self._pod_requests.within(group.pods, group.pod_requests, headroom_ppm)
+        for pod, pod_request in zip(group.pods, pod_requests, strict=True):
+            if rules := self._model_rules:
+                limits = rules.limits(group.account, group.non_preemptible)
+                (pod_request,) = rules.within([pod], [pod_request], limits)
             if not (reservation := self._at_once.find(pod_request)):
                 for reservation in reservations:
                     group.book(self._capacity, reservation, BOTH, -1)
@@ -81,7 +72,7 @@ class Promises:
         ]
         group.wait = Wait(WaitReason.VICTIMS, group.account.name)
 
-    def honour(self, groups: Sequence[PendingGroup]) -> None:
+    def honour(self, groups: Collection[PendingGroup]) -> None:
         """Book the promises that stand, the ready ones first and then by age, and see which are ready now."""
         promised = []
         for group in groups:

@@ -30,6 +30,8 @@ class GpuNeeds:
     least_ppm: int  # what it costs its pool on the largest cards that will do
     most_ppm: int  # and on the smallest
     nodes: Bools  # those with enough such cards
+    costs_ppm: tuple[int, ...]  # on each type of card; 0 if it will not do
+    smallest_card_slices: int  # as it was asked for
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,18 +47,21 @@ class ResourceRequests:
     def __init__(self, capacity: FreeCapacity) -> None:
         self._capacity = capacity
         self._card_sizes = sorted({card.slices_per_gpu for card in capacity.cards})
-        self._card_counts = np.zeros((len(capacity.machines), len(capacity.cards)))
-        for resources in capacity.all_resources:
-            if resources.card >= 0:
-                self._card_counts[resources.node, resources.card] += 1
+        self._card_counts = (capacity.card_types[:, :, None] == np.arange(len(capacity.cards))).sum(axis=1)
         self._pod_requests: dict[object, ResourceRequest] = {}
         self._cards: dict[object, GpuNeeds] = {}
         self._allowed: dict[frozenset[str], Bools] = {}
 
-    def of(self, pod: PoolPod, smallest_card_slices: int = 0) -> ResourceRequest:
-        key = pod.parts, pod.nodes, smallest_card_slices
+    def __len__(self) -> int:
+        return len(self._pod_requests)
+
+    def of(
+        self, pod: PoolPod, smallest_card_slices: int = 0, barred: frozenset[int] = frozenset()
+    ) -> ResourceRequest:
+        """`barred` has the types of card that it may not take."""
+        key = pod.parts, pod.nodes, smallest_card_slices, barred
         if (pod_request := self._pod_requests.get(key)) is None:
-            cards = self._cards_of(pod.parts, smallest_card_slices)
+            cards = self._cards_of(pod.parts, smallest_card_slices, barred)
             nodes = cards.nodes if pod.nodes is None else cards.nodes & self._mask(pod.nodes)
             memory_mib = sum(part.host_memory_mib for part in pod.parts)
             cpu_milli = sum(part.cpu_milli for part in pod.parts)
@@ -89,14 +94,18 @@ class ResourceRequests:
             self._allowed[names] = np.array([each.name in names for each in self._capacity.machines], bool)
         return self._allowed[names]
 
-    def _cards_of(self, requests: tuple[Request, ...], smallest_card_slices: int) -> GpuNeeds:
+    def _cards_of(
+        self, requests: tuple[Request, ...], smallest_card_slices: int, barred: frozenset[int]
+    ) -> GpuNeeds:
         key = (
+            barred,
             smallest_card_slices,
             *((r.gpus, r.slices, r.time_ppm, r.models, r.card_slices, r.fraction_ppm) for r in requests),
         )
         if key in self._cards:
             return self._cards[key]
         parts, least_ppm, most_ppm = [], 0, 0
+        on_cards_ppm = [0] * len(self._capacity.cards)
         nodes = np.ones(len(self._capacity.machines), bool)
         for request in requests:
             usable = [
@@ -112,9 +121,11 @@ class ResourceRequests:
             costs_ppm = {card: _cost_ppm(request, card) for card in usable or [guess]}
             least_ppm += max(cost for card, cost in costs_ppm.items() if card.slices_per_gpu == largest)
             most_ppm += max(costs_ppm.values())
-            times = [
-                request.time_ppm_on(card.slices) if card in usable else NEVER for card in self._capacity.cards
-            ]
+            times = [NEVER] * len(on_cards_ppm)
+            for index, card in enumerate(self._capacity.cards):
+                if card in usable and index not in barred:
+                    times[index] = request.time_ppm_on(card.slices)
+                    on_cards_ppm[index] += costs_ppm[card]
             slices = tuple(request.slices_on(card.slices) for card in self._capacity.cards)
             parts.append(ContainerNeeds(request.gpus, request.slices, slices, tuple(times)))
             nodes &= self._card_counts @ (np.array(times) < NEVER) >= request.gpus
@@ -122,7 +133,9 @@ class ResourceRequests:
             (index for index, part in enumerate(parts) if part.gpus),
             key=lambda index: -parts[index].least_slices,
         )
-        cards = self._cards[key] = GpuNeeds(tuple(parts), tuple(order), least_ppm, most_ppm, nodes)
+        cards = self._cards[key] = GpuNeeds(
+            tuple(parts), tuple(order), least_ppm, most_ppm, nodes, tuple(on_cards_ppm), smallest_card_slices
+        )
         return cards
 
 

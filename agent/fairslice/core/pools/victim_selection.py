@@ -8,7 +8,7 @@ from fairslice.core.placement.model import NEVER
 from fairslice.core.pools.accounts import PoolAccount
 from fairslice.core.pools.capacity import FreeResources, NodeCapacity
 from fairslice.core.pools.resource_requests import ResourceRequest
-from fairslice.core.pools.victims import Loss, Rank, Victims
+from fairslice.core.pools.victims import IDLE_RANK, Loss, Rank, Victims
 from fairslice.core.pools.work import Job
 
 # Of a set of victims: the rank of the pool that least deserves to lose, then the loss. Lower is better.
@@ -60,7 +60,7 @@ class VictimSelector:
         if len(jobs) < 2:
             return self._cost_of(jobs[0]) if jobs else _FREE
         priorities, finishing, pods, lost = zip(*map(self.victims.losses.__getitem__, jobs), strict=True)
-        worst = max([self.ranks[job.account] for job in jobs])
+        worst = max([self._cost_of(job)[0] for job in jobs])
         return worst, (max(priorities), sum(finishing), sum(pods), sum(lost))
 
     def cover(
@@ -75,7 +75,7 @@ class VictimSelector:
             for job in held
             if job.account in self.ranks and not job.doom and job not in chosen and job not in self.barred
         ]
-        offered.sort(key=self._cost_of)
+        offered.sort(key=lambda job: (self._cost_of(job), job.pods[0].key))
         several = self._in_turn(offered, held, lack, chosen)
         if several is not None and len(several) == 1:
             return several
@@ -118,4 +118,4 @@ class VictimSelector:
         return jobs
 
     def _cost_of(self, job: Job) -> Cost:
-        return self.ranks[job.account], self.victims.losses[job]
+        return IDLE_RANK if job.is_idle else self.ranks[job.account], self.victims.losses[job]

@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from fairslice.core.pools.accounts import PoolAccount
 from fairslice.core.pools.capacity import LATER, FreeCapacity, FreeResources
 from fairslice.core.pools.model import EvictionCause, Snapshot
+from fairslice.core.pools.model_limits import ModelRules
 from fairslice.core.pools.work import Job, PendingGroup
 
 NEARLY_FINISHED = 0.9
@@ -17,6 +19,7 @@ NEARLY_FINISHED = 0.9
 Loss = tuple[int, int, int, int]
 # For a pool and those above it, from the top down: how far each is *below* its fair share.
 Rank = tuple[float, ...]
+IDLE_RANK: Rank = (-math.inf,)  # of a job that its own pool has called idle, which goes before any pool
 
 
 def rank(account: PoolAccount) -> Rank:
@@ -26,14 +29,17 @@ def rank(account: PoolAccount) -> Rank:
 
 def is_in_the_way(job: Job) -> bool:
     """Whether a job that is booked to stay overdraws its room or its pool, as promises stand."""
-    return job.account.overdrawn(False, LATER) or any(
+    return job.account.overdrawn(False, LATER, job.charge.by_model) or any(
         resources.overdrawn(LATER) for resources, _, _ in job.claims
     )
 
 
 class Victims:
-    def __init__(self, snapshot: Snapshot, capacity: FreeCapacity, jobs: Sequence[Job]) -> None:
-        self._snapshot, self._capacity, self._jobs = snapshot, capacity, jobs
+    def __init__(
+        self, snapshot: Snapshot, capacity: FreeCapacity, jobs: Sequence[Job], model_rules: ModelRules
+    ) -> None:
+        self._snapshot, self._capacity, self._jobs, self._model_rules = snapshot, capacity, jobs, model_rules
+        self.has_doomed = False
         self._allowed = Counter(snapshot.budgets)
         self._overdue: PoolAccount | None = None
 
@@ -72,6 +78,12 @@ class Victims:
         return found
 
     @functools.cached_property
+    def idle(self) -> list[Job]:
+        return sorted(
+            (job for job in self.losses if job.is_idle), key=lambda job: (self.losses[job], job.pods[0].key)
+        )
+
+    @functools.cached_property
     def by_resources(self) -> dict[FreeResources, dict[Job, tuple[int, int]]]:
         """What each holds of each GPU and host."""
         found: dict[FreeResources, dict[Job, tuple[int, int]]] = defaultdict(dict)
@@ -82,16 +94,18 @@ class Victims:
                 held[job] = (before[0] + memory, before[1] + compute) if before else (memory, compute)
         return found
 
-    def is_open(self, account: PoolAccount, taker: PoolAccount, along_with: Sequence[Job] = ()) -> bool:
+    def is_open(
+        self, account: PoolAccount, taker: PoolAccount, along_with: Sequence[Job] = (), job: Job | None = None
+    ) -> bool:
         """What a pool holds within its guarantee, nobody outside it can take. That holds at every level."""
         for each in account.path:
             if each in taker.path:
                 break
-            held_ppm = each.later.total_ppm
-            for job in along_with:
-                if each in job.account.path:
-                    held_ppm -= job.charge.total_ppm
-            if held_ppm <= each.secured_ppm:
+            gone = [other.charge for other in along_with if each in other.account.path]
+            if each.models:
+                if not self._model_rules.is_open(each, taker, gone, job.charge if job else None):
+                    return False
+            elif each.later.total_ppm - sum([charge.total_ppm for charge in gone]) <= each.secured_ppm:
                 return False
         return True
 
@@ -109,12 +123,12 @@ class Victims:
         return (
             not job.doom
             and job in self.losses
-            and self.is_open(job.account, taker, along_with)
+            and self.is_open(job.account, taker, along_with, job)
             and self.within_budgets(job, along_with)
         )
 
     def doom(self, job: Job, cause: EvictionCause, taker: str) -> None:
-        job.doom = cause, taker
+        job.doom, self.has_doomed = (cause, taker), True
         self._book(job, -1)
 
     def spare(self, job: Job) -> None:
@@ -123,7 +137,7 @@ class Victims:
 
     def spare_the_needless(self) -> None:
         """A victim for one promise may have freed enough for an earlier one too, whose own can then stay."""
-        doomed = [job for job in self._jobs if job.doom and not job.partial]
+        doomed = [job for job in self._jobs if job.doom and not job.partial] if self.has_doomed else []
         for job in sorted(doomed, key=lambda job: (self.losses[job], job.pods[0].key), reverse=True):
             assert job.doom
             cause, taker = job.doom

@@ -39,6 +39,7 @@ class TenantReport(Message):
     slices: int
     time_share: float
     busy: float = 0
+    idle_seconds: int = 0  # 0 too if its work cannot be seen
     profile: Profile | None = None  # its outline
 
 
@@ -78,6 +79,13 @@ class GpuReport(Message):
             len(self.slowdowns),
             *(each.busy for each in self.tenants),
         ]
+
+    def has_woken_since(self, before: "GpuReport") -> bool:
+        """A pod that is thought idle may be evicted. `before` has the same tenants."""
+        pairs = zip(before.tenants, self.tenants, strict=True)
+        return any(
+            old.idle_seconds >= HEARTBEAT_S and new.idle_seconds < old.idle_seconds for old, new in pairs
+        )
 
     def profiles(self) -> list[Profile | None]:
         return [each.profile for each in self.tenants]
@@ -130,7 +138,9 @@ def is_due(written: NodeReport | None, new: NodeReport, age_s: float) -> bool:
     if written.facts() != new.facts():
         return age_s >= FACTS_INTERVAL_S
     return age_s >= USE_INTERVAL_S and any(
-        before.profiles() != after.profiles() or differ(before.use(), after.use(), NOTABLE)
+        before.profiles() != after.profiles()
+        or after.has_woken_since(before)
+        or differ(before.use(), after.use(), NOTABLE)
         for before, after in zip(written.gpus, new.gpus, strict=True)
     )
 

@@ -1,10 +1,23 @@
 """What the agent and the controller both need to know of a pod."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 ContainerKind = Literal["init", "sidecar", "app"]
+
+# A CronJob names its Jobs by the minute since 1970. A date such as 20300131 is too small to be one.
+_SCHEDULED = re.compile(r"(.+)-(?:29|[3-9][0-9])[0-9]{6}")
+
+
+def family_name(kind: str, name: str, labels: Mapping[str, str]) -> str:
+    """From a pod's owner. The owner's own owner shows in its name, so no other object need be read."""
+    if kind == "ReplicaSet" and name.endswith(suffix := f"-{labels.get('pod-template-hash')}"):
+        return f"Deployment/{name.removesuffix(suffix)}"
+    if kind == "Job" and (scheduled := _SCHEDULED.fullmatch(name)):
+        return f"CronJob/{scheduled[1]}"
+    return f"{kind}/{name}"
 
 
 def peak(amounts: Iterable[tuple[int, ContainerKind]]) -> int:
@@ -34,3 +47,4 @@ class Pod:
     started_s: float | None = None  # when the kubelet took it, in Unix time
     ended: bool = False
     labels: Mapping[str, str] = field(default_factory=dict)
+    family: str = ""  # the workload of which it is a part, such as Deployment/web

@@ -61,20 +61,24 @@ class PlaceRequest:
 
     def accepts(self, model: str) -> bool:
         """A name matches if the model has all its words, so that A10 is no A100. `!NAME` rules one out."""
-        matches = {name: _words(name) <= _words(model) for name in self.models}
+        matches = {name: names_model(name, model) for name in self.models}
         wanted = [matched for name, matched in matches.items() if not name.startswith("!")]
         barred = [matched for name, matched in matches.items() if name.startswith("!")]
         return (not wanted or any(wanted)) and not any(barred)
 
 
-def _words(name: str) -> set[str]:
-    return set(re.findall(r"[a-z0-9]+", name.lower()))
+def names_model(name: str, model: str) -> bool:
+    return model_words(name) <= model_words(model)
+
+
+def model_words(name: str) -> frozenset[str]:
+    return frozenset(re.findall(r"[a-z0-9]+", name.lower()))
 
 
 def parse_place(values: Mapping[str, str]) -> PlaceRequest:
     fraction = parse_ratio(values, PREFIX, "fraction", LOWEST_LIMIT)
     models = tuple(filter(None, map(str.strip, re.split("[,|]", values.get("gpu-model", "")))))
-    if "gpu-model" in values and not (0 < len(models) <= 64 and all(map(_words, models))):
+    if "gpu-model" in values and not (0 < len(models) <= 64 and all(map(model_words, models))):
         raise InputError(f'{PREFIX}gpu-model is {quoted(values["gpu-model"])}: write it like "A100, H100"')
     gpus = parse_count(values, PREFIX, "gpus", MAX_GPUS_PER_CONTAINER)
     return PlaceRequest(None if fraction is None else Fraction(str(fraction)), gpus, models)

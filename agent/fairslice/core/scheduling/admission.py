@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from fairslice.core.ecosystem import kai
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.placement.model import WHOLE_PPM, GpuType, Request
-from fairslice.core.pools.policy import PoolPolicy
+from fairslice.core.pool_specs.policy import PoolPolicy
 from fairslice.core.requests.mutable_pod import DEFAULT_SCHEDULER, NVIDIA_GPU, MutablePod
 from fairslice.core.requests.pods import Container, Pod
 from fairslice.core.requests.request import (

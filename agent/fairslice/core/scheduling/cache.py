@@ -20,6 +20,7 @@ from fairslice.core.scheduling.demand import Demand, demand_of
 from fairslice.core.scheduling.gang_successes import GangSuccesses
 from fairslice.core.scheduling.loads import Expected, loads
 from fairslice.core.scheduling.objects import STAND_IN, NodeInfo, PodInfo
+from fairslice.core.scheduling.pod_index import PodIndex
 from fairslice.core.scheduling.profile_store import ProfileStore
 from fairslice.core.scheduling.replicas import Replicas
 from fairslice.core.units import SECOND
@@ -40,6 +41,12 @@ class SchedulerCache:
         self.injections: dict[str, str] = {}  # by node that has GPUs
         self.plans: dict[str, PodPlan] = {}  # of the pods that are bound, or being bound
         self.placements: dict[str, Placements] = {}  # the same; of pods with no plan too
+        self.healthy_ppm = Counter[str]()  # by model
+        self.index = PodIndex()
+        # What has changed since `Snapshots` last emptied these.
+        self.changed_pods: set[str] = set()
+        self.changed_reports: set[str] = set()
+        self.changed_hosts: set[str] = set()
         self.replicas = Replicas()
         self.gang_successes = GangSuccesses()
         self.memory = ProfileStore()
@@ -53,6 +60,7 @@ class SchedulerCache:
     # What the API says
 
     def set_host(self, name: str, host: NodeInfo | None) -> None:
+        self.changed_hosts.add(name)
         if host:
             self.hosts[name] = host
         else:
@@ -62,6 +70,9 @@ class SchedulerCache:
     def set_report(self, name: str, report: NodeReport | None) -> None:
         kinds, former = set(self.cards), self.reports.pop(name, None)
         self.cards -= Counter(type_of(gpu) for gpu in (former.gpus if former else ()))
+        self.changed_reports.add(name)
+        self.healthy_ppm -= _healthy_ppm(former)
+        self.healthy_ppm += _healthy_ppm(report)
         if report:
             self.reports[name] = report
             self.cards += Counter(type_of(gpu) for gpu in report.gpus if gpu.slices)
@@ -81,6 +92,8 @@ class SchedulerCache:
     def set_pod(self, uid: str, workload: PodInfo | None) -> None:
         former = self.pods.pop(uid, None)
         self._demands.pop(uid, None)
+        self.index.note(uid, workload)
+        self.changed_pods.add(uid)
         if former and former.node in self._gpu_pods_on:
             self._gpu_pods_on[former.node].discard(uid)
             if not self._gpu_pods_on[former.node]:
@@ -115,6 +128,14 @@ class SchedulerCache:
             self._demands[uid] = demand_of(each.pod, self.cards, each.cpu_milli, each.host_memory_mib)
         return self._demands[uid]
 
+    @property
+    def gpus_by_model(self) -> dict[str, float]:
+        """An agent's restart changes nothing here, and so moves no pool's figures."""
+        return {model: amount_ppm / WHOLE_PPM for model, amount_ppm in self.healthy_ppm.items()}
+
+    def gpu_pods_on(self, node: str) -> Iterable[str]:
+        return self._gpu_pods_on.get(node, ())
+
     def stated_free_slices(self, node: str) -> int:
         """What an autoscaler takes for free: the node's total, less the limits of its pods."""
         stated = sum(
@@ -133,6 +154,7 @@ class SchedulerCache:
     def bind(self, uid: str, placements: Placements, plan: PodPlan) -> None:
         """It lasts until the pod is seen bound or gone, or until `unbind`."""
         self.placements[uid], self.plans[uid] = placements, plan
+        self.changed_pods.add(uid)
         self._book(uid)
         self._expect(uid, placements[0].node, plan.places)
 
@@ -160,6 +182,7 @@ class SchedulerCache:
             self.hold(uid, held)
 
     def _release(self, uid: str) -> None:
+        self.changed_pods.add(uid)
         self.placements.pop(uid, None)
         self.plans.pop(uid, None)
         self._book(uid)
@@ -168,8 +191,11 @@ class SchedulerCache:
         cluster, placements = self.placer.cluster, self.placements.get(key) or self._held.get(key, ())
         for index in range(self._booked.pop(key, 0)):
             cluster.release((key, index))
+        workload = self.pods.get(key)
+        # A DaemonSet's pod is on its node from the start, and no more will follow it.
+        by_another = bool(workload and not workload.ours and workload.owner_kind not in ("DaemonSet", "Node"))
         for index, placement in enumerate(placements):
-            cluster.reserve((key, index), placement)
+            cluster.reserve((key, index), placement, by_another)
             self._booked[key] = index + 1
 
     def _update_node(self, name: str) -> None:
@@ -276,6 +302,13 @@ def _request_of(place: Place) -> Request:
         time_ppm=place.time_ppm,
         fraction_ppm=place.fraction_ppm or 0,
     )
+
+
+def _healthy_ppm(report: NodeReport | None) -> Counter[str]:
+    found = Counter[str]()
+    for gpu in report.gpus if report else ():
+        found[gpu.model] += round(gpu.part * WHOLE_PPM) * gpu.healthy
+    return found
 
 
 def type_of(gpu: GpuReport) -> GpuType:

@@ -10,6 +10,7 @@ from fairslice.core.placement.fit import FitFailure, Lack
 from fairslice.core.placement.model import WHOLE_PPM, GpuType, Ints, Placement, Request
 from fairslice.core.placement.placer import Ranking
 from fairslice.core.placement.policy import Spread
+from fairslice.core.pools.capacity import names_of
 from fairslice.core.reports.profiles import Profile
 from fairslice.core.scheduling.cache import Placements, SchedulerCache
 from fairslice.core.scheduling.demand import NO_SIZE
@@ -30,6 +31,7 @@ class SchedulingCycle:
     now_ns: int
     # The place that its pool holds for it. That is free for it, whatever the cache says.
     promised: Placements = ()
+    pool_models: tuple[str, ...] = ()  # the names of models for which pools have figures
 
     @property
     def home(self) -> str | None:
@@ -62,6 +64,11 @@ class SchedulingCycle:
             if best := ranking.best():
                 self.cache.replicas.expect(self.cache.pods[self.uid], best)
             return dict(zip(ranking.names(), ranking.scores().tolist(), strict=True))
+
+    def best_place(self, names: Sequence[str]) -> Placements:
+        """Among these nodes, on which it fits."""
+        scores = self.scores(names)
+        return self.place(max(scores, key=scores.__getitem__)) if scores else ()
 
     def place(self, name: str) -> Placements:
         """Empty if it does not fit."""
@@ -129,7 +136,9 @@ class SchedulingCycle:
                 usable = [
                     card
                     for card in usable
-                    if card.slices_per_gpu >= promised.slices_per_gpu and card.part_ppm <= promised.part_ppm
+                    if card.slices_per_gpu >= promised.slices_per_gpu
+                    and card.part_ppm <= promised.part_ppm
+                    and names_of(card.model, self.pool_models) == names_of(promised.model, self.pool_models)
                 ]
             if part.fraction_ppm:  # it is rounded to slices, so it may cost a little more on another size
                 usable = [card for card in usable if card.slices in {cards[gpu].slices for gpu in gpus}]

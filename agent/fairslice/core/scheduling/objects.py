@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from fairslice.core.requests.pods import Pod, peak
-from fairslice.core.requests.request import PREFIX
+from fairslice.core.requests.request import GANG, POOL, PREFIX
 from fairslice.core.requests.selectors import Json
 
 ADMITTED = PREFIX + "Admitted"  # the type of the condition that says why a pod waits
+IDLE = PREFIX + "Idle"  # and of the one that warns it of an eviction
 STAND_IN = PREFIX + "stand-in-for"  # a label, with the UID of a pod that waits
 INSTANCE = PREFIX + "openstack-instance"  # on a Node: the ID that its agent found on the config drive
 
@@ -34,8 +35,8 @@ class PodInfo:
     gates: tuple[str, ...] = ()
     constraints: str = ""  # JSON for `constraints.allows`; as text it is a key for what that answers
     told: tuple[str, str] | None = None  # the reason and message of its ADMITTED condition
+    idle_warned_s: float | None = None  # since when its IDLE condition has held
     owner: str = ""  # the UID of its controller, such as a ReplicaSet
-    family: str = ""  # the name under which its profiles are remembered, such as Deployment/web
     owner_kind: str = ""
     is_counted_by_job: bool = False
     has_other_rules: bool = False  # on where it can run, which only the scheduler can judge
@@ -46,6 +47,19 @@ class PodInfo:
     @property
     def uid(self) -> str:
         return self.pod.uid
+
+    @property
+    def family(self) -> str:
+        return self.pod.family
+
+    @property
+    def needs_a_pass(self) -> bool:
+        """Even while there is no Pool. Nothing else lifts the gate of a pod that has since left its gang."""
+        return self.ours and (POOL in self.gates or bool(self.pod.labels.get(GANG)))
+
+    @property
+    def is_pool_work(self) -> bool:
+        return self.uses_gpu or self.needs_a_pass
 
     @property
     def uses_gpu(self) -> bool:

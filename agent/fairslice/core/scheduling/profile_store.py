@@ -1,7 +1,6 @@
 """The profiles that the controller remembers, so that a workload's next pod is known before it runs."""
 
 import json
-import re
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Literal
@@ -18,18 +17,6 @@ PROFILE = PREFIX + "profile"  # on a pod: its `StoredProfiles`
 MAX_ENTRIES, MAX_KEY_LENGTH, MAX_CATEGORY_LENGTH = 2000, 300, 32
 DAY_S = 86_400
 FORGET_AFTER_S = 30 * DAY_S
-
-# A CronJob names its Jobs by the minute since 1970. A date such as 20300131 is too small to be one.
-_SCHEDULED = re.compile(r"(.+)-(?:29|[3-9][0-9])[0-9]{6}")
-
-
-def family_name(kind: str, name: str, labels: Mapping[str, str]) -> str:
-    """From a pod's owner. The owner's own owner shows in its name, so no other object need be read."""
-    if kind == "ReplicaSet" and name.endswith(suffix := f"-{labels.get('pod-template-hash')}"):
-        return f"Deployment/{name.removesuffix(suffix)}"
-    if kind == "Job" and (scheduled := _SCHEDULED.fullmatch(name)):
-        return f"CronJob/{scheduled[1]}"
-    return f"{kind}/{name}"
 
 
 class StoredProfiles(Message):

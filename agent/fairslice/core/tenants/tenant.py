@@ -53,6 +53,7 @@ class Tenant:
     integrated: bool = False  # one of its GPUs takes its memory from the host
     # If its container was given its GPUs as /dev/nvidiaN: each N, in the order of `quota_bytes`.
     minors: tuple[int, ...] = ()
+    workload: str = ""  # to which its use is booked, such as Deployment/web
     misnumbered: bool = False  # those files have come to mean other GPUs
 
     @cached_property
@@ -82,6 +83,11 @@ class Tenant:
     @property
     def pod_uid(self) -> str | None:
         return self.owner.pod_uid if self.owner else None
+
+    @property
+    def billed_workload(self) -> str:
+        """A standalone agent's command goes by its own name."""
+        return self.workload or (self.owner.container if self.owner and not self.owner.pod else "")
 
     @property
     def exempt(self) -> bool:

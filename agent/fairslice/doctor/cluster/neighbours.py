@@ -9,10 +9,10 @@ from fairslice.controller.config import DEFAULTS
 from fairslice.core.ecosystem import nvidia
 from fairslice.core.ecosystem.priorities import OURS_FOR
 from fairslice.core.openstack.entitlements import OWN_LIMITS, project_of
-from fairslice.core.pools import quotas
+from fairslice.core.pool_specs import quotas
+from fairslice.core.pool_specs.policy import UNLIMITED
+from fairslice.core.pool_specs.stored import read_stored
 from fairslice.core.pools.model import NON_PREEMPTIBLE_PRIORITY
-from fairslice.core.pools.policy import UNLIMITED
-from fairslice.core.pools.stored import read_stored
 from fairslice.core.requests.fields import spelt
 from fairslice.core.requests.request import GPU_POD, RESOURCE
 from fairslice.doctor.cluster.installation import Installation

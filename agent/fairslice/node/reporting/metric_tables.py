@@ -16,6 +16,7 @@ from fairslice.service.exposition import Row, Table
 class LiveContainer(NamedTuple):
     usage: Usage  # without that of the account's ended tenants
     uids: Mapping[str, int]
+    workload: str
     limit_bytes: int
     time_share: float
     time_limit: float
@@ -77,6 +78,7 @@ LIVE_CONTAINER_TOTALS = Table[Usage]("fairslice_container_", UsageAccount._field
 
 CONTAINERS = Table[LiveContainer]("fairslice_container_", UsageAccount._fields, [
     Row("info", "1. The UID tells a pod from an earlier one of the same name.", lambda c: c.uids, by="uid"),
+    Row("workload_info", "1. Its workload, as bills name it.", lambda c: {c.workload: 1}, by="workload"),
     Row("memory_limit_bytes", "The memory quota.", lambda c: c.limit_bytes),
     Row("memory_used_bytes", "GPU memory charged to the quota.", lambda c: c.usage.used_bytes),
     Row("memory_unseen_bytes", "The part of the used memory that only NVML shows.",

@@ -73,6 +73,7 @@ class NodeCollector(Collector):
         return LiveContainer(
             usage,
             {uid: 1} if uid else {},
+            newest.billed_workload,
             sum(tenant.quota_bytes[gpu] for tenant in present),
             sum(tenant.share.guarantee for tenant in present),
             min(1.0, sum(tenant.share.limit for tenant in present)),

@@ -123,6 +123,7 @@ class ReportBuilder:
                 slices=slices_for(tenant.quota_bytes[gpu]),
                 time_share=0 if tenant.finished else round(tenant.share.guarantee, 6),
                 busy=self._history.pace(tenant, gpu).busy,
+                idle_seconds=self._idle_s(tenant, card),
                 profile=self._history.profilers[tenant.name].outline,
             )
             for tenant in tenants
@@ -147,6 +148,17 @@ class ReportBuilder:
             waiting=round(sum(self._history.pace(tenant, gpu).waiting for tenant in tenants), 2),
             tenants=tuple(lines),
         )
+
+    def _idle_s(self, tenant: Tenant, card: Gpu) -> int:
+        if tenant.exempt:
+            is_seen = card.sensors.busy_ratio is not None
+        else:
+            is_hooked = tenant.intercepted and all(
+                each.tenant != tenant.name for each in self._usage.unenforced
+            )
+            is_seen = is_hooked and self._table.arbiter.ready and card.processes is not None
+        trend = self._history.trends.get((tenant.name, card.uuid))
+        return int(trend.idle_s) if trend and is_seen else 0
 
     # Pods
 

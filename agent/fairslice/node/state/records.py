@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, SerializerFunctionWrapHandler, TypeAdapter, field_serializer, field_validator
 
+from fairslice.core.accounting.bills import Entry, Payer
 from fairslice.core.accounting.meter import Total
 from fairslice.core.accounting.summary import UnbilledUsage
 from fairslice.core.allocation.slices import grants_of
@@ -15,7 +16,11 @@ from fairslice.core.devices.maintenance import Maintenance
 from fairslice.core.tenants.tenant import Tenant
 from fairslice.node.state.clock import Clock
 
-_IDS = TypeAdapter(list[str])
+_IDS, _ENTRIES, _DETAILS = (
+    TypeAdapter(list[str]),
+    TypeAdapter(list[Entry]),
+    TypeAdapter(list[tuple[str, str]]),
+)
 
 
 class Record(BaseModel):
@@ -74,7 +79,30 @@ class MpsRecord(Record):
 
 
 class UsageRecord(Record):
+    """Each payer's model and workload are stored apart, in `details`, which the first release ignores."""
+
     FILE = "usage.json"
     totals: list[Total]
     arrears: UnbilledUsage = UnbilledUsage()
     clock: Clock | None = None
+
+    @field_validator("arrears", mode="before")
+    @classmethod
+    def _add_details(cls, fields: Any) -> Any:
+        if not (isinstance(fields, dict) and "details" in fields):
+            return fields
+        pairs = zip(
+            _ENTRIES.validate_python(fields.get("entries")),
+            _DETAILS.validate_python(fields["details"]),
+            strict=True,
+        )
+        return fields | {
+            "entries": [entry._replace(payer=Payer(*entry.payer[:2], *detail)) for entry, detail in pairs]
+        }
+
+    @field_serializer("arrears")
+    def _set_details_apart(self, arrears: UnbilledUsage) -> dict[str, Any]:
+        return vars(arrears) | {
+            "entries": [(payer[:2], *rest) for payer, *rest in arrears.entries],
+            "details": [each.payer[2:] for each in arrears.entries],
+        }

@@ -7,8 +7,8 @@ from pydantic import Field, model_validator
 
 from fairslice.core.devices.gpus import Sharing
 from fairslice.core.errors import quoted
+from fairslice.core.pool_specs.spec import HIGHEST_WEIGHT, LOWEST_WEIGHT
 from fairslice.core.pools.model import DEFAULT_POOL
-from fairslice.core.pools.spec import HIGHEST_WEIGHT, LOWEST_WEIGHT
 from fairslice.core.requests.request import LOWEST_LIMIT
 from fairslice.core.shares import Share
 from fairslice.core.units import SECOND

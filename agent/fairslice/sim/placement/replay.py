@@ -11,6 +11,7 @@ from fairslice.core.placement.placer import POLICIES, Placer
 from fairslice.core.placement.policy import PlacementPolicy
 from fairslice.sim.placement import workload
 from fairslice.sim.placement.baselines import BestFit, Fgd
+from fairslice.sim.placement.pools import BURST, PoolGate
 from fairslice.sim.placement.scheduler import Scheduler, Scheduling
 from fairslice.sim.placement.trace import capacity_milli, gpu_milli
 from fairslice.sim.placement.workload import FILL_PERCENT, Arrival
@@ -87,12 +88,21 @@ def replay(
     scheduler = Scheduler(placer, scheduling, rng)
 
     allocated_milli, refused = np.zeros(len(arrivals)), np.zeros(len(arrivals), bool)
-    total_milli = 0
+    total_milli, gate = 0, PoolGate(placer.cluster) if scheduling is Scheduling.POOLS else None
     for index, (request, leaving) in enumerate(watch(arrivals)):
         for left in filter(None, map(placer.cluster.release, leaving)):
             total_milli -= gpu_milli(left.request)
-        if placement := scheduler.place(request):
-            placer.cluster.reserve(index, placement)
+        if gate:
+            gate.leave(leaving)
+            if index % BURST == 0:
+                gate.admit(
+                    {at: each.request for at, each in enumerate(arrivals[index : index + BURST], index)}
+                )
+        is_admitted = not (gate and request.gpus) or placer.cluster.release(index) is not None
+        if placement := scheduler.place(request, is_admitted):
+            placer.cluster.reserve(index, placement, scheduler.leaves_to_default(request))
+            if gate:
+                gate.bind(index, placement)
             total_milli += gpu_milli(request)
         allocated_milli[index], refused[index] = total_milli, placement is None
 

@@ -15,12 +15,11 @@ MIN_SAMPLE_PERCENT = 5
 
 
 class Scheduling(enum.StrEnum):
-    """Each adds one limit to the one before."""
-
     EXACT = "exact"  # the policy's own choice among all nodes
-    SCORES = "scores"  # the highest score from 0 to 10, ties at random
-    SAMPLED = "sampled"  # the policy sees only the scheduler's default sample of the nodes
-    GPU_PODS_ONLY = "gpu-pods-only"  # pods with no GPU go to the least allocated node, as by default
+    SCORES = "scores"  # the highest score from 0 to 10, which the best node alone has
+    SAMPLED = "sampled"  # the same, but the policy sees only the scheduler's default sample of the nodes
+    GPU_PODS_ONLY = "gpu-pods-only"  # as `scores`, but the default scheduler places pods with no GPU
+    POOLS = "pools"  # the same, and passes over the pools hold places for the GPU pods of a burst
 
 
 def sample_size(node_count: int) -> int:
@@ -73,20 +72,37 @@ class Scheduler:
         self._start = 0
         self._twins = Twins(placer.cluster)
 
-    def place(self, request: Request) -> Placement | None:
+    def leaves_to_default(self, request: Request) -> bool:
+        return self._scheduling in (Scheduling.GPU_PODS_ONLY, Scheduling.POOLS) and not request.gpus
+
+    def place(self, request: Request, is_admitted: bool = True) -> Placement | None:
         self._placer.observe(request)
-        if self._scheduling is Scheduling.EXACT:
-            return self._placer.rank(request, now_ns=0, among=self._twins.firsts()).best()
-        sample = None if self._scheduling is Scheduling.SCORES else self._sample(request)
-        ranking = self._placer.rank(request, now_ns=0, among=sample)
-        if not len(ranking):
+        if not is_admitted:
             return None
-        if self._scheduling is Scheduling.GPU_PODS_ONLY and not request.gpus:
-            scores = self._least_allocated(request, ranking.columns)
-        else:
-            scores = ranking.scores()
-        winners = (scores == scores.max()).nonzero()[0]
-        return ranking.placement(winners[self._rng.randrange(len(winners))])
+        if self.leaves_to_default(request):
+            return self._place_by_default(request)
+        if self._scheduling is Scheduling.SAMPLED:
+            return self._placer.rank(request, now_ns=0, among=self._sample(request)).best()
+        # The best node alone gets the top score, so scores lose nothing.
+        return self._placer.rank(request, now_ns=0, among=self._twins.firsts()).best()
+
+    def _place_by_default(self, request: Request) -> Placement | None:
+        """Of the default scheduler's scores, only LeastAllocated and BalancedAllocation tell these nodes
+        apart."""
+        cluster, columns = self._placer.cluster, self._sample(request)
+        if not len(columns):
+            return None
+        cpu = (cluster.free_cpu_milli - request.cpu_milli)[columns] / np.maximum(
+            cluster.cpu_milli[columns], 1
+        )
+        memory = (cluster.free_host_memory_mib - request.host_memory_mib)[columns] / np.maximum(
+            cluster.host_memory_mib[columns], 1
+        )
+        scores = (np.floor(100 * cpu) + np.floor(100 * memory)) // 2 + np.floor(
+            100 * (1 - abs(cpu - memory) / 2)
+        )
+        winners = columns[scores == scores.max()]
+        return Placement(request, cluster.names(winners)[self._rng.randrange(len(winners))], ())
 
     def _sample(self, request: Request) -> Ints:
         """The next nodes whose totals fit, from where the last search stopped. Single GPUs are not seen."""

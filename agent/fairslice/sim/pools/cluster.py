@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
 
+from fairslice.core.pool_specs.policy import PoolPolicy
 from fairslice.core.pools.decide import decide
 from fairslice.core.pools.model import Decisions, Gang, PoolPod, Snapshot
-from fairslice.core.pools.policy import PoolPolicy
 from fairslice.core.units import SECOND
 from fairslice.sim.pools.jobs import Flood, Job, Play
 from fairslice.sim.pools.record import Moment, Record

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fairslice.core.errors import InputError
+from fairslice.core.pool_specs.policy import PoolPolicy
 from fairslice.core.pools.model import DEFAULT_POOL, NON_PREEMPTIBLE_PRIORITY
-from fairslice.core.pools.policy import PoolPolicy
 from fairslice.core.requests.request import suggest
 from fairslice.files.tables import TableRow, read_table
 from fairslice.sim.placement.trace import read_request

@@ -95,6 +95,7 @@ spec:
                             slices: {type: integer, minimum: 0, maximum: 65536}
                             timeShare: {type: number, minimum: 0, maximum: 1}
                             busy: {type: number, description: The part of the GPU's time charged to it.}
+                            idleSeconds: {type: integer, minimum: 0, description: For how long it has had no work. 0 if that cannot be told.}
                             profile:
                               description: What placement needs of the profile in its GPUPod.
                               type: object

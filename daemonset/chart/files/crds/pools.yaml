@@ -58,6 +58,20 @@ spec:
                 maximum:
                   description: The most GPUs that all its work may hold, like 70 or 70%. With -1, the default, there is no cap.
                   x-kubernetes-preserve-unknown-fields: true
+                models:
+                  description: >-
+                    A guarantee or a maximum for single models, like {H100: {guarantee: 2, maximum: 4}}. Such a
+                    guarantee is a part of the pool's whole one, and serves no other model.
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                idle:
+                  description: What becomes of preemptible pods that do not use their GPUs. The default is its parent's, or nothing.
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                  properties:
+                    after: {description: 'How long a pod may be idle, like 30m.', x-kubernetes-preserve-unknown-fields: true}
+                    action: {description: 'PreemptFirst, the default, or Evict.', x-kubernetes-preserve-unknown-fields: true}
+                    warning: {description: The time from the warning to the eviction. The default is 10m., x-kubernetes-preserve-unknown-fields: true}
                 parent:
                   description: The pool that it is part of.
                   type: string
@@ -81,6 +95,7 @@ spec:
                       guarantee: {x-kubernetes-preserve-unknown-fields: true}
                       weight: {x-kubernetes-preserve-unknown-fields: true}
                       maximum: {x-kubernetes-preserve-unknown-fields: true}
+                      models: {x-kubernetes-preserve-unknown-fields: true}
             status:
               type: object
               properties:
@@ -90,6 +105,16 @@ spec:
                 borrowed: {type: number, description: GPUs that it holds above its guarantee.}
                 measured: {type: number, description: GPUs that its pods really keep busy.}
                 waiting: {type: integer, description: Pods that wait to start.}
+                models:
+                  description: The same figures, for each model for which it has a guarantee or a maximum.
+                  type: array
+                  items:
+                    type: object
+                    properties:
+                      model: {type: string}
+                      guarantee: {type: number}
+                      maximum: {type: number}
+                      inUse: {type: number}
                 acceptedSpec: {type: string, description: 'The last spec that had no mistake, as JSON. It holds while the spec has one.'}
                 conditions:
                   type: array

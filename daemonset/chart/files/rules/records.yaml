@@ -7,6 +7,11 @@ groups:
         expr: rate(fairslice_container_entitled_seconds_total[5m])
       - record: container:fairslice_speed:ratio_rate5m
         expr: clamp_min(1 - rate(fairslice_container_wait_seconds_total[5m]), 0)
+      # For an autoscaler. A pod that keeps exactly its share busy has 1, and one that borrows time has more.
+      - record: pod:fairslice_share_used:ratio_rate2m
+        expr: >-
+          sum by (namespace, pod) (rate(fairslice_container_gpu_seconds_total[2m]))
+          / (sum by (namespace, pod) (fairslice_container_time_share_ratio) > 0)
 
   - name: fairslice-chargeback
     rules:

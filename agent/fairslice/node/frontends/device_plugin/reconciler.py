@@ -201,7 +201,7 @@ class Reconciler:
                 yield cgroups.CgroupLimit(root, runtime_id, tuple(sizes_bytes.items()))
 
     def _settings(self, tenant: Tenant, pod: Pod, container: str) -> tuple[Tenant, WarningEvent | None]:
-        config = self._config
+        config, tenant = self._config, replace(tenant, workload=pod.family)
         if not tenant.quota_bytes:
             pods, cards = self._source.pods.values(), self._inventory.cards
             try:

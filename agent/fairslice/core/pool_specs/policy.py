@@ -12,9 +12,10 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 
 from fairslice.core.errors import InputError, quoted
-from fairslice.core.pools.model import DEFAULT_POOL, PoolLimits
-from fairslice.core.pools.spec import Pool, read_pool
+from fairslice.core.pool_specs.spec import Figures, Pool, read_pool
+from fairslice.core.pools.model import DEFAULT_POOL, ModelLimits, PoolLimits
 from fairslice.core.requests.fields import Field, FieldPath, spelt
+from fairslice.core.requests.request import model_words, names_model
 from fairslice.core.requests.selectors import selects
 
 MAX_DEPTH = 8
@@ -41,6 +42,7 @@ class WarningReason(enum.StrEnum):
     NAMESPACE_AMBIGUOUS = "NamespaceAmbiguous"
     GUARANTEE_REDUCED = "GuaranteeReduced"
     OVER_CAPACITY = "OverCapacity"
+    MODEL_MISSING = "ModelMissing"
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,11 @@ class PoolPolicy:
         self._all = {DEFAULT_POOL: Pool(DEFAULT_POOL), **self.pools}
         self._children: dict[str | None, list[str]] = {name: [] for name in (None, *self._all)}
         self._usable: dict[str, list[str]] = defaultdict(list)
+        every = (
+            each for pool in self.pools.values() for each in (pool.usual, *(f for _, f in pool.schedules))
+        )
+        # Of the ways in which pools spell a model, one stands for all.
+        self.models = tuple({model_words(name): name for each in every for name in each.models}.values())
         for pool in self._all.values():
             self._children[pool.parent if pool.parent in self._all else None].append(pool.name)
             for namespace in pool.namespaces:
@@ -97,10 +104,13 @@ class PoolPolicy:
             name = self._all[name].parent
         return True
 
+    def pools_for(self, namespace: str) -> list[str]:
+        return self._usable.get(namespace, [DEFAULT_POOL])
+
     def pool_of(self, namespace: str, label: str | None) -> str:
         if not self:
             return DEFAULT_POOL
-        usable = self._usable.get(namespace, [DEFAULT_POOL])
+        usable = self.pools_for(namespace)
         if (chosen := label or self._unlabelled(namespace)) in usable:
             return chosen
         cure = f"set the label fairslice.io/pool to {_either(usable)}"
@@ -111,38 +121,74 @@ class PoolPolicy:
 
     def _unlabelled(self, namespace: str) -> str:
         """Empty if it has several and none stands out: a guess would charge a team for another's work."""
-        usable = self._usable.get(namespace, [DEFAULT_POOL])
+        usable = self.pools_for(namespace)
         evident = usable if len(usable) == 1 else (namespace, DEFAULT_POOL)
         return next((name for name in evident if name in usable), "")
 
-    def limits(self, capacity_gpus: float, now: datetime) -> dict[str, PoolLimits]:
-        """Parents come before their children, whose guarantees shrink alike if they do not fit inside."""
-        asked, limits = self._asked_gpus(capacity_gpus, now), dict[str, PoolLimits]()
+    def limits(
+        self, capacity_gpus: float, now: datetime, cards: Mapping[str, float] = {}
+    ) -> dict[str, PoolLimits]:
+        """Parents come before their children. `cards` has the cluster's GPUs by model."""
+        asked, asked_by_model = self._asked_gpus(capacity_gpus, now, cards)
+        granted_by_model = {model: self._granted(each) for model, each in asked_by_model.items()}
+        limits: dict[str, PoolLimits] = {}
+        for name, guarantee in self._granted(asked).items():
+            pool = self._all[name]
+            figures, parent = pool.figures(now), pool.parent if pool.parent in self._all else None
+            by_model_gpus = sum(granted[name] for granted in granted_by_model.values())
+            part = guarantee / by_model_gpus if by_model_gpus > guarantee + _ROUNDING_GPUS else 1
+            models = {
+                model: ModelLimits(
+                    granted[name] * part, _of_model(figures, model).maximum.gpus(_supply_gpus(model, cards))
+                )
+                for model, granted in granted_by_model.items()
+            }
+            limits[name] = PoolLimits(
+                parent,
+                guarantee,
+                figures.weight,
+                figures.maximum.gpus(capacity_gpus),
+                {model: each for model, each in models.items() if each != ModelLimits()},
+                pool.idle or (limits[parent].idle if parent else None),
+            )
+        return limits
+
+    def _granted(self, asked: Mapping[str, float]) -> dict[str, float]:
+        """Children's guarantees shrink alike if they do not fit inside their parent's."""
+        granted = {}
 
         def grant(parent: str | None, part: float) -> None:
             for name in self._children[parent]:
-                figures, guarantee = self._all[name].figures(now), asked[name] * part
-                limits[name] = PoolLimits(
-                    parent, guarantee, figures.weight, figures.maximum.gpus(capacity_gpus)
-                )
+                granted[name] = guarantee = asked[name] * part
                 wanted = sum(asked[child] for child in self._children[name])
                 grant(name, guarantee / wanted if wanted > guarantee + _ROUNDING_GPUS else 1)
 
         grant(None, 1)
-        return limits
+        return granted
 
-    def _asked_gpus(self, capacity_gpus: float, now: datetime) -> dict[str, float]:
-        asked = {}
+    def _asked_gpus(
+        self, capacity_gpus: float, now: datetime, cards: Mapping[str, float]
+    ) -> tuple[dict[str, float], dict[str, dict[str, float]]]:
+        """Each pool's guarantee: in all, and for each model."""
+        figures = {name: pool.figures(now) for name, pool in self._all.items()}
 
-        def pod_request(name: str) -> float:
-            figures, below = self._all[name].figures(now), sum(map(pod_request, self._children[name]), 0.0)
-            stated = figures.guarantee.gpus(capacity_gpus) if figures.guarantee else below
-            asked[name] = min(stated, figures.maximum.gpus(capacity_gpus))
+        def ask(name: str, model: str | None, asked: dict[str, float]) -> float:
+            own, whole_gpus = figures[name], capacity_gpus
+            implied = sum((ask(child, model, asked) for child in self._children[name]), 0.0)
+            if model:
+                own, whole_gpus = _of_model(own, model), _supply_gpus(model, cards)
+            else:
+                implied = max(implied, sum(each[name] for each in by_model.values()))
+            stated = own.guarantee.gpus(whole_gpus) if own.guarantee else implied
+            asked[name] = min(stated, own.maximum.gpus(whole_gpus))
             return asked[name]
 
-        for name in self._children[None]:
-            pod_request(name)
-        return asked
+        in_all: dict[str, float] = {}
+        by_model: dict[str, dict[str, float]] = {model: {} for model in self.models}
+        for model, asked in (*by_model.items(), (None, in_all)):
+            for name in self._children[None]:
+                ask(name, model, asked)
+        return in_all, by_model
 
     def doubts(self) -> Iterator[PolicyWarning]:
         """Those that depend on neither the time nor the cluster's size."""
@@ -160,10 +206,13 @@ class PoolPolicy:
                 )
 
     def shortfalls(
-        self, capacity_gpus: float, now: datetime, group: str = " GPUs"
+        self, capacity_gpus: float, now: datetime, group: str = " GPUs", cards: Mapping[str, float] = {}
     ) -> Iterator[PolicyWarning]:
         """Guarantees that cannot be kept as they are written."""
-        limits, asked = self.limits(capacity_gpus, now), self._asked_gpus(capacity_gpus, now)
+        limits, (asked, by_model) = (
+            self.limits(capacity_gpus, now, cards),
+            self._asked_gpus(capacity_gpus, now, cards),
+        )
         total, path = sum(asked[name] for name in self._children[None]), ("spec", "guarantee")
         for name, pool in self.pools.items():
             stated, granted = pool.figures(now).guarantee, limits[name].guarantee_gpus
@@ -177,6 +226,38 @@ class PoolPolicy:
             if granted and total > capacity_gpus + _ROUNDING_GPUS:
                 cause = f"the guarantees add up to {total:g}{group}, and there are {capacity_gpus:g}{group}"
                 yield PolicyWarning(name, WarningReason.OVER_CAPACITY, path, cause)
+            for spelling in pool.figures(now).models:
+                model = next(each for each in self.models if model_words(each) == model_words(spelling))
+                at, granted = (
+                    ("spec", "models", spelling),
+                    limits[name].models.get(model, ModelLimits()).guarantee_gpus,
+                )
+                wanted, supply = (
+                    sum(by_model[model][top] for top in self._children[None]),
+                    _supply_gpus(model, cards),
+                )
+                if granted < by_model[model][name] - _ROUNDING_GPUS:
+                    cause = (
+                        f"its guarantee is cut to {granted:g} GPUs, to fit in its parent's or in the pool's "
+                        "whole one"
+                    )
+                    yield PolicyWarning(name, WarningReason.GUARANTEE_REDUCED, at, cause)
+                if cards and not supply:
+                    cause = f"no GPU is of this model: the cluster has {_either(sorted(cards), 'and')}"
+                    yield PolicyWarning(name, WarningReason.MODEL_MISSING, at, cause)
+                elif cards and granted and wanted > supply + _ROUNDING_GPUS:
+                    cause = f"the guarantees add up to {wanted:g} GPUs, and there are {supply:g}"
+                    yield PolicyWarning(name, WarningReason.OVER_CAPACITY, at, cause)
+
+
+def _of_model(figures: Figures, model: str) -> Figures:
+    return next(
+        (each for name, each in figures.models.items() if model_words(name) == model_words(model)), Figures()
+    )
+
+
+def _supply_gpus(name: str, cards: Mapping[str, float]) -> float:
+    return sum(gpus for model, gpus in cards.items() if names_model(name, model))
 
 
 def read_policy(objects: Iterable[object]) -> tuple[PoolPolicy, list[PolicyError]]:

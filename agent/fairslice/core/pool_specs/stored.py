@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fairslice.core.pools.policy import PolicyError, PoolPolicy, read_policy
-from fairslice.core.pools.spec import API_VERSION
+from fairslice.core.pool_specs.policy import PolicyError, PoolPolicy, read_policy
+from fairslice.core.pool_specs.spec import API_VERSION
 
 # In a Pool's status. It is text, as a merge patch would keep the keys that a map has lost.
 ACCEPTED_SPEC = "acceptedSpec"

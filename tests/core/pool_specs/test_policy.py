@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fairslice.core.errors import InputError
+from fairslice.core.pool_specs.policy import WarningReason, read_policy
+from fairslice.core.pool_specs.stored import ACCEPTED_SPEC, read_stored, spec_text
 from fairslice.core.pools.model import PoolLimits
-from fairslice.core.pools.policy import WarningReason, read_policy
-from fairslice.core.pools.stored import ACCEPTED_SPEC, read_stored, spec_text
 from tests.core.pools.objects import NOW, policy, pool
 
 

@@ -2,20 +2,26 @@
 
 import math
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 from fairslice.core.errors import InputError
-from fairslice.core.pools.schedules import SPAN_KEYS, Span, read_span
+from fairslice.core.pool_specs.schedules import SPAN_KEYS, Span, read_span
+from fairslice.core.pools.model import IdleRule
 from fairslice.core.requests import selectors
 from fairslice.core.requests.fields import Field, number, shown
+from fairslice.core.requests.request import model_words, names_model
+from fairslice.core.units import SECOND, parse_duration_s
 
 API_VERSION = "fairslice.io/v1alpha1"
 MAX_POOL_GPUS = 1_000_000
 LOWEST_WEIGHT, HIGHEST_WEIGHT = 0.001, 1_000_000
-MAX_NAMESPACES, MAX_SCHEDULES = 5000, 50
+MAX_NAMESPACES, MAX_SCHEDULES, MAX_MODELS = 5000, 50, 32
+LONGEST_IDLE_S, USUAL_IDLE_WARNING_S = 365 * 86_400, 600
 
-_FIGURES = ("guarantee", "weight", "maximum")
+_FIGURES = ("guarantee", "weight", "maximum", "models")
+_OTHER_KEYS = ("namespaces", "namespaceSelector", "parent", "schedules", "idle")
 # A pool's name is also a label's value, and so is shorter than other objects' may be.
 _POOL_NAME = re.compile(r"(?=.{1,63}$)[a-z0-9]+((-+|\.)[a-z0-9]+)*")
 _NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
@@ -23,7 +29,7 @@ _NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 
 @dataclass(frozen=True)
 class Amount:
-    """Of GPUs. A percentage is always of the whole cluster, so it does not change with a pool's parent."""
+    """Of GPUs. A percentage is of the cluster's GPUs, or of those of one model, and never of a parent's."""
 
     size: float
     is_percent: bool = False
@@ -40,6 +46,7 @@ class Figures:
     guarantee: Amount | None = None  # None: the sum of its children's
     weight: float = 1.0
     maximum: Amount = Amount(math.inf)
+    models: Mapping[str, "Figures"] = field(default_factory=dict)  # each has only a guarantee and a maximum
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,7 @@ class Pool:
     usual: Figures = Figures()
     schedules: tuple[tuple[Span, Figures], ...] = ()
     namespace_selector: selectors.Json | None = None
+    idle: IdleRule | None = None
 
     def figures(self, now: datetime) -> Figures:
         return next((figures for span, figures in self.schedules if span.holds(now)), self.usual)
@@ -63,26 +71,83 @@ def read_pool(root: Field) -> Pool:
             root[key].refuse(f"{value} is not known: write {wanted}")
     name = root["metadata"]["name"].read(pool_name, if_missing="give the pool a name")
     for key, misplaced in root["metadata"].entries().items():
-        if key in (*_FIGURES, "namespaces", "namespaceSelector", "parent", "schedules", "spec"):
+        if key in (*_FIGURES, *_OTHER_KEYS, "spec"):
             misplaced.refuse("does not belong under metadata: check the indentation")
 
     spec = root["spec"]
     selectors.check(spec["namespaceSelector"])
-    spec.entries(("namespaces", "namespaceSelector", *_FIGURES, "parent", "schedules"))
+    spec.entries((*_FIGURES, *_OTHER_KEYS))
     namespaces = [each.read(namespace_name) for each in spec["namespaces"].items("[vision]", MAX_NAMESPACES)]
     parent = None if spec["parent"].value == "" else spec["parent"].read(pool_name)
-    usual, scheduled = _figures(spec, Figures()), []
+    usual, scheduled = _figures_with_models(spec, Figures()), []
     for schedule in spec["schedules"].items("[{hours: 9-18, timeZone: UTC, weight: 2}]", MAX_SCHEDULES):
         schedule.entries((*SPAN_KEYS, *_FIGURES))
         if isinstance(schedule.value, dict):
             if not any(schedule[key].given for key in _FIGURES):
                 schedule.refuse("changes nothing: give it a guarantee, a weight or a maximum")
-            span, figures = read_span(schedule), _figures(schedule, usual)
+            span, figures = read_span(schedule), _figures_with_models(schedule, usual)
             scheduled += [(span, figures)] if span else []
     named, selector = tuple(dict.fromkeys(filter(None, namespaces))), spec["namespaceSelector"].value
-    return Pool(
-        name or "", parent, named, usual, tuple(scheduled), selector if isinstance(selector, dict) else None
+    selector = selector if isinstance(selector, dict) else None
+    return Pool(name or "", parent, named, usual, tuple(scheduled), selector, _idle_rule(spec["idle"]))
+
+
+def _figures_with_models(section: Field, otherwise: Figures) -> Figures:
+    figures, models = _figures(section, otherwise), dict(otherwise.models)
+    stated = section["models"].entries()
+    if len(stated) > MAX_MODELS:
+        section["models"].refuse(f"has {len(stated)} entries: keep to {MAX_MODELS}")
+        return figures
+    for key, entry in stated.items():
+        entry.entries(("guarantee", "maximum"))
+        name = next(
+            (each for each in otherwise.models if model_words(each) == model_words(str(key))), str(key)
+        )
+        rivals = [
+            each for each in models if each != name and (names_model(each, name) or names_model(name, each))
+        ]
+        if not model_words(name) or len(name) > 63 or re.search("[!,|]", name):
+            entry.refuse("cannot name a model: write one, like H100 or A100 80GB, in up to 63 characters")
+        elif rivals:
+            entry.refuse(f"names cards that {shown(rivals[0])} names too: keep one, or tell them apart")
+        elif not entry.given or entry.value == {}:
+            entry.refuse("changes nothing: give it a guarantee or a maximum")
+        else:
+            models[name] = _figures(entry, models.get(name, Figures()))
+    gpus = sum(
+        each.guarantee.size for each in models.values() if each.guarantee and not each.guarantee.is_percent
     )
+    for key, whole in ("guarantee", figures.guarantee), ("maximum", figures.maximum):
+        if whole and not whole.is_percent and whole.size < gpus - 1e-9 and (stated or section[key].given):
+            section[key if section[key].given else "models"].refuse(
+                f"the {key}, {whole}, is below the {gpus:g} that its models are guaranteed, which are a "
+                "part of it: raise it, or leave it out"
+            )
+    return replace(figures, models=models)
+
+
+def _idle_rule(section: Field) -> IdleRule | None:
+    section.entries(("after", "action", "warning"))
+    if not isinstance(section.value, dict):
+        return None
+    after_s = section["after"].read(_idle_time_s, if_missing="say how long a pod may be idle, like 30m")
+    warning_s, evicts = section["warning"].read(_idle_time_s), section["action"].read(_evicts)
+    if section["warning"].given and (evicts is False or not section["action"].given):
+        section["warning"].refuse("is only for the action Evict: add that, or remove this")
+    return IdleRule((after_s or 0) * SECOND, (warning_s or USUAL_IDLE_WARNING_S) * SECOND if evicts else None)
+
+
+def _idle_time_s(value: object) -> int:
+    # A node reports idleness once a minute.
+    if not 60 <= (time_s := parse_duration_s(value)) <= LONGEST_IDLE_S:
+        raise InputError(f"{shown(value)} is not from a minute to a year: write it like 30m")
+    return time_s
+
+
+def _evicts(value: object) -> bool:
+    if str(value).lower() not in ("preemptfirst", "evict"):
+        raise InputError(f"{shown(value)} is not an action: write PreemptFirst or Evict")
+    return str(value).lower() == "evict"
 
 
 def _figures(section: Field, otherwise: Figures) -> Figures:

@@ -1,0 +1,1 @@
+"""What administrators write in Pools, read and checked."""

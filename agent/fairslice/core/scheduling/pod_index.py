@@ -1,0 +1,69 @@
+"""The few pods that a part of the controller looks for, so that it need not go through 100,000 others."""
+
+from collections import Counter, defaultdict
+
+from fairslice.core.requests.request import GPU_POD
+from fairslice.core.scheduling.objects import STAND_IN, PodInfo
+
+
+class PodIndex:
+    """Each is a set of UIDs."""
+
+    def __init__(self) -> None:
+        self.needing_a_pass: set[str] = set()
+        self.unschedulable: set[str] = set()
+        self.stand_ins: set[str] = set()
+        self.unlabelled: set[str] = set()  # GPU pods from before the webhook labelled them
+
+    def note(self, uid: str, workload: PodInfo | None) -> None:
+        live = workload if workload and not workload.pod.ended else None
+        for members, belongs in (
+            (self.needing_a_pass, live and live.needs_a_pass),
+            (self.unschedulable, live and live.unschedulable),
+            (self.stand_ins, workload and STAND_IN in workload.pod.labels),
+            (self.unlabelled, live and GPU_POD not in live.pod.labels and live.uses_gpu),
+        ):
+            if belongs:
+                members.add(uid)
+            else:
+                members.discard(uid)
+
+
+class Rollouts:
+    """A Deployment's waiting pod is of a rollout if another of its ReplicaSets has GPU pods on nodes."""
+
+    def __init__(self) -> None:
+        self._owners: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)  # by namespace and family
+        self._waiting: dict[tuple[str, str], set[str]] = defaultdict(set)
+        self._known: dict[str, tuple[tuple[str, str], str | None]] = {}  # with its owner, if it is placed
+
+    def has(self, workload: PodInfo) -> bool:
+        return any(
+            owner != workload.owner
+            for owner in self._owners.get((workload.pod.namespace, workload.family), ())
+        )
+
+    def note(self, uid: str, workload: PodInfo | None, is_placed: bool) -> set[str]:
+        """Returns the waiting pods for which the answer may have changed."""
+        new = None
+        if (
+            workload
+            and workload.owner_kind == "ReplicaSet"
+            and not (workload.leaving_since_s or workload.pod.ended)
+        ):
+            new = (workload.pod.namespace, workload.family), workload.owner if is_placed else None
+        old, affected = self._known.pop(uid, None), set[str]()
+        if new:
+            self._known[uid] = new
+        for entry, sign in ((old, -1), (new, +1)) if old != new else ():
+            if entry:
+                family, owner = entry
+                if owner is None:
+                    self._waiting[family] ^= {uid}
+                else:
+                    self._owners[family] += Counter({owner: sign})
+                    if self._owners[family][owner] == max(sign, 0):  # its first pod, or its last
+                        affected |= self._waiting[family]
+                if not (self._owners[family] or self._waiting[family]):
+                    del self._owners[family], self._waiting[family]
+        return affected

@@ -1,0 +1,1 @@
+"""Reads fairslice's own metrics back from Prometheus."""
