@@ -5,6 +5,7 @@ import random
 import threading
 import time
 from dataclasses import replace
+from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import pytest
@@ -23,6 +24,7 @@ from fairslice.core.pool_specs.policy import read_policy
 from fairslice.core.pool_specs.stored import read_stored
 from fairslice.core.pools.model import Settings, WaitReason
 from fairslice.core.pools.serving import SHOWN_UNSCHEDULABLE
+from fairslice.core.reports.node_reports import TenantReport
 from fairslice.core.requests.request import GANG, POOL
 from fairslice.core.scheduling.cache import SchedulerCache
 from fairslice.core.scheduling.cycle import SchedulingCycle
@@ -232,6 +234,41 @@ def test_a_pass_whose_gang_was_overtaken_is_made_again_while_binds_wait(during_a
     assert not rig.was_done_meanwhile
     assert rig.pools.decisions.ready == {"a-0", "a-1"}
     assert rig.choice("a-0").home == rig.choice("a-1").home != other
+
+
+def test_a_place_is_not_given_away_while_its_pod_binds_there(during_a_pass, monkeypatch):
+    monkeypatch.setattr(pools_module, "BELIEVE_REFUSAL_S", -1)
+    rig, other = two_nodes_and_a_promise()
+    home = rig.choice("a-first").home
+    rig.pools.note_offer("a-first", frozenset({other}))  # so the next pass moves its promise
+    rig.add("a-second")
+    assert during_a_pass(rig, binding(rig, "a-first", home)) == {}
+    rig.decide()
+    assert rig.choice("a-second").home == other
+
+
+def test_an_eviction_is_dropped_if_its_taker_has_left_its_gang_since_the_last_pass():
+    rig = Rig(A, B)
+    add_node(rig.cache, "n", {})
+    rig.run_on("n", "a-low")
+    for stored in False, True:
+        for name in "b-0", "b-1":
+            promise = {"promise": rig.pools.promise_text(name)} if stored else {}
+            rig.add(name, 32, priority=100, labels={GANG: "g"}, settings={"gang-size": 2, **promise})
+        (eviction,) = rig.decide().evictions
+    rig.cache.set_pod(eviction.taker, None)
+    assert rig.pools.snapshots.catch_up(0, 100)  # for a pass that is then overtaken
+    assert not list(rig.applier._evictions())
+
+
+def test_a_pod_is_idle_no_longer_once_its_node_has_fallen_silent():
+    rig = Rig(pool("a", namespaces=["a"], idle={"after": "1m", "action": "Evict"}))
+    add_node(rig.cache, "n", {})
+    rig.run_on("n", "a-idle")
+    tenant = TenantReport(pod_uid="a-idle", container="main", slices=64, time_share=1, idle_seconds=9999)
+    fresh = report("n", {"tenants": (tenant,)}).model_copy(update={"reported_at": datetime.now(UTC)})
+    rig.cache.set_report("n", fresh)
+    assert [list(rig.decide(after_s).idle) for after_s in (0, 200)] == [["a-idle"], []]
 
 
 @pytest.mark.parametrize(("policy", "nodes"), [("pack", 1), ("spread", 3)])

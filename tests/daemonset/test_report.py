@@ -149,6 +149,7 @@ def test_a_match_narrows_it_and_an_empty_period_says_so(report):
         ("--match=vision", "a label and its value"),
         ("--prometheus=ftp://x", "not an address"),
         ("--prometheus=user:secret@127.0.0.1:1", "at http://127.0.0.1:1 does not answer"),
+        ("--prometheus=user:secret\N{SNOWMAN}@127.0.0.1:1", "must be in Latin-1"),
         ("--prices=/nonexistent", "cannot read"),
     ],
 )

@@ -128,7 +128,9 @@ class DecisionApplier:
     def _evictions(self) -> Wanted:
         """Nobody is evicted until the next leader could find out for whom."""
         pools, workloads = self._pools, self._cluster.cache.pods
-        is_on_record = functools.cache(lambda taker: all(map(pools.is_stored, pools.gang_mates(taker))))
+        is_on_record = functools.cache(
+            lambda taker: taker in workloads and all(map(pools.is_stored, pools.gang_mates(taker)))
+        )
         for eviction in pools.decisions.evictions:
             if eviction.victim in workloads and (eviction.taker is None or is_on_record(eviction.taker)):
                 victim, pool = workloads[eviction.victim], pools.pods[eviction.victim].pool

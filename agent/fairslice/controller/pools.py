@@ -190,7 +190,8 @@ class PoolController:
 
         self._refusals = {uid: each for uid, each in self._refusals.items() if uid in cluster.cache.pods}
         self.snapshots.begin(
-            {uid: names for uid, (at_s, names) in self._refusals.items() if now_s - at_s > BELIEVE_REFUSAL_S}
+            now_ns,
+            {uid: names for uid, (at_s, names) in self._refusals.items() if now_s - at_s > BELIEVE_REFUSAL_S},
         )
         while not self.snapshots.catch_up(now_ns, CHANGES_AT_A_TIME):
             await asyncio.sleep(0)
@@ -222,10 +223,11 @@ class PoolController:
     def _yield_to_binds(self, decisions: Decisions) -> bool:
         """Withdraws the new promises on nodes where the extender has taken room since the snapshot.
 
-        False if that is not enough: a gang or a preemption is touched, or a pod was bound that should wait.
+        False if that is not enough: a gang or a preemption is touched, or a pod was bound whose promise the
+        pass has changed.
         """
         taken, pods = set(self._booked.values()), self.snapshots.pods
-        if any(uid in decisions.waits for uid in self._booked):
+        if any(uid in decisions.waits or uid in decisions.promises for uid in self._booked):
             return False
         for uid, promise in decisions.promises.items():
             old = pods[uid].promise

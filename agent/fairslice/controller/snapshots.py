@@ -49,6 +49,7 @@ class Snapshots:
         self._basis: object = None
         self._budgets: Mapping[str, list[Budget]] = {}  # by namespace
         self._has_idle_rules = False
+        self._with_idle_pods: set[str] = set()  # nodes
         self._nodes: dict[str, frozenset[str]] = {}  # by constraints
         self._constraints_in_use = 0
         self._accepted: Mapping[str, frozenset[str]] = {}
@@ -63,9 +64,13 @@ class Snapshots:
         self._busy_by_node: dict[str, Counter[str]] = {}
         self._busy_ppm = Counter[str]()  # by pool
 
-    def begin(self, accepted: Mapping[str, frozenset[str]]) -> None:
+    def begin(self, now_ns: int, accepted: Mapping[str, frozenset[str]]) -> None:
         """`accepted` has, for some pods, the only nodes that the scheduler accepts."""
         self._cache.changed_pods |= {*self._accepted, *accepted, *self._judged}
+        now, reports = _moment(now_ns), self._cache.reports
+        silent = {node for node in self._with_idle_pods if node not in reports or reports[node].is_stale(now)}
+        self._with_idle_pods -= silent
+        self._cache.changed_reports |= silent
         self._accepted, self._evicted_on, self._evicts_on = accepted, self._evicts_on, {}
 
     def catch_up(self, now_ns: int, most: int) -> bool:
@@ -85,7 +90,7 @@ class Snapshots:
     def take(self, now_ns: int) -> Snapshot:
         """Once it has caught up."""
         cluster, cache, cards = self._cluster, self._cache, self._cache.gpus_by_model
-        now = datetime.fromtimestamp(now_ns / SECOND, UTC)
+        now = _moment(now_ns)
         return Snapshot(
             now_ns,
             cluster.policy.limits(sum(cards.values()), now, cards) if cluster.policy else {},
@@ -258,7 +263,13 @@ class Snapshots:
         with contextlib.suppress(InputError):
             progress = parse_progress(pod.annotations)
         gpus = report.gpus if (report := cache.reports.get(placements[0].node)) else ()
-        idle_s = (each.idle_seconds for gpu in gpus for each in gpu.tenants if each.pod_uid == uid)
+        idle_s = 0
+        if self._has_idle_rules and report and not report.is_stale(_moment(now_ns)):
+            idle_s = min(
+                (each.idle_seconds for gpu in gpus for each in gpu.tenants if each.pod_uid == uid), default=0
+            )
+        if idle_s:
+            self._with_idle_pods.add(placements[0].node)
         return PoolPod(
             uid,
             pool,
@@ -279,13 +290,17 @@ class Snapshots:
             progress=progress.done,
             checkpoint_ns=None if progress.checkpoint_s is None else int(progress.checkpoint_s * SECOND),
             model=next((gpu.model for gpu in gpus if gpu.uuid in placements[0].gpus), ""),
-            idle_ns=min(idle_s, default=0) * SECOND if self._has_idle_rules else 0,
+            idle_ns=idle_s * SECOND,
             idle_warned_ns=None if workload.idle_warned_s is None else int(workload.idle_warned_s * SECOND),
         )
 
     def _preemptible(self, workload: PodInfo, stated: bool | None) -> bool | None:
         patterns = self._settings.preemptible_classes if stated is None and workload.priority_class else ()
         return True if any(fnmatchcase(workload.priority_class, each) for each in patterns) else stated
+
+
+def _moment(time_ns: int) -> datetime:
+    return datetime.fromtimestamp(time_ns / SECOND, UTC)
 
 
 def _evicts(workload: PodInfo) -> bool | None:

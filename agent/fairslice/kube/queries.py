@@ -46,12 +46,9 @@ def pool_views_path(namespace: str | None) -> str:
 
 
 def read_pool_view(item: Object) -> tuple[str, str, PoolView]:
-    """With its namespace and its pool. The CRD's schema has checked it."""
-    return (
-        item["metadata"]["namespace"],
-        item["metadata"]["name"],
-        PoolView.model_validate(item.get("status", {})),
-    )
+    """With its namespace and its pool. One that cannot be read is empty, and so is written again."""
+    view = leniently(lambda each: PoolView.model_validate(each["status"]))(item) or PoolView()
+    return item["metadata"]["namespace"], item["metadata"]["name"], view
 
 
 def _read_pool(item: Object) -> PoolLine:

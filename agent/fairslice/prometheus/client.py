@@ -18,6 +18,7 @@ Labels = dict[str, str]
 class PrometheusClient:
     def __init__(self, session: aiohttp.ClientSession, url: URL) -> None:
         self._session, self._url = session, url
+        self.warnings: dict[str, None] = {}  # a set, in order
 
     async def at(self, query: str, time_s: float) -> list[tuple[Labels, float]]:
         found = await self._ask("query", query=query, time=time_s)
@@ -38,7 +39,11 @@ class PrometheusClient:
                 status, body = response.status, await response.read()
         except (aiohttp.ClientError, TimeoutError) as error:
             raise InputError(
-                f"{where} does not answer ({error or 'it timed out'}): check --prometheus"
+                f"{where} does not answer ({str(error) or 'it timed out'}): check --prometheus"
+            ) from None
+        except UnicodeError:
+            raise InputError(
+                "the password in --prometheus must be in Latin-1: use --token-file instead"
             ) from None
         if status in (401, 403):
             raise InputError(f"{where} refuses us with status {status}: give a token with --token-file")
@@ -48,6 +53,7 @@ class PrometheusClient:
                 raise InputError(
                     f"{where} says {str(answer['error'])[:300]!r}: try a shorter period, or --match"
                 )
+            self.warnings |= dict.fromkeys(str(each)[:300] for each in answer.get("warnings") or ())
             return list(answer["data"]["result"])
         raise InputError(
             f"{where} gives status {status} and no figures: give the address that has /api/v1 under it"
@@ -61,7 +67,7 @@ async def connect(address: str, token: str = "") -> AsyncIterator[PrometheusClie
         url = URL(address if "://" in address else f"http://{address}")
     if not (url and url.host and url.scheme in ("http", "https")):
         raise InputError("--prometheus is not an address: write it like http://localhost:9090")
-    if token and (url.user or not token.isprintable()):
+    if token and (url.user or url.password or not token.isprintable()):
         raise InputError("--token-file must hold one line, and goes with no user in --prometheus")
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     async with aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(TIMEOUT_S)) as session:

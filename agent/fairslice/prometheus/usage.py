@@ -19,7 +19,12 @@ async def observe(
     """`matches` has labels that every series must have."""
     queries = _Queries(client, start.timestamp(), end.timestamp(), matches)
     return Observations(
-        start, end, await queries.gpu_hours(), await queries.containers(), await queries.timeline()
+        start,
+        end,
+        await queries.gpu_hours(),
+        await queries.containers(),
+        await queries.timeline(),
+        list(client.warnings),
     )
 
 
@@ -51,17 +56,24 @@ class _Queries:
         demands = await self._by_container(
             "max", f"max_over_time(({busy} + {waiting})[{_span(self._period_s)}:{_span(window_s)}])"
         )
-        limits, shares, peaks, refusals = [
-            await self._by_container(choice, self._over("max_over_time", f"container_{name}"))
+        limits, shares, peaks, refusals, unenforced = [
+            await self._by_container(choice, self._over("max_over_time", name))
             for choice, name in (
-                ("min", "memory_limit_bytes"),
-                ("min", "time_share_ratio"),
-                ("max", "memory_peak_bytes"),
-                ("max", "memory_refusals_total"),
+                ("min", "container_memory_limit_bytes"),
+                ("min", "container_time_share_ratio"),
+                ("max", "container_memory_peak_bytes"),
+                ("max", "container_memory_refusals_total"),
+                ("max", "gpu_unenforced_processes"),
             )
         ]
         return {
-            key: ContainerUse(limits[key], shares[key], peaks[key], demands.get(key), bool(refusals.get(key)))
+            key: ContainerUse(
+                limits[key],
+                shares[key],
+                peaks[key],
+                demands.get(key),
+                bool(refusals.get(key) or unenforced.get(key)),
+            )
             for key in limits.keys() & shares.keys() & peaks.keys()
         }
 

@@ -134,3 +134,26 @@ def test_in_any_history_maximums_hold_evictions_end_and_an_owner_gets_its_model(
             cluster.submit(pod.pool, parts=pod.parts, evicts=pod.evicts)
     assert not cluster.step().evictions
     assert cluster.bound(owner) and held(cluster, "a") == {"h": 1}
+
+
+@pytest.mark.parametrize("kind", [{"priority": FIRM}, {"evicts": True}], ids=["non-preemptible", "no class"])
+def test_a_gang_that_needs_two_models_takes_both_back(kind):
+    cluster = fleet(a=limits(4, H100=(2, math.inf), T4=(2, math.inf)))
+    cluster.run("default", "h/0", "h/1", "t/0", "t/1", "t/2", "t/3")
+    cluster.submit("a", 4, gang="g", **kind)
+    cluster.settle()
+    assert (held(cluster, "a"), len(cluster.evicted)) == ({"h": 2, "t": 2}, 4)
+
+
+def test_a_child_takes_back_the_model_that_its_parent_is_guaranteed():
+    cluster = fleet(org=limits(2, H100=(2, math.inf)), x=limits(2, "org"), plain=limits(4))
+    cluster.run("plain", "h/0", "h/1")
+    cluster.submit("x", 2, FIRM)
+    cluster.settle()
+    assert held(cluster, "x") == {"h": 2}
+
+
+def test_each_member_of_a_gang_borrows_its_own_part():
+    cluster = fleet(a=limits(0))
+    members = cluster.run("a", "h/0", "t/0", gang="g")
+    assert {pod.key: gpus for pod, gpus in cluster.decide().borrowed_gpus} == dict.fromkeys(members, 1)

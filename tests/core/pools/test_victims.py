@@ -294,3 +294,13 @@ def test_the_extra_pod_of_a_rollout_borrows_until_the_guarantee_has_room_for_it(
     cluster.run("a", "n0/0", priority=99)
     cluster.submit("owner", priority=FIRM)
     assert new not in victims(cluster.decide()) != []
+
+
+def test_patience_with_a_budget_runs_for_the_whole_of_a_long_queue_at_once():
+    cluster = Cluster({"a": PoolLimits(None, 40)}, nodes(40, 1))
+    cluster.run("default", *(f"n{number}/0" for number in range(40)), budgets=("none-allowed",))
+    cluster.more["budgets"] = {"none-allowed": 0}
+    cluster.submit("a", 40, FIRM)
+    assert not cluster.decide().evictions
+    cluster.wait(600)
+    assert len(cluster.decide().evictions) == 40

@@ -38,7 +38,7 @@ class ContainerUse(NamedTuple):
     time_share: float
     peak_bytes: float
     demand: float | None  # None: no pod lasted long enough to tell
-    was_refused: bool
+    may_need_more: bool  # it was refused memory, or some of its use was not measured
 
 
 class Moment(Message):
@@ -54,6 +54,7 @@ class Observations:
     gpu_hours: Mapping[Payer, Mapping[Item, float]]
     containers: Mapping[ContainerKey, ContainerUse] = field(default_factory=dict)
     timeline: Sequence[Moment] = ()
+    warnings: Sequence[str] = ()  # of the source, such as that a part of it did not answer
 
 
 class UsageLine(Message):

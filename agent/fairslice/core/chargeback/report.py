@@ -85,7 +85,7 @@ def _savings(seen: Observations, prices: Prices | None) -> Iterator[Saving]:
         all_bytes[key[:2]] += int(use.limit_bytes)
 
     for key, use in sorted(seen.containers.items()):
-        if use.was_refused or not use.limit_bytes:
+        if use.may_need_more or not use.limit_bytes:
             continue
         slices = max(slices_for(math.ceil(use.peak_bytes * HEADROOM)), LEAST_SLICES)
         memory_bytes = min(slices * SLICE_BYTES, int(use.limit_bytes))
@@ -109,6 +109,7 @@ def _savings(seen: Observations, prices: Prices | None) -> Iterator[Saving]:
 
 
 def _notes(seen: Observations, lines: list[UsageLine], prices: Prices | None) -> Iterator[str]:
+    yield from (f"The figures may be incomplete. Prometheus warns: {each}" for each in seen.warnings)
     if not lines:
         yield "Prometheus has no bills for this period. Check that it scrapes fairslice, and keeps data for so long."
     elif seen.timeline and seen.timeline[0].at - seen.start > (seen.end - seen.start) / 20:

@@ -209,7 +209,7 @@ class Cluster:
 
 
 # What each array holds where there is no node or no GPU.
-_BLANKS = {
+_BLANKS: dict[str, float | str] = {
     "_names": "",
     "cpu_milli": -1,
     "host_memory_mib": -1,

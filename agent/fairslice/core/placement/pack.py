@@ -111,8 +111,9 @@ class _Costs:
         cpu_milli = np.concatenate((cpu_milli, cpu_milli - request.cpu_milli))
         memory_mib = np.concatenate((memory_mib, memory_mib - request.host_memory_mib))
         cpu_left = 1 - min(OTHERS_CPU_WEIGHT * cluster.others_part(), MOST_CPU_FOR_OTHERS)
+        counted_milli: Floats = cpu_milli.astype(np.float64) * cpu_left
         waste_before, waste_after = (
-            self.forecast.cpu.stranded_gpus(free_gpus, cpu_milli * cpu_left)
+            self.forecast.cpu.stranded_gpus(free_gpus, counted_milli)
             + HOST_MEMORY_WEIGHT * self.forecast.host_memory.stranded_gpus(free_gpus, memory_mib)
             - LARGE_POD_WEIGHT * self.forecast.large_pods.worth_gpus(empty_gpus, cpu_milli, memory_mib)
         ).reshape(2, -1)

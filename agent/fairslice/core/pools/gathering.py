@@ -211,13 +211,14 @@ class Gathering:
     def _job(self, pods: list[PoolPod], non_preemptible: bool) -> Job:
         first, account = pods[0], self.accounts.of(pods[0].pool)
         _, claims, charge = self.capacity.reservation(first.placements, first.model)
-        started_ns = first.started_ns
+        started_ns, charges = first.started_ns, [charge]
         if others := pods[1:]:
             reservations = [self.capacity.reservation(pod.placements, pod.model) for pod in others]
             claims += [claim for reservation in reservations for claim in reservation.claims]
-            charge = total_of([charge, *(reservation.charge for reservation in reservations)])
+            charges += [reservation.charge for reservation in reservations]
+            charge = total_of(charges)
             started_ns = min(pod.started_ns for pod in pods)
-        job = Job(pods, account, non_preemptible, claims, charge, started_ns)
+        job = Job(pods, account, non_preemptible, claims, charge, started_ns, charges)
         job.is_idle = bool(account.idle and first.is_preemptible and job.idle_ns >= account.idle.after_ns)
         return job
 

@@ -263,7 +263,7 @@ class Decisions:
     # Room, partly still in use, that is left to drain for large work. Each pass says it anew.
     kept: list[Placement] = field(default_factory=list)
     statuses: dict[str, PoolStatus] = field(default_factory=dict)  # for each pool, and the default one
-    # For each bound pod, or a gang's first: its part, by size, of what its pool holds above its guarantee.
+    # For each bound pod: its part, by size, of what its pool holds above its guarantee.
     borrowed_gpus: list[tuple[PoolPod, float]] = field(default_factory=list)
     # By waiting pod, or a gang's first: since when its guarantee has covered it, with no victims to be had.
     owed_since_ns: dict[str, int] = field(default_factory=dict)

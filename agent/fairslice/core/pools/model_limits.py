@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from fairslice.core.pools.accounts import Limit, ModelAccount, PoolAccount, PoolAccounts
 from fairslice.core.pools.capacity import Charge, FreeCapacity, names_of
-from fairslice.core.pools.model import PoolPod, WaitReason
+from fairslice.core.pools.model import WaitReason
 from fairslice.core.pools.resource_requests import ResourceRequest, ResourceRequests
 
 _NO_LIMIT = Limit(math.inf, WaitReason.ROOM, "")
@@ -41,18 +41,11 @@ class ModelRules:
         }
         return [found[models] for models in self._models_of_cards]
 
-    def within(
-        self, pods: Sequence[PoolPod], pod_requests: Sequence[ResourceRequest], limits: Sequence[Limit]
-    ) -> list[ResourceRequest]:
-        """The same requests, kept to the cards on which the pool can afford all of them."""
-        costs_ppm = map(sum, zip(*(each.cards.costs_ppm for each in pod_requests), strict=True))
-        barred = frozenset(
-            card for card, cost_ppm in enumerate(costs_ppm) if cost_ppm > max(limits[card].left_ppm, 0)
-        )
-        return [
-            self._pod_requests.of(pod, each.cards.smallest_card_slices, barred)
-            for pod, each in zip(pods, pod_requests, strict=True)
-        ]
+    def within(self, pod_request: ResourceRequest, limits: Sequence[Limit]) -> ResourceRequest:
+        """The same request, kept to the cards on which the pool can afford it."""
+        costs = enumerate(pod_request.cards.costs_ppm)
+        barred = frozenset(card for card, cost_ppm in costs if cost_ppm > max(limits[card].left_ppm, 0))
+        return self._pod_requests.without(pod_request, barred)
 
     def obstacle(self, pod_requests: Sequence[ResourceRequest], limits: Sequence[Limit]) -> Limit | None:
         """A limit that is in the way, if the pool can afford these pods on none of the cards that they
@@ -85,9 +78,10 @@ class ModelRules:
         if pool.later.total_ppm - sum(each.total_ppm for each in gone) > pool.secured_ppm - unused_ppm:
             return True
         # Its general guarantee does not cover cards that are guaranteed to the taker.
+        takers = [each for each in taker.path if each not in pool.path]
         return any(
             beyond_ppm[index] > 0
-            and taker.models[index].later.total_ppm < taker.models[index].guarantee_ppm
+            and any(each.models[index].later.total_ppm < each.models[index].guarantee_ppm for each in takers)
             and _claimed_ppm(self._root, index, False) - sum(each.by_model[index] for each in gone)
             > self._supply_ppm[index]
             for index in held

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,11 +10,11 @@ import numpy as np
 from fairslice.core.placement.model import Bools, Ints
 from fairslice.core.pools.accounts import PoolAccount
 from fairslice.core.pools.after_eviction import FreeTable, JobTable
-from fairslice.core.pools.capacity import FreeCapacity, FreeResources
-from fairslice.core.pools.fit_finder import FitFinder
+from fairslice.core.pools.capacity import FreeResources
+from fairslice.core.pools.gathering import Gathering
 from fairslice.core.pools.model import EvictionCause
 from fairslice.core.pools.plans import PreemptionPlan
-from fairslice.core.pools.resource_requests import ResourceRequest, ResourceRequests
+from fairslice.core.pools.resource_requests import ResourceRequest
 from fairslice.core.pools.victim_selection import VictimSelector, VictimSet
 from fairslice.core.pools.victims import Rank, Victims, rank
 from fairslice.core.pools.work import Job, PendingGroup
@@ -35,21 +35,15 @@ class _Leads:
 
 
 class Preemptor:
-    def __init__(
-        self,
-        capacity: FreeCapacity,
-        pod_requests: ResourceRequests,
-        victims: Victims,
-        finders: Sequence[FitFinder],
-        pods: int,
-    ) -> None:
-        """`finders` find the room that needs no victim. `pods` is how many it may be asked about."""
-        self._capacity, self._pod_requests, self._victims, self._finders = (
-            capacity,
-            pod_requests,
+    def __init__(self, gathering: Gathering, victims: Victims, pods: int) -> None:
+        """`pods` is how many it may be asked about."""
+        self._capacity = capacity = gathering.capacity
+        self._pod_requests, self._model_rules, self._victims = (
+            gathering.pod_requests,
+            gathering.model_rules,
             victims,
-            finders,
         )
+        self._finders = gathering.at_once, gathering.later  # of the room that needs no victim
         self._expected_pods = pods
         self._jobs = [job for job in victims.losses if not job.doom and victims.within_budgets(job)]
         self._claims = JobTable(capacity, self._jobs)
@@ -122,6 +116,10 @@ class Preemptor:
         group, leads = plan.group, {}
         breadth = max(_WEIGHINGS_A_PASS // max(len(pod_requests), self._expected_pods), 1)
         for pod, pod_request in zip(group.pods, pod_requests, strict=True):
+            if rules := self._model_rules:
+                pod_request = rules.within(
+                    pod_request, rules.limits(group.account, group.non_preemptible, evicting=True)
+                )
             reservation = next(filter(None, (finder.find(pod_request) for finder in self._finders)), None)
             if not reservation:
                 selector = self._selector(group, barred)

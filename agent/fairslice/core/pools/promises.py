@@ -38,11 +38,9 @@ class Promises:
         if group.least_ppm > headroom_ppm:
             return False
         reservations: list[Reservation] = []
-        pod_requests = self._pod_requests.within(group.pods, group.pod_requests, headroom_ppm)
-        for pod, pod_request in zip(group.pods, pod_requests, strict=True):
+        for pod_request in self._pod_requests.within(group.pods, group.pod_requests, headroom_ppm):
             if rules := self._model_rules:
-                limits = rules.limits(group.account, group.non_preemptible)
-                (pod_request,) = rules.within([pod], [pod_request], limits)
+                pod_request = rules.within(pod_request, rules.limits(group.account, group.non_preemptible))
             if not (reservation := self._at_once.find(pod_request)):
                 for reservation in reservations:
                     group.book(self._capacity, reservation, BOTH, -1)

@@ -10,6 +10,8 @@ from fairslice.core.placement.model import NEVER, WHOLE_PPM, Bools, GpuType, Pla
 from fairslice.core.pools.capacity import FreeCapacity, FreeResources, NodeCapacity, Reservation
 from fairslice.core.pools.model import PoolPod
 
+_NO_CARDS = frozenset[int]()
+
 
 class ContainerNeeds(NamedTuple):
     """What one container needs of GPUs."""
@@ -41,6 +43,7 @@ class ResourceRequest:
     host_memory_mib: int
     cpu_milli: int
     nodes: Bools  # those that it may use, and that have the cards
+    allowed: frozenset[str] | None  # as its pod has it
 
 
 class ResourceRequests:
@@ -55,18 +58,32 @@ class ResourceRequests:
     def __len__(self) -> int:
         return len(self._pod_requests)
 
-    def of(
-        self, pod: PoolPod, smallest_card_slices: int = 0, barred: frozenset[int] = frozenset()
+    def of(self, pod: PoolPod, smallest_card_slices: int = 0) -> ResourceRequest:
+        return self._request(pod.parts, pod.nodes, smallest_card_slices, _NO_CARDS)
+
+    def without(self, pod_request: ResourceRequest, barred: frozenset[int]) -> ResourceRequest:
+        """The same, but not on these types of card."""
+        return self._request(
+            pod_request.requests, pod_request.allowed, pod_request.cards.smallest_card_slices, barred
+        )
+
+    def _request(
+        self,
+        parts: tuple[Request, ...],
+        allowed: frozenset[str] | None,
+        smallest_card_slices: int,
+        barred: frozenset[int],
     ) -> ResourceRequest:
-        """`barred` has the types of card that it may not take."""
-        key = pod.parts, pod.nodes, smallest_card_slices, barred
+        key = parts, allowed, smallest_card_slices, barred
         if (pod_request := self._pod_requests.get(key)) is None:
-            cards = self._cards_of(pod.parts, smallest_card_slices, barred)
-            nodes = cards.nodes if pod.nodes is None else cards.nodes & self._mask(pod.nodes)
-            memory_mib = sum(part.host_memory_mib for part in pod.parts)
-            cpu_milli = sum(part.cpu_milli for part in pod.parts)
+            cards = self._cards_of(parts, smallest_card_slices, barred)
+            nodes = cards.nodes if allowed is None else cards.nodes & self._mask(allowed)
+            memory_mib, cpu_milli = (
+                sum(part.host_memory_mib for part in parts),
+                sum(part.cpu_milli for part in parts),
+            )
             pod_request = self._pod_requests[key] = ResourceRequest(
-                pod.parts, cards, memory_mib, cpu_milli, nodes
+                parts, cards, memory_mib, cpu_milli, nodes, allowed
             )
         return pod_request
 

@@ -119,7 +119,7 @@ class QueueServer:
         if rules and (not limit or limit.reason is WaitReason.BEHIND):
             by_card = rules.limits(account, group.non_preemptible)
             limit = rules.obstacle(pod_requests, by_card) or limit
-            pod_requests = rules.within(group.pods, pod_requests, by_card)
+            pod_requests = [rules.within(each, by_card) for each in pod_requests]
         self._lengths[account] += 1
         if limit:
             group.wait = Wait(limit.reason, limit.pool, self._lengths[account], limit.model)
@@ -169,9 +169,17 @@ class QueueServer:
                     is_shown = self._show(group)
             for key in group.keys:
                 waits[key] = wait
+        for group in groups if self._snapshot.budgets and covered_ppm > 0 else ():
+            if group.evicts and group.least_ppm <= covered_ppm:
+                self._note_owed(group)
         self._lengths[account] = place
         for each in account.path:
             each.queued.add(queued_ppm, queue.non_preemptible)
+
+    def _note_owed(self, group: PendingGroup) -> None:
+        if (snapshot := self._snapshot).budgets:
+            key = group.keys[0]
+            self._decisions.owed_since_ns[key] = snapshot.owed_since_ns.get(key, snapshot.now_ns)
 
     def _show(self, group: PendingGroup) -> bool:
         if is_shown := self._shown[group.account] < SHOWN_UNSCHEDULABLE:
@@ -180,7 +188,7 @@ class QueueServer:
         return is_shown
 
     def _preempt(self, group: PendingGroup) -> bool:
-        snapshot, decisions, victims = self._snapshot, self._decisions, self._victims
+        decisions, victims = self._decisions, self._victims
         known, rules = self._gathering.pod_requests, self._gathering.model_rules
         left_ppm = group.account.left_to_reclaim_ppm(group.non_preemptible)
         if self._preempting_pods >= MOST_PREEMPTING_PODS or group.least_ppm > left_ppm:
@@ -192,15 +200,13 @@ class QueueServer:
             return False
         pods = [pod if pod.evicts_on is None else pod._replace(nodes=pod.evicts_on) for pod in group.pods]
         pod_requests = known.within(pods, list(map(known.of, pods)), left_ppm)
-        if rules:
-            limits = rules.limits(group.account, group.non_preemptible, evicting=True)
-            if rules.obstacle(pod_requests, limits):
-                return False
-            pod_requests = rules.within(pods, pod_requests, limits)
+        if rules and rules.obstacle(
+            pod_requests, rules.limits(group.account, group.non_preemptible, evicting=True)
+        ):
+            return False
         plan = self._preemptor(None).plan(group, pod_requests, group.past.refused)
-        if not plan and snapshot.budgets:
-            key = group.pods[0].key
-            decisions.owed_since_ns[key] = snapshot.owed_since_ns.get(key, snapshot.now_ns)
+        if not plan:
+            self._note_owed(group)
         if not plan and victims.is_overdue(group):
             with victims.despite_budgets(group):
                 plan = self._preemptor(group.account).plan(group, pod_requests, group.past.refused)
@@ -215,8 +221,5 @@ class QueueServer:
         """Each remembers which jobs it may take, and those differ for a pool whose work is overdue."""
         if overdue not in self._preemptors:
             gathering, pods = self._gathering, min(self._evicting_pods, MOST_PREEMPTING_PODS)
-            finders = gathering.at_once, gathering.later
-            self._preemptors[overdue] = Preemptor(
-                gathering.capacity, gathering.pod_requests, self._victims, finders, pods
-            )
+            self._preemptors[overdue] = Preemptor(gathering, self._victims, pods)
         return self._preemptors[overdue]

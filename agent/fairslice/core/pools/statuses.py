@@ -50,7 +50,7 @@ class Holdings:
         }
 
     def borrowed_gpus(self, jobs: Iterable[Job]) -> list[tuple[PoolPod, float]]:
-        """What a pool borrows is split among its jobs, by their size outside its guarantees for models."""
+        """What a pool borrows is split among its pods, by their size outside its guarantees for models."""
         factors, covered = {}, {}
         for account, by_model_ppm in self._by_model_ppm.items():
             if borrowed_ppm := self._borrowed_ppm(account):
@@ -62,13 +62,13 @@ class Holdings:
                 factors[account] = borrowed_ppm / max(rest_ppm, 1) / WHOLE_PPM
         return [
             (
-                job.pods[0],
+                pod,
                 factors[job.account]
                 * (total_ppm - _weighted(by_model, covered[job.account]) if by_model else total_ppm),
             )
             for job in jobs
             if job.account in factors
-            for total_ppm, _, _, by_model in [job.charge]
+            for pod, (total_ppm, _, _, by_model) in zip(job.pods, job.pod_charges, strict=True)
         ]
 
     def _borrowed_ppm(self, account: PoolAccount) -> int:

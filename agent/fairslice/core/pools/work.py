@@ -32,6 +32,7 @@ class Job:
     claims: list[Claim]
     charge: Charge
     started_ns: int  # of its oldest member, or a fresh member would renew the minimum run time
+    pod_charges: Sequence[Charge]
     stuck: bool = False  # it was told to leave long ago
     partial: bool = False  # its gang lacks members
     doom: tuple[EvictionCause, str] | None = None  # why, and for which pod, it is to be evicted

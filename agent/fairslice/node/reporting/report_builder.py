@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fairslice.core.accounting.trends import Trend
+from fairslice.core.accounting.trends import WINDOW_S, Trend
 from fairslice.core.allocation.slices import count_reserved
 from fairslice.core.devices.gpus import Gpu
 from fairslice.core.reports.node_reports import GpuReport, NodeReport, SkippedGpu, TenantReport
@@ -44,6 +44,7 @@ class ReportBuilder:
         # These are by tenant's name or, for a container that uses a GPU without being a tenant, by owner.
         self._non_tenants: dict[Owner, _Entry] = {}
         self._ended: dict[str | Owner, _Entry] = {}
+        self._unseen_at_s: dict[str, float] = {}  # by tenant
         self._inputs: object = None
         self._changed_s = 0.0
         self._table.on_release.append(self._keep_last_figures)
@@ -53,6 +54,7 @@ class ReportBuilder:
         while True:
             await self._history.advance()
             self._follow_non_tenants()
+            self._note_unseen()
             await asyncio.sleep(INTERVAL_S)
 
     def is_calm(self) -> bool:
@@ -90,6 +92,7 @@ class ReportBuilder:
             self._history.finish(tenant)
             self._keep_ended(tenant.name, self._entry(tenant, tenant.owner, {}))
         self._history.profilers.pop(tenant.name, None)
+        self._unseen_at_s.pop(tenant.name, None)
 
     def _keep_ended(self, key: str | Owner, entry: _Entry) -> None:
         self._ended[key] = entry._replace(report=entry.report.model_copy(update={"ended": True}))
@@ -123,7 +126,7 @@ class ReportBuilder:
                 slices=slices_for(tenant.quota_bytes[gpu]),
                 time_share=0 if tenant.finished else round(tenant.share.guarantee, 6),
                 busy=self._history.pace(tenant, gpu).busy,
-                idle_seconds=self._idle_s(tenant, card),
+                idle_seconds=self._idle_s(tenant, gpu),
                 profile=self._history.profilers[tenant.name].outline,
             )
             for tenant in tenants
@@ -149,16 +152,32 @@ class ReportBuilder:
             tenants=tuple(lines),
         )
 
-    def _idle_s(self, tenant: Tenant, card: Gpu) -> int:
-        if tenant.exempt:
-            is_seen = card.sensors.busy_ratio is not None
-        else:
-            is_hooked = tenant.intercepted and all(
-                each.tenant != tenant.name for each in self._usage.unenforced
-            )
-            is_seen = is_hooked and self._table.arbiter.ready and card.processes is not None
-        trend = self._history.trends.get((tenant.name, card.uuid))
-        return int(trend.idle_s) if trend and is_seen else 0
+    def _idle_s(self, tenant: Tenant, gpu: str) -> int:
+        trend, unseen_s = self._history.trends.get((tenant.name, gpu)), self._unseen_at_s.get(tenant.name)
+        idle_s = min(
+            trend.idle_s if trend else 0, math.inf if unseen_s is None else time.monotonic() - unseen_s
+        )
+        return int(idle_s) if idle_s >= WINDOW_S else 0
+
+    def _note_unseen(self) -> None:
+        """Time in which a tenant's work would not have shown is not idle time."""
+        cards, unenforced = self._inventory.cards, {each.tenant for each in self._usage.unenforced}
+        unread = {
+            gpu for gpu, card in cards.items() if card.processes is None or not self._table.arbiter.ready
+        }
+        for name, tenant in self._table.tenants.items():
+            if tenant.exempt:
+                is_seen = all(
+                    gpu in cards and cards[gpu].sensors.busy_ratio is not None for gpu in tenant.quota_bytes
+                )
+            else:
+                is_seen = (
+                    tenant.enforcement != "off"
+                    and name not in unenforced
+                    and unread.isdisjoint(tenant.quota_bytes)
+                )
+            if not is_seen:
+                self._unseen_at_s[name] = time.monotonic()
 
     # Pods
 

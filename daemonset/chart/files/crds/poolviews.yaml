@@ -34,6 +34,7 @@ spec:
                   type: array
                   items:
                     type: object
+                    required: [model]
                     properties:
                       model: {type: string}
                       guarantee: {type: number}
@@ -44,6 +45,7 @@ spec:
                   type: array
                   items:
                     type: object
+                    required: [model]
                     properties:
                       model: {type: string}
                       preemptible:
