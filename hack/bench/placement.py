@@ -8,12 +8,15 @@ import json
 import statistics
 import sys
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import click
 
+from fairslice.core.devices.links import Links
 from fairslice.core.errors import InputError
+from fairslice.core.placement.model import Node
 from fairslice.sim.placement.replay import Churn, replay
 from fairslice.sim.placement.scheduler import Scheduling
 from fairslice.sim.placement.trace import read_nodes, read_pods
@@ -37,7 +40,7 @@ INSTALLED_TARGET = 95.3
 FGD_TOLERANCE = 0.3
 CHURN_TOLERANCE = 0.5
 FIRST_SEED = 42
-PARTS = ("installed", "fill", "churn")
+PARTS = ("installed", "links", "fill", "churn")
 
 Figures = dict[str, float]
 
@@ -155,6 +158,45 @@ def installed(bench: Bench, seeds: int) -> None:
     )
 
 
+def links(bench: Bench, seeds: int) -> None:
+    """As installed. The baseline is `pack` when it is told nothing of the links."""
+
+    def paired(node: Node) -> Node:
+        whole = len(node.gpus) // 2 * 2
+        gpus = [
+            gpu._replace(links=Links(nvlink_group=at // 2 * 2)) for at, gpu in enumerate(node.gpus[:whole])
+        ]
+        return replace(node, gpus=(*gpus, *node.gpus[whole:]))
+
+    rows, nodes = [], list(map(paired, bench.nodes))
+    for trace, pods in bench.pods.items():
+        outcomes = [
+            replay(nodes, pods, seed=FIRST_SEED + n, scheduling=Scheduling.POOLS) for n in range(seeds)
+        ]
+        got = [
+            each for run in outcomes for each in run.linked[(run.gpus == 2) & (run.arrived <= 90)].tolist()
+        ]
+        allocated = [run.allocated_percent()[100] for run in outcomes]
+        blind = bench.runs(trace, "pack", seeds, scheduling=Scheduling.POOLS)["100"]
+        linked_percent, loss = (
+            100 * sum(got) / max(len(got), 1),
+            statistics.mean(blind) - statistics.mean(allocated),
+        )
+        bench.expect(
+            linked_percent >= 95 or not got, f"{trace}: only {linked_percent:.1f}% get a linked pair"
+        )
+        bench.expect(loss <= 0.3, f"{trace}: links cost {loss:.2f} points")
+        rows.append([trace, len(got), f"{linked_percent:.1f}", mean(allocated), mean(blind)])
+    headings = [
+        "Trace",
+        "Two-GPU pods by 90% arrived",
+        "Got a linked pair, %",
+        "Allocated at 100%",
+        "The same with no links",
+    ]
+    table(f"With the GPUs in linked pairs, {seeds} seeds:", headings, rows)
+
+
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--part", "parts", type=click.Choice(PARTS), multiple=True, default=PARTS, show_default=True)
@@ -174,7 +216,7 @@ def main(
         bench = Bench(folder, traces, journal)
     except InputError as error:
         raise click.UsageError(str(error)) from None
-    for part in (installed, fill, churn):
+    for part in (installed, links, fill, churn):
         if part.__name__ in parts:
             part(bench, seeds)
     for miss in bench.misses:

@@ -19,6 +19,7 @@ from fairslice.controller.pool_status import status_writes
 from fairslice.controller.pools import PoolController
 from fairslice.controller.snapshots import Snapshots
 from fairslice.core.accounting.bills import Loans, Payer
+from fairslice.core.devices.links import Links
 from fairslice.core.placement.placer import POLICIES, Placer
 from fairslice.core.pool_specs.policy import read_policy
 from fairslice.core.pool_specs.stored import read_stored
@@ -28,6 +29,7 @@ from fairslice.core.reports.node_reports import TenantReport
 from fairslice.core.requests.request import GANG, POOL
 from fairslice.core.scheduling.cache import SchedulerCache
 from fairslice.core.scheduling.cycle import SchedulingCycle
+from fairslice.core.scheduling.gang_costs import ZONE_LABEL
 from fairslice.core.scheduling.objects import NodeInfo
 from fairslice.core.units import SECOND
 from fairslice.kube.api import Api
@@ -285,6 +287,32 @@ def test_a_gang_follows_the_placement_policy(policy, nodes):
     assert (len(chosen), len(set(chosen))) == (3, nodes)
     assert not rig.decide().promises
     assert [rig.choice(name).home for name in names] == chosen
+
+
+def nodes_of_a_gang(rig, size):
+    names = [f"a-{number}" for number in range(size)]
+    for name in names:
+        rig.add(name, labels={GANG: "g"}, settings={"gang-size": size})
+    rig.decide()
+    asked = [{"Pod": {"metadata": {"uid": name}}, "NodeNames": list(rig.cache.nodes)} for name in names]
+    return sorted(node for each in asked for node in asyncio.run(rig.extender._filter(each))["NodeNames"])
+
+
+def test_a_gang_takes_one_node_though_smaller_ones_would_be_filled_first():
+    rig = Rig()
+    for node, gpus in {"s": 1, "t": 1, "u": 2, "whole": 3}.items():
+        add_node(rig.cache, node, *[{}] * gpus)
+    assert nodes_of_a_gang(rig, 3) == ["whole"] * 3
+
+
+@pytest.mark.parametrize("area", ["domain", "zone"])
+def test_a_gang_that_fits_no_node_keeps_to_one_nvlink_domain_or_zone(area):
+    rig = Rig()
+    for node in "a1", "b1", "c1", "b2", "c2", "c3":
+        add_node(rig.cache, node, {"links": Links(nvlink_domain=node[0] if area == "domain" else None)})
+        labels = {ZONE_LABEL: node[0]} if area == "zone" else {}
+        rig.cache.set_host(node, replace(rig.cache.hosts[node], labels=labels))
+    assert nodes_of_a_gang(rig, 3) == ["c1", "c2", "c3"]
 
 
 def test_a_promise_of_one_model_is_not_spent_on_another_that_the_pool_may_not_have():

@@ -91,6 +91,9 @@ def _figures(container: ContainerReport) -> Iterator[str]:
             f"GPU {gpu.index} ({gpu.model}): quota {format_bytes(gpu.quota_bytes)}, {used}"
             f"peak {format_bytes(gpu.peak_bytes)}"
         )
+    if len(container.gpus) > 1:
+        groups = {gpu.nvlink_group for gpu in container.gpus}
+        yield f"Links: NVLink {'joins all' if len(groups) == 1 and None not in groups else 'does not join all'} its GPUs"
     time = [f"share {container.time_share:.0%}", f"limit {container.time_limit:.0%}"]
     if container.recent and not container.ended:
         time += [f"received {container.recent.busy:.0%}", f"waited {container.recent.waiting:.0%}"]

@@ -141,6 +141,8 @@ def _gpu_notes(gpu: GpuLine, now: datetime) -> Iterator[tuple[str, str]]:
     yield gpu.model, "dim"
     if gpu.sharing != "turns":
         yield gpu.sharing, "dim"
+    if gpu.nvlink_peers:
+        yield f"NVLink to {' '.join(map(str, gpu.nvlink_peers))}", "dim"
 
 
 def _container_notes(line: ContainerLine, now: datetime) -> Iterator[tuple[str, str]]:

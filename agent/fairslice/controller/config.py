@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from fairslice.core.accounting.bills import LONGEST_SCRAPE_INTERVAL_S, USUAL_SCRAPE_INTERVAL_S
 from fairslice.core.ecosystem.translation import System
 from fairslice.core.pools.model import Settings
+from fairslice.core.scheduling.gang_costs import ZONE_LABEL
 from fairslice.core.units import SECOND
 from fairslice.files.config_files import Section, Version
 
@@ -76,6 +77,7 @@ class ControllerConfig(Section):
     version: Version
     mode: Literal["controller", "kai"] = "controller"
     policy: Literal["pack", "spread"] = "pack"
+    gang_zone_label: str = ZONE_LABEL
     translate: tuple[System, ...] = ()
     stranded_seconds: float = Field(default=60, ge=1, le=_YEAR_S)
     runtime_class_name: str | None = Field(default=None, min_length=1)

@@ -46,7 +46,9 @@ class Controller:
         self._pools = PoolController(
             self._cluster, config.pools.settings, Loans(config.scrape_interval_seconds, MAX_LOANS)
         )
-        self._extender = Extender(api, self._cluster.cache, self._pools, self._may_act)
+        self._extender = Extender(
+            api, self._cluster.cache, self._pools, self._may_act, config.gang_zone_label
+        )
         self._applier = DecisionApplier(api, self._cluster, self._pools, self._extender)
         self._webhook = Webhook(api, config, self._cluster)
         self._stand_ins = StandInController(api, cache, self._pools, self._extender, self._election, config)

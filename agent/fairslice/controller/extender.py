@@ -6,6 +6,7 @@ import functools
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
 from aiohttp import web
 
@@ -17,6 +18,7 @@ from fairslice.core.requests.request import parse_preemptible
 from fairslice.core.scheduling.cache import SchedulerCache
 from fairslice.core.scheduling.cycle import SchedulingCycle
 from fairslice.core.scheduling.demand import parse_gang
+from fairslice.core.scheduling.gang_costs import ZONE_LABEL, Mates
 from fairslice.kube.api import Api, ApiError, Object, pod_path
 
 # Both are within the scheduler's time-out for us, which is 40 s.
@@ -41,8 +43,14 @@ class Extender:
     """Each verb reads and books without yielding in between, which is why a burst cannot overbook a card."""
 
     def __init__(
-        self, api: Api, cache: SchedulerCache, pools: PoolController, may_act: Callable[[], bool]
+        self,
+        api: Api,
+        cache: SchedulerCache,
+        pools: PoolController,
+        may_act: Callable[[], bool],
+        zone_label: str = ZONE_LABEL,
     ) -> None:
+        self._zone_label = zone_label
         self.binds = Counter[bool]()  # by whether they succeeded
         self._api, self._cache, self._pools, self._may_act = api, cache, pools, may_act
         self.turned_away: dict[str, frozenset[str]] = {}  # with the nodes that the scheduler had offered
@@ -110,7 +118,8 @@ class Extender:
         """A gang's members are bound together, and must not all have chosen the same free place. So each
         takes the best one now, as its promise. It stays there once the others count on it."""
         is_settled = choice.uid in self._pools.accepted and choice.home in fitting
-        if not is_settled and (best := choice.best_place(fitting)):
+        mates = Mates(self._pools.nodes_of_mates(choice.uid), self._zone_label)
+        if not is_settled and (best := replace(choice, mates=mates).best_place(fitting)):
             self._pools.move_promise(choice.uid, best)
         home = self._choice(choice.uid).home
         return [home] if home and home in fitting else fitting
@@ -123,9 +132,7 @@ class Extender:
                 choice = SchedulingCycle(self._cache, uid, time.time_ns())
                 if not choice.nodes(names):
                     reasons = Counter(choice.reasons(names).values())
-                    return max(
-                        reasons, key=lambda text: ("largest" in text, "too little" in text, reasons[text])
-                    )
+                    return max(reasons, key=lambda text: ("largest" in text, "free" in text, reasons[text]))
         return f"node(s) were not offered by fairslice ({error})"
 
     async def _prioritize(self, asked: Object) -> list[Object]:

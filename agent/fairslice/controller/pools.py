@@ -11,7 +11,7 @@ with a leader.
 import asyncio
 import contextlib
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
@@ -164,6 +164,14 @@ class PoolController:
         """The members of its gang that wait or are bound, or else the pod alone."""
         pod = self.pods.get(uid)
         return self.snapshots.gangs.get(pod.gang.name, [uid]) if pod and pod.gang else [uid]
+
+    def nodes_of_mates(self, uid: str) -> Counter[str]:
+        bound, promises = self._cluster.cache.placements, self._promises
+        others = (each for each in self.gang_mates(uid) if each != uid)
+        places = (
+            bound.get(each) or (promises[each].placements if each in promises else ()) for each in others
+        )
+        return Counter(each[0].node for each in places if each)
 
     def promise_text(self, uid: str) -> str | None:
         return self._texts.get(uid)

@@ -5,7 +5,7 @@ import ctypes
 import logging
 import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,9 @@ import pynvml
 
 from fairslice.core.devices.gpus import INTEGRATED_FRACTION, Gpu, Instance, Sensors
 from fairslice.core.devices.health import Examination
+from fairslice.core.devices.links import Links
 from fairslice.core.units import SLICE_BYTES, format_bytes
-from fairslice.gpu import host_memory, mig, readings
+from fairslice.gpu import host_memory, mig, readings, topology
 from fairslice.gpu.driver_files import DriverError, DriverMismatchError
 
 log = logging.getLogger(__name__)
@@ -126,6 +127,12 @@ class Nvml:
             log.warning(
                 "GPU %d cannot report Xids, so only its lasting faults will be noticed: %s", index, error
             )
+
+    def links(self, cards: Iterable[Gpu]) -> dict[int, Links]:
+        """By index, of those that are whole."""
+        return topology.links_of(
+            {card.index: self._handles[card.uuid] for card in cards if not card.instance}
+        )
 
     def sample(self, card: Gpu, xids: Mapping[int, int]) -> Gpu:
         handle = self._instances[card.uuid][0] if card.instance else self._handles[card.uuid]

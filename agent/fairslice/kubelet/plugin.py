@@ -33,6 +33,7 @@ class Allocator(Protocol):
     """What the plugin serves. Each call may raise InputError."""
 
     def health(self) -> Mapping[str, bool]: ...
+    def numa_node(self, device_id: str) -> int | None: ...
     async def prefer(
         self, available: Collection[str], required: Collection[str], count: int
     ) -> list[str]: ...
@@ -145,6 +146,9 @@ class DevicePlugin(rpc.DevicePluginServicer):
                 pb.Device(id=each, health="Healthy" if well else "Unhealthy") for each, well in health.items()
             ]
         )
+        for device in devices.devices:
+            if (numa_node := self._allocator.numa_node(device.id)) is not None:
+                device.topology.nodes.add(id=numa_node)
         if devices.ByteSize() > MAX_MESSAGE_BYTES:
             raise InputError("this node has more slices than the kubelet accepts: exclude some GPUs")
         return devices

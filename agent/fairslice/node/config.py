@@ -66,6 +66,7 @@ class AgentConfig(Section):
     cgroup_root: HostPath | None = None
     config_drive: HostPath | None = None
     confirm_before_start: bool = False
+    numa_hints: bool = False
     pacing_window_ms: float = Field(default=DEFAULT_WINDOW_NS / MS, ge=0.5, le=100)
     guests: bool = True
     long_kernel_seconds: float = Field(default=10, ge=1)

@@ -29,7 +29,9 @@ enum {
 /* Mirrored in sim/machine/ledger.py. A MIG instance is a card of its own, after all the whole ones. */
 struct card_spec {
     uint64_t memory_bytes, reserved_bytes, context_bytes;
-    uint32_t minor;
+    uint8_t minor, numa_node;
+    uint8_t nvlink_group; /* cards with the same one, but 0, are joined each to each */
+    uint8_t clique;       /* not 0 if its links go to switches; the same for cards of one NVLink domain */
     uint16_t mig, cgroup_limits;
     uint16_t instance_id, parent, sevenths; /* all 0 unless it is a MIG instance */
     uint16_t capability;                    /* the minor number of its GPU instance's access file */

@@ -267,6 +267,20 @@ def test_following_the_advice_about_room_starts_the_pod(plane):
     starts(plane, "low")
 
 
+def test_a_pod_gets_a_linked_pair_and_one_that_requires_it_waits_until_it_follows_the_advice(plane):
+    nodes = gpu_node("n", 5)
+    for at in (1, 3):
+        nodes[1]["status"]["gpus"][at]["links"] = {"nvlinkGroup": 1}
+    plane.add_nodes(nodes)
+    plane.create(pod("first", {"gpu-memory": "16Gi"}, {"gpus": 2}))
+    starts(plane, "first")
+    assert sorted(plan_of(plane.pods()["first"])["places"][0]["gpus"]) == ["GPU-n-1", "GPU-n-3"]
+    plane.create(pod("second", {"gpu-memory": "16Gi"}, {"gpus": 2, "nvlink": "required"}))
+    advised(plane, "second", "remove fairslice.io/nvlink")
+    plane.kubectl("annotate", "pod", "second", "fairslice.io/nvlink-")
+    starts(plane, "second")
+
+
 def test_following_the_advice_about_a_gang_starts_it(plane):
     plane.add_nodes(gpu_node("n", 1))
 

@@ -6,7 +6,7 @@ import struct
 
 import pynvml as nvml
 
-from fairslice.sim.machine import Machine
+from fairslice.sim.machine import Machine, parse_cards
 from tests.native.simgpu.children import in_child
 from tests.native.simgpu.client import CONTEXT_BYTES, open_context
 
@@ -55,3 +55,21 @@ def test_the_names_without_a_version_fill_only_the_first_versions_of_their_struc
     assert list_processes(card, ctypes.byref(count), None) == nvml.NVML_ERROR_INSUFFICIENT_SIZE
     assert (list_processes(card, ctypes.byref(count), processes), count.value) == (0, 1)
     assert struct.unpack("IQ16s", processes.raw) == (os.getpid(), CONTEXT_BYTES, UNTOUCHED * 16)
+
+
+@in_child
+def test_a_pairs_links_end_at_each_other_and_a_switchs_at_a_switch(tmp_path) -> None:
+    machine = Machine.create(tmp_path / "linked", parse_cards("2x16Gi/2,2x16Gi/switch"))
+    ctypes.CDLL(str(machine.library_dir / "libnvidia-ml.so.1"))
+    nvml.nvmlInit()
+    cards = list(map(nvml.nvmlDeviceGetHandleByIndex, range(4)))
+    assert (
+        nvml.nvmlDeviceGetNvLinkRemotePciInfo(cards[0], 0).busId == nvml.nvmlDeviceGetPciInfo(cards[1]).busId
+    )
+    assert all(nvml.nvmlDeviceGetNvLinkState(card, 0) for card in cards)
+    kinds = [nvml.nvmlDeviceGetNvLinkRemoteDeviceType(card, 0) for card in cards[1:3]]
+    assert kinds == [nvml.NVML_NVLINK_DEVICE_TYPE_GPU, nvml.NVML_NVLINK_DEVICE_TYPE_SWITCH]
+    statuses = [
+        nvml.nvmlDeviceGetP2PStatus(cards[2], each, nvml.NVML_P2P_CAPS_INDEX_NVLINK) for each in cards[1::2]
+    ]
+    assert statuses == [nvml.NVML_P2P_STATUS_NOT_SUPPORTED, nvml.NVML_P2P_STATUS_OK]

@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from fairslice.core.allocation.choose import choose_gpus
 from fairslice.core.devices.gpus import Gpu, is_instance
+from fairslice.core.devices.links import NO_LINKS, Links
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.tenants.grants import Grant
 from fairslice.core.tenants.tenant import Tenant
@@ -132,11 +133,15 @@ def _by_gpu(available: Collection[str], required: Collection[str]) -> dict[str, 
 
 
 def choose(
-    available: Collection[str], required: Collection[str], count: int, capacity: Mapping[str, int]
+    available: Collection[str],
+    required: Collection[str],
+    count: int,
+    capacity: Mapping[str, int],
+    links: Mapping[str, Links] = {},
 ) -> list[str]:
     """Pick `count` of the available slices, with all the required ones, so that `check` accepts them.
 
-    They lie on one GPU if any has room, and otherwise make up whole GPUs.
+    They lie on one GPU if any has room, and otherwise make up whole GPUs, as closely joined as can be.
     """
     by_gpu = _by_gpu(available, required)
     free = {gpu: len(by_gpu[gpu]) for gpu in capacity if gpu in by_gpu}
@@ -147,8 +152,8 @@ def choose(
         return by_gpu[allowed[chosen[0]]][:count]
 
     whole = {gpu: size for gpu, size in free.items() if size == capacity[gpu] and not is_instance(gpu)}
-    if pinned <= whole.keys():
-        others = {gpu: size for gpu, size in whole.items() if gpu not in pinned}
+    for group in (each for each in _closest_first(whole, links) if pinned <= set(each)):
+        others = {gpu: whole[gpu] for gpu in group if gpu not in pinned}
         added = _adding_up_to(count - sum(whole[gpu] for gpu in pinned), others)
         if added is not None:
             return [slice_id for gpu in (*pinned, *added) for slice_id in by_gpu[gpu]]
@@ -159,6 +164,17 @@ def choose(
         f"{count} slices ({format_bytes(count * SLICE_BYTES)}) do not fit on one GPU or make whole GPUs; "
         f"the largest free piece {place} is {largest} slices: ask for fewer, or wait until one GPU has room"
     )
+
+
+def _closest_first(gpus: Collection[str], links: Mapping[str, Links]) -> Iterator[list[str]]:
+    """The groups of each kind, the smallest first so that large ones stay whole; and then all the GPUs."""
+    for kind in range(len(NO_LINKS.groups)):
+        groups = defaultdict(list)
+        for gpu in gpus:
+            if (group := links.get(gpu, NO_LINKS).groups[kind]) is not None:
+                groups[group].append(gpu)
+        yield from sorted(groups.values(), key=len)
+    yield list(gpus)
 
 
 def _adding_up_to(total: int, sizes: Mapping[str, int]) -> tuple[str, ...] | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from fairslice.core.devices.health import Examination
+from fairslice.core.devices.links import NO_LINKS, Links
 from fairslice.core.units import SLICE_BYTES
 
 # Why a card takes no new containers: its own fault, an administrator's order, another plugin that offers
@@ -67,6 +68,7 @@ class Gpu:
     has_mps_server: bool = False
     integrated: bool = False  # it has no memory of its own, and `usable_bytes` is a part of the host's
     numa_node: int | None = None  # its memory is this NUMA node, which Linux may use too
+    links: Links = NO_LINKS
     host_bytes: int = 0  # of `usable_bytes`, what Linux has taken, in whole slices
 
     @property

@@ -7,7 +7,7 @@ from fairslice.core.explain.model import Cause, CauseName, PodState
 from fairslice.core.placement.fit import Lack
 from fairslice.core.pools.model import MAY_NOT_EVICT, NON_PREEMPTIBLE_PRIORITY, WaitReason
 from fairslice.core.requests.mutable_pod import DEFAULT_SCHEDULER
-from fairslice.core.requests.request import POOL, PREEMPTIBLE, SCHEDULER
+from fairslice.core.requests.request import POOL, PREEMPTIBLE, PREFIX, SCHEDULER
 from fairslice.core.scheduling.objects import ADMITTED
 
 _OPENINGS = "`fairslice queue` shows what could start now."
@@ -93,6 +93,8 @@ def why_waiting(pod: PodState) -> Cause:
 
 
 def _cure_for_room(obstacle: str, otherwise: str) -> str:
+    if Lack.LINKS.value in obstacle and MAY_NOT_EVICT not in obstacle:
+        return f"Wait, or remove {PREFIX}nvlink: it then gets the best-linked GPUs that are free."
     if Lack.CARDS.value in obstacle and "too little free" not in obstacle:
         return _OTHER_CARDS
     return _NO_CLASS if MAY_NOT_EVICT in obstacle else otherwise

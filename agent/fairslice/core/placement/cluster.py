@@ -44,6 +44,11 @@ class Cluster:
         self.free_time_ppm: Ints = np.full((1, 1), -1)
         self.room_milli: Ints = np.full((1, 1), 0)  # the smaller of the free parts of memory and of time
         self.busy: Floats = np.full((1, 1), np.nan)  # measured part of the time; NaN if never reported
+        # For each kind of link, the GPU's group: numbered from 0 on each node, or -1 for none.
+        self.nvlink_group: Ints = np.full((1, 1), -1)
+        self.pcie_group: Ints = np.full((1, 1), -1)
+        self.numa_group: Ints = np.full((1, 1), -1)
+        self.has_nvlink = False
         # The fields of each GPU's `Load`
         self.work: Floats = np.zeros((1, 1))
         self.side_by_side: Bools = np.zeros((1, 1), bool)
@@ -87,8 +92,7 @@ class Cluster:
         for row, gpu in enumerate(node.gpus):
             if gpu.slices < 1:
                 continue
-            card = GpuType(gpu.model, gpu.slices, gpu.part_ppm)
-            if card not in self.card_types:
+            if (card := gpu.type) not in self.card_types:
                 self.card_types.append(card)
             self.card_type[row, column] = self.card_types.index(card)
             self.free_slices[row, column] = gpu.slices
@@ -96,6 +100,11 @@ class Cluster:
             self._set_room(row, column, WHOLE_MILLI)
             self.busy[row, column] = busy.get(gpu.uuid, np.nan)
         self.largest_free_slices[column] = self.free_slices[:, column].max()
+        for kind, array in enumerate((self.nvlink_group, self.pcie_group, self.numa_group)):
+            names = [gpu.links.groups[kind] for gpu in node.gpus]
+            known = [name for name in dict.fromkeys(names) if name is not None]
+            array[: len(names), column] = [-1 if name is None else known.index(name) for name in names]
+        self.has_nvlink |= any(gpu.links.nvlink_group is not None for gpu in node.gpus)
         for key in self._keys_by_node.get(node.name, ()):
             self._book(self._placements[key], -1)
             self._count_cpu(key, self._placements[key], +1)
@@ -217,6 +226,9 @@ _BLANKS: dict[str, float | str] = {
     "free_host_memory_mib": -1,
     "largest_free_slices": -1,
     "card_type": -1,
+    "nvlink_group": -1,
+    "pcie_group": -1,
+    "numa_group": -1,
     "free_slices": -1,
     "free_time_ppm": -1,
     "room_milli": 0,

@@ -39,6 +39,7 @@ class Lack(enum.Enum):
     CARDS = "too few healthy GPUs of the right model and size"
     GPU_MEMORY = "too little free GPU memory"
     GPU_TIME = "too little free GPU time"
+    LINKS = "too few free GPUs that NVLink joins"
     CPU = "too little free CPU"
     HOST_MEMORY = "too little free host memory"
 
@@ -69,6 +70,8 @@ def find_candidates(cluster: Cluster, request: Request, among: Ints | None = Non
     slices_after = cluster.free_slices.take(columns, axis=1) - _slices(cluster, request, card_type)
     time_after_ppm = cluster.free_time_ppm.take(columns, axis=1) - _time_ppm(cluster, request).take(card_type)
     gpu_fits = np.minimum(slices_after, time_after_ppm) >= 0
+    if request.needs_nvlink:
+        gpu_fits &= in_own_group(gpu_fits, cluster.nvlink_group.take(columns, axis=1)) >= request.gpus
 
     card_slices = np.array([*(card.slices for card in cluster.card_types), 1.0]).take(card_type)
     room_after = np.minimum(
@@ -81,6 +84,15 @@ def find_candidates(cluster: Cluster, request: Request, among: Ints | None = Non
         card_type, room_after = card_type.compress(enough, axis=1), room_after.compress(enough, axis=1)
     room = cluster.room_milli.take(columns, axis=1)
     return Candidates(cluster, request, columns, gpu_fits, card_type, room, room_after)
+
+
+def in_own_group(which: Bools, groups: Ints) -> Ints:
+    """For each GPU, how many of its group are among `which`. 0 if it has no group."""
+    counts = np.zeros(groups.shape, np.int64)
+    for group in range(groups.max(initial=-1) + 1):
+        is_member = groups == group
+        counts += is_member * (is_member & which).sum(axis=0)
+    return counts
 
 
 def find_fit_failures(cluster: Cluster, request: Request, columns: Ints) -> list[FitFailure | None]:
@@ -98,6 +110,9 @@ def find_fit_failures(cluster: Cluster, request: Request, columns: Ints) -> list
         Lack.CARDS: (accepted & large_enough).sum(axis=0) < request.gpus,
         Lack.GPU_MEMORY: has_memory.sum(axis=0) < request.gpus,
         Lack.GPU_TIME: has_both.sum(axis=0) < request.gpus,
+        Lack.LINKS: (in_own_group(has_both, cluster.nvlink_group[:, columns]).max(axis=0) < request.gpus)
+        if request.needs_nvlink
+        else np.zeros(len(columns), bool),
         Lack.CPU: cluster.free_cpu_milli[columns] < request.cpu_milli,
         Lack.HOST_MEMORY: cluster.free_host_memory_mib[columns] < request.host_memory_mib,
     }

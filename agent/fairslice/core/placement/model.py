@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fairslice.core.devices.links import NO_LINKS, Links
+
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Bools = NDArray[np.bool_]
@@ -38,6 +40,11 @@ class GpuCapacity(NamedTuple):
     model: str
     slices: int
     part_ppm: int = WHOLE_PPM
+    links: Links = NO_LINKS
+
+    @property
+    def type(self) -> GpuType:
+        return GpuType(self.model, self.slices, self.part_ppm)
 
 
 class Load(NamedTuple):
@@ -68,6 +75,7 @@ class Request(NamedTuple):
     card_slices: frozenset[int] = frozenset()  # the sizes of card that will do; empty: any
     latency_sensitive: bool = False
     fraction_ppm: int = 0  # if set, it needs this part of whichever card it gets, and `slices` is the least
+    needs_nvlink: bool = False  # its GPUs must be of one NVLink group
 
     def slices_on(self, card_slices: int) -> int:
         return max(self.slices, card_slices * self.fraction_ppm // WHOLE_PPM)

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from fairslice.core.placement.fit import Candidates
+from fairslice.core.placement.fit import Candidates, in_own_group
 from fairslice.core.placement.model import WHOLE_MILLI, Floats, Ints, Request
 from fairslice.core.reports.profiles import Profile
 from fairslice.core.units import SECOND
@@ -21,6 +21,10 @@ UNDONE_WEIGHT = 0.04
 TAKEN_WEIGHT = 0.02
 # For each fellow replica on a GPU, if they are latency-sensitive. It outweighs all else about one GPU.
 FELLOW_COST = 10.0
+# For several GPUs whose closest link is NVLink, a PCIe switch, a NUMA node, or none of those.
+LINK_COSTS = (0.0, 1.0, 1.02, 1.04)
+# For one GPU of an NVLink group that was empty.
+BREAKING_COST = 0.02
 
 
 class Choices(NamedTuple):
@@ -77,9 +81,43 @@ def cheapest_gpus(candidates: Candidates, gpu_costs: Floats) -> Choices:
     """On each node, as many of the cheapest GPUs that fit as were requested, and the sum of their costs."""
     costs = np.where(candidates.gpu_fits, gpu_costs + FELLOW_COST * candidates.fellows, np.inf)
     count = candidates.request.gpus
-    if count == 1:
-        return Choices(costs.min(axis=0), costs.argmin(axis=0)[None])
-    positions = costs.argsort(axis=0, kind="stable")[:count] if count else np.empty((0, costs.shape[1]), int)
+    if count > 1:
+        return _best_linked(candidates, costs)
+    if count and candidates.cluster.has_nvlink:
+        groups = candidates.cluster.nvlink_group.take(candidates.columns, axis=1)
+        costs += BREAKING_COST * (
+            (groups >= 0) & (in_own_group(candidates.room_milli < WHOLE_MILLI, groups) == 0)
+        )
+    return Choices(costs.min(axis=0), costs.argmin(axis=0)[None]) if count else _cheapest(costs, 0)
+
+
+def _best_linked(candidates: Candidates, costs: Floats) -> Choices:
+    cluster, count = candidates.cluster, candidates.request.gpus
+    kinds = [
+        each.take(candidates.columns, axis=1)
+        for each in (cluster.nvlink_group, cluster.pcie_group, cluster.numa_group)
+    ]
+    if cluster.has_nvlink:
+        # Of equal GPUs, take the smallest group that is enough, or else whole groups.
+        fitting = in_own_group(candidates.gpu_fits, kinds[0])
+        costs = costs + 1e-5 * np.where(fitting >= count, fitting - count, count - fitting) + 1e-7 * kinds[0]
+    best_costs, best_positions = _cheapest(costs, count)
+    best_costs += np.inf if candidates.request.needs_nvlink else LINK_COSTS[-1]
+    for groups, link_cost in zip(
+        kinds[: 1 if candidates.request.needs_nvlink else None], LINK_COSTS, strict=False
+    ):
+        for group in range(groups.max(initial=-1) + 1):
+            sums, positions = _cheapest(np.where(groups == group, costs, np.inf), count)
+            is_better = sums + link_cost < best_costs
+            best_costs, best_positions = (
+                np.where(is_better, sums + link_cost, best_costs),
+                np.where(is_better, positions, best_positions),
+            )
+    return Choices(best_costs, best_positions)
+
+
+def _cheapest(costs: Floats, count: int) -> Choices:
+    positions = costs.argsort(axis=0, kind="stable")[:count]
     return Choices(np.take_along_axis(costs, positions, axis=0).sum(axis=0), positions)
 
 

@@ -94,6 +94,13 @@ class NodeCapacity(NamedTuple):
     name: str
     host: FreeResources
     gpus: dict[str, FreeResources]  # by UUID
+    nvlink_groups: dict[int, dict[str, FreeResources]]
+
+    def parts_for(self, requests: Iterable[Request]) -> list["NodeCapacity"]:
+        """Itself; or for a pod that needs NVLink, each group of its GPUs as if that were all."""
+        if not any(each.needs_nvlink for each in requests):
+            return [self]
+        return [self._replace(gpus=gpus) for gpus in self.nvlink_groups.values()]
 
 
 class FreeCapacity:
@@ -105,12 +112,14 @@ class FreeCapacity:
         for row, node in enumerate(nodes):
             first = row * self.width
             machine = NodeCapacity(
-                node.name, FreeResources(row, first, node.host_memory_mib, node.cpu_milli), {}
+                node.name, FreeResources(row, first, node.host_memory_mib, node.cpu_milli), {}, {}
             )
-            for cell, (uuid, model, slices, part_ppm) in enumerate(node.gpus, first + 1):
+            for cell, (uuid, model, slices, part_ppm, links) in enumerate(node.gpus, first + 1):
                 if slices > 0:
                     card = card_index.setdefault((model, slices, part_ppm), len(card_index))
                     machine.gpus[uuid] = FreeResources(row, cell, slices, WHOLE_PPM, card, uuid)
+                    if links.nvlink_group is not None:
+                        machine.nvlink_groups.setdefault(links.nvlink_group, {})[uuid] = machine.gpus[uuid]
             self.machines.append(machine)
         self.cards = [GpuType(*card) for card in card_index]
         self.by_name = {machine.name: machine for machine in self.machines}

@@ -23,6 +23,18 @@ def place_containers(
     reluctance: Callable[[FreeResources], float] | None = None,
 ) -> list[list[FreeResources]] | None:
     """For each container, the largest first, the GPUs that fit: by `reluctance`, then the fullest."""
+    for part in machine.parts_for(pod_request.requests):
+        if (chosen := _place_on(pod_request, part, free_of, reluctance)) is not None:
+            return chosen
+    return None
+
+
+def _place_on(
+    pod_request: ResourceRequest,
+    machine: NodeCapacity,
+    free_of: Free,
+    reluctance: Callable[[FreeResources], float] | None,
+) -> list[list[FreeResources]] | None:
     gpus = list(machine.gpus.values())
     free, costs = list(map(free_of, gpus)), list(map(reluctance, gpus)) if reluctance else ()
     chosen: list[list[FreeResources]] = [[] for _ in pod_request.requests]

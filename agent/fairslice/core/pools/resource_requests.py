@@ -117,7 +117,10 @@ class ResourceRequests:
         key = (
             barred,
             smallest_card_slices,
-            *((r.gpus, r.slices, r.time_ppm, r.models, r.card_slices, r.fraction_ppm) for r in requests),
+            *(
+                (r.gpus, r.slices, r.time_ppm, r.models, r.card_slices, r.fraction_ppm, r.needs_nvlink)
+                for r in requests
+            ),
         )
         if key in self._cards:
             return self._cards[key]

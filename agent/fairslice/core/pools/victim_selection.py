@@ -33,6 +33,10 @@ class VictimSelector:
     barred: Collection[Job]
 
     def select(self, pod_request: ResourceRequest, machine: NodeCapacity) -> VictimSet | None:
+        sets = (self._select_on(pod_request, part) for part in machine.parts_for(pod_request.requests))
+        return min(filter(None, sets), key=lambda each: each.cost, default=None)
+
+    def _select_on(self, pod_request: ResourceRequest, machine: NodeCapacity) -> VictimSet | None:
         """Free the cheapest GPUs for each container in turn, and then the host."""
         chosen: list[Job] = []
         taken: dict[FreeResources, tuple[int, int]] = {}

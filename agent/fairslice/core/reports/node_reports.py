@@ -7,6 +7,7 @@ from datetime import datetime
 from pydantic import Field
 
 from fairslice.core.devices.gpus import Gpu
+from fairslice.core.devices.links import NO_LINKS, Links
 from fairslice.core.messages import Message
 from fairslice.core.reports.profiles import Profile
 from fairslice.core.units import MIB, SLICE_BYTES, format_bytes
@@ -49,6 +50,7 @@ class GpuReport(Message):
     model: str
     part: float = Field(default=1, ge=0.01, le=1)  # of a whole GPU; less for a MIG instance
     sharing: str = "turns"  # a `Sharing`, or one of a later release
+    links: Links = NO_LINKS
     healthy: bool = True
     outage: str | None = None  # the kind of problem
     problem: str | None = None
@@ -68,7 +70,7 @@ class GpuReport(Message):
 
     def facts(self) -> object:
         tenants = [(each.pod_uid, each.container, each.slices, each.time_share) for each in self.tenants]
-        return self.uuid, self.problem, self.offered_slices, tenants
+        return self.uuid, self.problem, self.offered_slices, self.links, tenants
 
     def use(self) -> list[float]:
         memory_part = self.used_bytes / max(self.slices * SLICE_BYTES, 1)

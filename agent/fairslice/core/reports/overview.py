@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from datetime import datetime
 
+from fairslice.core.devices.links import Links
 from fairslice.core.messages import Message
 from fairslice.core.reports.node_reports import NodeReport
 from fairslice.core.reports.pod_reports import Pace, PodReport
@@ -33,6 +34,8 @@ class GpuLine(Line):
 
     problem: str | None
     slowdowns: tuple[str, ...]
+    links: Links
+    nvlink_peers: tuple[int, ...]  # by index
 
 
 class PoolLine(Message):
@@ -117,6 +120,12 @@ def _gpu_lines(node: str, report: NodeReport, now: datetime) -> list[GpuLine]:
             waiting=gpu.waiting,
             problem=gpu.problem,
             slowdowns=gpu.slowdowns,
+            links=gpu.links,
+            nvlink_peers=tuple(
+                other.index
+                for other in report.gpus
+                if other is not gpu and other.links.nvlink_group == gpu.links.nvlink_group is not None
+            ),
             reported_at=report.reported_at,
             stale=report.is_stale(now),
         )

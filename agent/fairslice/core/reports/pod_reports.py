@@ -52,6 +52,7 @@ class GpuUsage(Message):
     model: str = ""
     card_bytes: int = 0
     sharing: str = "turns"
+    nvlink_group: int | None = None
     problem: str | None = None
     slowdowns: tuple[str, ...] = ()
     busy_neighbours: int = 0

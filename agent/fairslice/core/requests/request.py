@@ -30,7 +30,7 @@ LOWEST_LIMIT = 0.001
 
 _TIME_KEYS = ("time-share", "time-limit", "latency-sensitive")
 # These decide where a pod goes. They are valid, and have had their effect by the time a node sees them.
-_PLACEMENT_KEYS = ("fraction", "gpus", "gpu-model")
+_PLACEMENT_KEYS = ("fraction", "gpus", "gpu-model", "nvlink")
 _CONTAINER_KEYS = _TIME_KEYS + _PLACEMENT_KEYS
 # These are about a pod as a whole. The controller writes the last four.
 POD_WIDE_KEYS = ("gang-size", "progress", "checkpoint-time", "plan", "promise", "retried-at", "profile")
@@ -58,6 +58,7 @@ class PlaceRequest:
     fraction: Fraction | None = None  # exact, so that 0.29 of 100 slices is 29
     gpus: int | None = None
     models: tuple[str, ...] = ()
+    needs_nvlink: bool = False
 
     def accepts(self, model: str) -> bool:
         """A name matches if the model has all its words, so that A10 is no A100. `!NAME` rules one out."""
@@ -81,7 +82,11 @@ def parse_place(values: Mapping[str, str]) -> PlaceRequest:
     if "gpu-model" in values and not (0 < len(models) <= 64 and all(map(model_words, models))):
         raise InputError(f'{PREFIX}gpu-model is {quoted(values["gpu-model"])}: write it like "A100, H100"')
     gpus = parse_count(values, PREFIX, "gpus", MAX_GPUS_PER_CONTAINER)
-    return PlaceRequest(None if fraction is None else Fraction(str(fraction)), gpus, models)
+    if (nvlink := values.get("nvlink", "preferred").strip().lower()) not in ("preferred", "required"):
+        raise InputError(f"{PREFIX}nvlink is {quoted(values['nvlink'])}: write required or preferred")
+    return PlaceRequest(
+        None if fraction is None else Fraction(str(fraction)), gpus, models, nvlink == "required"
+    )
 
 
 def parse_settings(values: Mapping[str, str], prefix: str) -> TimeRequest:

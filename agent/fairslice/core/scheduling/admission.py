@@ -241,5 +241,7 @@ def _check_bypass(draft: MutablePod, parts: Collection[Request], cards: Collecti
             {card.slices for card in cards if part.accepts(card)} if part.fraction_ppm else part.card_slices
         )
         varies = part.fraction_ppm and {part.slices_on(size) for size in sizes} != {part.slices}
-        if part.models or varies or (part.gpus > 1 and part.slices not in sizes):
-            raise InputError(f"{way} goes round the scheduler that chooses GPUs by model and size: {cure}")
+        if part.models or part.needs_nvlink or varies or (part.gpus > 1 and part.slices not in sizes):
+            raise InputError(
+                f"{way} goes round the scheduler that chooses GPUs by model, size and links: {cure}"
+            )

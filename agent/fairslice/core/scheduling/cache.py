@@ -39,6 +39,7 @@ class SchedulerCache:
         self.nodes: dict[str, Node] = {}  # with the GPUs that take new pods
         self.cards = Counter[GpuType]()  # all that are reported
         self.injections: dict[str, str] = {}  # by node that has GPUs
+        self.nvlink_domains: dict[str, str] = {}  # by node that is in one
         self.plans: dict[str, PodPlan] = {}  # of the pods that are bound, or being bound
         self.placements: dict[str, Placements] = {}  # the same; of pods with no plan too
         self.healthy_ppm = Counter[str]()  # by model
@@ -79,6 +80,10 @@ class SchedulerCache:
         self.injections.pop(name, None)
         if report and any(gpu.healthy for gpu in report.gpus):
             self.injections[name] = report.injection
+        self.nvlink_domains.pop(name, None)
+        for gpu in report.gpus if report else ():
+            if gpu.links.nvlink_domain:
+                self.nvlink_domains[name] = gpu.links.nvlink_domain
         if kinds != self.cards.keys():
             self._demands.clear()
         self.replicas.set_host(name, report.machine.host if report and report.machine else None)
@@ -214,7 +219,9 @@ class SchedulerCache:
             self.nodes.pop(name, None)
             cluster.remove_node(name)
             return
-        gpus = tuple(GpuCapacity(gpu.uuid, *type_of(gpu)) for gpu in reported if gpu.healthy and gpu.slices)
+        gpus = tuple(
+            GpuCapacity(gpu.uuid, *type_of(gpu), gpu.links) for gpu in reported if gpu.healthy and gpu.slices
+        )
         # A pod that the kubelet refuses has failed for good. So while the kubelet has fewer slices than the
         # report says, as when the agent is down, the node takes none.
         if host.slices < sum(gpu.offered_slices for gpu in reported):

@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fairslice.core.placement.fit import FitFailure, Lack
-from fairslice.core.placement.model import WHOLE_PPM, GpuType, Ints, Placement, Request
+from fairslice.core.placement.fit import FitFailure, Lack, find_candidates
+from fairslice.core.placement.model import WHOLE_PPM, Floats, Ints, Placement, Request
 from fairslice.core.placement.placer import Ranking
 from fairslice.core.placement.policy import Spread
 from fairslice.core.pools.capacity import names_of
 from fairslice.core.reports.profiles import Profile
 from fairslice.core.scheduling.cache import Placements, SchedulerCache
 from fairslice.core.scheduling.demand import NO_SIZE
+from fairslice.core.scheduling.gang_costs import Mates, copies, costs_apart
 from fairslice.core.units import SLICE_BYTES, format_bytes
 
 # A pod of several parts is tried on one node after another, the most promising first, until this many fit.
@@ -32,6 +33,7 @@ class SchedulingCycle:
     # The place that its pool holds for it. That is free for it, whatever the cache says.
     promised: Placements = ()
     pool_models: tuple[str, ...] = ()  # the names of models for which pools have figures
+    mates: Mates | None = None
 
     @property
     def home(self) -> str | None:
@@ -97,11 +99,26 @@ class SchedulingCycle:
         cache = self.cache
         profile = next(iter(self._profiles()), None)
         ranking = cache.placer.rank(self._parts()[0], self.now_ns, columns, profile, self._fellows())
+        if self.mates and len(ranking):
+            ranking = replace(ranking, costs=ranking.costs + self._gang_costs(ranking, self.mates))
         if isinstance(cache.placer.policy, Spread) and (
             crowding := cache.replicas.crowding(cache.pods[self.uid], ranking.names())
         ):
             return replace(ranking, costs=ranking.costs + CROWDING_COST * np.array(crowding))
         return ranking
+
+    def _gang_costs(self, ranking: Ranking, mates: Mates) -> Floats:
+        """`spread` is asked for to keep pods on different nodes, so it does not draw them to one."""
+        cache, names = self.cache, ranking.names()
+        fitting = copies(find_candidates(ranking.cluster, ranking.request, ranking.columns))
+        costs = np.zeros(len(names))
+        if not isinstance(cache.placer.policy, Spread):
+            costs += costs_apart(names, fitting, mates, lambda name: None)
+        zones = {name: host.labels.get(mates.zone_label) for name, host in cache.hosts.items()}
+        for areas in cache.nvlink_domains, zones:
+            if any(areas.values()):
+                costs += costs_apart(names, fitting, mates, areas.get)
+        return costs
 
     def _fit(self, name: str) -> Placements:
         """Parts are placed one by one, so a profile can lead one to the room that a later one needs."""
@@ -125,7 +142,7 @@ class SchedulingCycle:
         if not self.promised:
             return parts
         node = self.cache.nodes.get(self.promised[0].node)
-        cards = {gpu.uuid: GpuType(*gpu[1:]) for gpu in (node.gpus if node else ())}
+        cards = {gpu.uuid: gpu.type for gpu in (node.gpus if node else ())}
 
         def at_no_more_cost(part: Request, gpus: Sequence[str]) -> Request:
             """The same slices are a larger part of a smaller card, and would cost the pool more."""

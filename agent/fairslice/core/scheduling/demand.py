@@ -105,6 +105,7 @@ def _container_request(pod: Pod, name: str, cards: Collection[GpuType]) -> Reque
         card_slices=sizes,
         latency_sensitive=time.latency_sensitive,
         fraction_ppm=fraction_ppm,
+        needs_nvlink=place.needs_nvlink and gpus > 1,
     )
 
 

@@ -91,7 +91,7 @@ def _would_do(part: Request, card: GpuType) -> bool:
 
 
 def _has_cards_for(parts: Sequence[Request], node: Node) -> bool:
-    return all(sum(_would_do(part, GpuType(*gpu[1:])) for gpu in node.gpus) >= part.gpus for part in parts)
+    return all(sum(_would_do(part, gpu.type) for gpu in node.gpus) >= part.gpus for part in parts)
 
 
 def _not_of_unfit_kinds(cache: SchedulerCache, parts: Sequence[Request]) -> Iterator[Spec]:

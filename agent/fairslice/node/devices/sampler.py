@@ -14,10 +14,12 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NoReturn
 
 from fairslice.core.devices.gpus import Gpu, Skipped, is_chosen
 from fairslice.core.devices.health import Examination
+from fairslice.core.devices.links import NO_LINKS
 from fairslice.gpu.driver_files import DriverError
 from fairslice.gpu.mig import NO_INSTANCES
 from fairslice.gpu.nvml import GpuError, Nvml
@@ -28,6 +30,8 @@ from fairslice.service.logs import log_as
 # A card that shows no sign of trouble is examined, and one at rest is read in full, only at one sample in
 # this many.
 EXAMINE_EVERY = 3
+# Links can fail, and switches join their GPUs only once NVIDIA's fabric manager has started.
+READ_LINKS_EVERY = 20 * EXAMINE_EVERY
 
 
 class Sampler:
@@ -49,10 +53,17 @@ class Sampler:
         examinations: dict[str, Examination] = {}
         xids: Mapping[str, Counter[int]] = {}
         cards: list[Gpu] = []
+        linked: set[str] = set()
         for serial in itertools.count():
             partitioned = any(card.instance for card in self._cards.values())
             if self._skipped or partitioned or nvml.count() != len(self._cards):
                 self._discover(nvml)
+            if serial % READ_LINKS_EVERY == 0 or self._cards.keys() != linked:
+                links, linked, cards = nvml.links(self._cards.values()), set(self._cards), []
+                self._cards = {
+                    uuid: replace(card, links=links.get(card.index, NO_LINKS))
+                    for uuid, card in self._cards.items()
+                }
             limits.keep(self._sampler_config.limits)
             if serial % EXAMINE_EVERY == 0:
                 cards, examinations = [], {}

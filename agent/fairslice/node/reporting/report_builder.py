@@ -138,6 +138,7 @@ class ReportBuilder:
             model=card.model,
             part=card.instance.part if card.instance else 1,
             sharing=card.sharing,
+            links=card.links,
             healthy=not card.fault,
             outage=card.outage,
             problem=card.fault,
@@ -251,6 +252,7 @@ class ReportBuilder:
                     model=card.model,
                     card_bytes=card.slice_count * SLICE_BYTES,
                     sharing=card.sharing,
+                    nvlink_group=card.links.nvlink_group,
                     problem=card.fault if card.outage == "hardware" else None,
                     slowdowns=tuple(sorted(card.sensors.slowdowns or ())),
                     busy_neighbours=max(

@@ -12,6 +12,7 @@ from fairslice.core.accounting.summary import UnbilledUsage
 from fairslice.core.allocation.slices import grants_of
 from fairslice.core.devices.gpus import Instance, Sharing
 from fairslice.core.devices.health import Fault
+from fairslice.core.devices.links import NO_LINKS, Links
 from fairslice.core.devices.maintenance import Maintenance
 from fairslice.core.tenants.tenant import Tenant
 from fairslice.node.state.clock import Clock
@@ -56,6 +57,7 @@ class KnownGpu(BaseModel):
     instance: Instance | None = None
     sharing: Sharing = "turns"
     integrated: bool = False
+    links: Links = NO_LINKS
 
 
 class GpuRecord(Record):

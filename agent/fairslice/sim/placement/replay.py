@@ -35,6 +35,7 @@ class Outcome:
     allocated: Floats
     gpus: Floats  # the number that the pod asked for
     refused: Bools
+    linked: Bools  # NVLink joins all the GPUs that it got
 
     def allocated_percent(self) -> dict[int, float]:
         """For each whole percent arrived, the mean allocation after the arrivals that round to it.
@@ -88,6 +89,8 @@ def replay(
     scheduler = Scheduler(placer, scheduling, rng)
 
     allocated_milli, refused = np.zeros(len(arrivals)), np.zeros(len(arrivals), bool)
+    linked = np.zeros(len(arrivals), bool)
+    groups = {(node.name, gpu.uuid): gpu.links.nvlink_group for node in nodes for gpu in node.gpus}
     total_milli, gate = 0, PoolGate(placer.cluster) if scheduling is Scheduling.POOLS else None
     for index, (request, leaving) in enumerate(watch(arrivals)):
         for left in filter(None, map(placer.cluster.release, leaving)):
@@ -104,11 +107,13 @@ def replay(
             if gate:
                 gate.bind(index, placement)
             total_milli += gpu_milli(request)
+            own_groups = {groups[placement.node, gpu] for gpu in placement.gpus}
+            linked[index] = len(own_groups) == 1 and None not in own_groups
         allocated_milli[index], refused[index] = total_milli, placement is None
 
     arrived_milli = np.cumsum([gpu_milli(arrival.request) for arrival in arrivals])
     gpus = np.array([arrival.request.gpus for arrival in arrivals])
-    return Outcome(100 * arrived_milli / capacity, 100 * allocated_milli / capacity, gpus, refused)
+    return Outcome(100 * arrived_milli / capacity, 100 * allocated_milli / capacity, gpus, refused, linked)
 
 
 def _policy(name: str, pods: Sequence[Request]) -> PlacementPolicy:

@@ -91,6 +91,7 @@ spec:
                             model: {type: string}
                             cardBytes: {type: integer, format: int64}
                             sharing: {type: string, description: "How the card's tenants share it: turns, mps or hybrid."}
+                            nvlinkGroup: {type: integer, description: The same for cards that NVLink joins.}
                             problem: {type: string, description: A fault of the card.}
                             slowdowns: {type: array, items: {type: string}, description: Why its clocks are held down.}
                             busyNeighbours: {type: integer, description: Other containers that have work for the card.}

@@ -91,10 +91,11 @@ class SliceAllocator:
             state = "has no room for it" if gpus <= capacity.keys() else "is no longer offered"
             cause = f"the pod was planned for {', '.join(sorted(gpus))}, which {state}: create it again"
             raise InputError(". ".join([cause, *self._obstacles(running)]))
+        links = {uuid: card.links for uuid, card in self._inventory.cards.items()}
         with contextlib.suppress(InputError):
-            return slices.choose(surely_free, required, count, capacity)
+            return slices.choose(surely_free, required, count, capacity, links)
         try:
-            return slices.choose(usable, required, count, capacity)
+            return slices.choose(usable, required, count, capacity, links)
         except InputError as error:
             raise InputError(". ".join([str(error), *self._obstacles(running)])) from None
 

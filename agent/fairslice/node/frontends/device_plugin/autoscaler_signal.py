@@ -27,6 +27,9 @@ class AutoscalerSignal:
     def health(self) -> Mapping[str, bool]:
         return {"fairslice-is-ready": True}
 
+    def numa_node(self, device_id: str) -> int | None:
+        return None
+
     async def prefer(self, available: Collection[str], required: Collection[str], count: int) -> list[str]:
         return list(available)[:count]
 

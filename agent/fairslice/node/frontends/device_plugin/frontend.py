@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 from fairslice.core.allocation import owners
+from fairslice.core.allocation.slices import gpu_of
 from fairslice.core.tenants.edits import ContainerEdits
 from fairslice.core.tenants.tenant import Owner
 from fairslice.core.tenants.violations import WarningEvent
@@ -131,6 +132,10 @@ class DevicePluginFrontend:
 
     def health(self) -> dict[str, bool]:
         return self._allocator.health()
+
+    def numa_node(self, device_id: str) -> int | None:
+        card = self._inventory.cards.get(gpu_of(device_id)) if self._config.numa_hints else None
+        return card.links.numa_node if card else None
 
     async def prefer(self, available: Collection[str], required: Collection[str], count: int) -> list[str]:
         return await self._allocator.prefer(available, required, count)
