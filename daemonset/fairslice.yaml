@@ -265,6 +265,14 @@ spec:
                       model: {type: string}
                       part: {type: number, description: "Its part of a whole GPU: 1, or less for a MIG instance."}
                       sharing: {type: string, description: "How its tenants share it: turns, mps or hybrid."}
+                      links:
+                        description: How it is joined to the others. A group goes by the index of its first GPU.
+                        type: object
+                        properties:
+                          nvlinkGroup: {type: integer, minimum: 0, description: NVLink joins each GPU of the group to each other.}
+                          pcieGroup: {type: integer, minimum: 0, description: They reach each other through PCIe switches alone.}
+                          numaNode: {type: integer, minimum: 0}
+                          nvlinkDomain: {type: string, description: 'NVLink joins the GPUs that have the same one, across nodes.'}
                       healthy: {type: boolean, description: Whether it takes new pods.}
                       outage: {type: string, description: 'Why it does not: hardware, cordon, rival, driver, injection or disk.'}
                       problem: {type: string, description: The same in words.}
@@ -391,6 +399,7 @@ spec:
                             model: {type: string}
                             cardBytes: {type: integer, format: int64}
                             sharing: {type: string, description: "How the card's tenants share it: turns, mps or hybrid."}
+                            nvlinkGroup: {type: integer, description: The same for cards that NVLink joins.}
                             problem: {type: string, description: A fault of the card.}
                             slowdowns: {type: array, items: {type: string}, description: Why its clocks are held down.}
                             busyNeighbours: {type: integer, description: Other containers that have work for the card.}
@@ -580,6 +589,7 @@ spec:
                   type: array
                   items:
                     type: object
+                    required: [model]
                     properties:
                       model: {type: string}
                       guarantee: {type: number}
@@ -590,6 +600,7 @@ spec:
                   type: array
                   items:
                     type: object
+                    required: [model]
                     properties:
                       model: {type: string}
                       preemptible:

@@ -150,6 +150,9 @@ class Agent:
             counts = {status.get(key) for key in ("replicas", "updatedReplicas", "readyReplicas")}
             if counts != {wanted} or status["observedGeneration"] != deployment["metadata"]["generation"]:
                 return False
+            pods = self.kubectl.list("pods", "--selector=app.kubernetes.io/component=controller")
+            if len(pods) != wanted:  # one that is ending still answers on the API server's open connection
+                return False
             trial = ["run", "trial", "--image=none", "--annotations=fairslice.io/time-limit=1"]
             try:
                 self.kubectl(*trial, "--dry-run=server")

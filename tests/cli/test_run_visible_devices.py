@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 import grpc
 import pytest
+
 from fairslice._proto import agent_pb2 as pb
 from fairslice._proto import agent_pb2_grpc as rpc
-
 from fairslice.core.devices import visible_devices
 from fairslice.core.devices.gpus import Gpu, Instance, Skipped
 from fairslice.core.errors import InputError

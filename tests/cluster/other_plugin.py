@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+
 from fairslice._proto import deviceplugin_pb2 as pb
 from fairslice._proto import deviceplugin_pb2_grpc as rpc
 

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 
 import pynvml
 import pytest
-from fairslice._proto import deviceplugin_pb2 as pb
 
+from fairslice._proto import deviceplugin_pb2 as pb
 from fairslice.core.allocation.slices import slice_ids
 from fairslice.core.devices.gpus import Gpu
 from fairslice.core.devices.health import Examination

@@ -110,6 +110,7 @@ def test_the_agent_lets_go_of_the_driver_for_an_upgrade_even_across_its_own_rest
     rig.annotate_node("release-driver", "true")
     rig.see_event("GPUDriverReleased")
     rig.see_offer(0)
+    wait_until("it is stored", lambda: '"release_driver":true' in (rig.state_dir / "gpus.json").read_text())
 
     rig.kill_agent()
     rig.api.down()

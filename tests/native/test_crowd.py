@@ -5,9 +5,9 @@ import statistics
 
 import grpc
 import pytest
+
 from fairslice._proto import agent_pb2 as pb
 from fairslice._proto.agent_pb2_grpc import AgentStub
-
 from fairslice.core.units import GIB
 from fairslice.service.sockets import AGENT_SOCKET, short_path
 from fairslice.sim.machine import Card

@@ -93,7 +93,8 @@ def _figures(container: ContainerReport) -> Iterator[str]:
         )
     if len(container.gpus) > 1:
         groups = {gpu.nvlink_group for gpu in container.gpus}
-        yield f"Links: NVLink {'joins all' if len(groups) == 1 and None not in groups else 'does not join all'} its GPUs"
+        is_linked = len(groups) == 1 and None not in groups
+        yield f"Links: NVLink {'joins' if is_linked else 'does not join'} all its GPUs"
     time = [f"share {container.time_share:.0%}", f"limit {container.time_limit:.0%}"]
     if container.recent and not container.ended:
         time += [f"received {container.recent.busy:.0%}", f"waited {container.recent.waiting:.0%}"]

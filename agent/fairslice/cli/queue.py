@@ -35,7 +35,10 @@ def command(cluster: ClusterFlags, output: str) -> None:
 
 def _lines(found: QueueReport) -> Iterator[str]:
     if not found.pools:
-        yield f"No Pool names namespace {printable(found.namespace)}. Its first GPU pod shows the default pool, if there is one.\n"
+        yield (
+            f"No Pool names namespace {printable(found.namespace)}. "
+            "Its first GPU pod shows the default pool, if there is one.\n"
+        )
     for name, view in found.pools.items():
         yield from _pool(name, view)
     if not found.waiting:
@@ -62,7 +65,10 @@ def _pool(name: str, view: PoolView) -> Iterator[str]:
     ]
     yield from columns([("COULD START NOW", "PREEMPTIBLE", "NON-PREEMPTIBLE"), *openings])
     if view.in_use < view.guarantee:
-        yield "Within the guarantee, a pod with no class or a non-preemptible one can also take borrowed GPUs back."
+        yield (
+            "Within the guarantee, a pod with no class or a non-preemptible one "
+            "can also take borrowed GPUs back."
+        )
     yield ""
 
 

@@ -37,7 +37,8 @@ POOLS = Table[PoolStatus]("fairslice_pool_", ["pool"], [
     Row("model_guarantee_gpus", "The part of its guarantee that is for one model.",
         lambda p: {model: each.guarantee_gpus for model, each in p.models.items()}, by="model"),
     Row("model_maximum_gpus", "Its cap on that model, if it has one.",
-        lambda p: {m: each.maximum_gpus for m, each in p.models.items() if math.isfinite(each.maximum_gpus)}, by="model"),
+        lambda p: {m: each.maximum_gpus for m, each in p.models.items() if math.isfinite(each.maximum_gpus)},
+        by="model"),
     Row("model_in_use_gpus", "What its pods have reserved of that model.",
         lambda p: {model: each.in_use_gpus for model, each in p.models.items()}, by="model"),
 ])

@@ -135,7 +135,7 @@ def test_a_pod_whose_init_container_asks_needs_its_effective_request_on_one_gpu(
         (draft({"time-share": 0.6}, init={"slices": 4}, a={"slices": 4}, b={"slices": 4}), "add up to 1.2"),
         (draft({"fraction": 0.001}), "less than 256Mi"),
         (draft({"fraction": 0.5, "gpu-model": "H100"}, init={"slices": 4}, main={}), "ask for a size"),
-        (draft({"fraction": 0.5}, node="n"), "by model and size"),
+        (draft({"fraction": 0.5}, node="n"), "by model, size and links"),
         (draft({"fraction": 0.5}, main={"slices": 4}), "which differ"),
         (draft({"gpu-model": ","}, main={"slices": 4}), "write it like"),
         (draft({"time-share": 0.5}), "no container asks for a GPU"),

@@ -80,7 +80,8 @@ def overrun_and_retry(machine, allocator):
     assert take(GIB)[0] == "OUT_OF_MEMORY"
     assert accounted_mib(machine) == 1024
     free()
-    assert take(GIB)[0] == "SUCCESS"
+    verdict, _ = take(GIB)
+    assert verdict == "SUCCESS", (verdict, charged_bytes(), held_bytes(machine))
     asked_bytes = CONTEXT_BYTES + 2 * GIB
     assert peak_bytes(machine) <= (asked_bytes if allocator in GRAPH_ALLOCATORS else QUOTA_BYTES)
 

@@ -7,7 +7,7 @@ import struct
 import pynvml as nvml
 
 from fairslice.sim.machine import Machine, parse_cards
-from tests.native.simgpu.children import in_child
+from tests.native.simgpu.children import Child, in_child
 from tests.native.simgpu.client import CONTEXT_BYTES, open_context
 
 UNTOUCHED = b"\xee"
@@ -57,10 +57,15 @@ def test_the_names_without_a_version_fill_only_the_first_versions_of_their_struc
     assert struct.unpack("IQ16s", processes.raw) == (os.getpid(), CONTEXT_BYTES, UNTOUCHED * 16)
 
 
-@in_child
 def test_a_pairs_links_end_at_each_other_and_a_switchs_at_a_switch(tmp_path) -> None:
-    machine = Machine.create(tmp_path / "linked", parse_cards("2x16Gi/2,2x16Gi/switch"))
-    ctypes.CDLL(str(machine.library_dir / "libnvidia-ml.so.1"))
+    child = Child(Machine.create(tmp_path / "linked", parse_cards("2x16Gi/2,2x16Gi/switch")))
+    try:
+        child.call(follow_links)
+    finally:
+        child.kill()
+
+
+def follow_links() -> None:
     nvml.nvmlInit()
     cards = list(map(nvml.nvmlDeviceGetHandleByIndex, range(4)))
     assert (

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pytest
 
-from fairslice.core.accounting.bills import Payer
 from fairslice.core.allocation.slices import count_reserved
 from fairslice.core.devices.gpus import Gpu
 from fairslice.core.tenants.grants import Grant
@@ -41,5 +40,5 @@ def test_tenants_with_only_grants_are_stored_counted_and_billed(tmp_path):
         usage.accounting.update(tenants, inventory.cards.values(), table.clock.now_s() + 100)
         return usage.accounting.bills.owed()
 
-    owed = {(entry[0], entry[1]): entry[2] for entry in asyncio.run(play())}
-    assert owed[Payer("team", "default"), "reserved"] == pytest.approx(37.5, rel=0.05)
+    owed = {(entry[0][:2], entry[1]): entry[2] for entry in asyncio.run(play())}
+    assert owed[("team", "default"), "reserved"] == pytest.approx(37.5, rel=0.05)

@@ -65,7 +65,11 @@ def test_a_pod_that_leaves_makes_room():
 
 def test_a_percent_is_the_mean_of_the_arrivals_that_round_to_it():
     outcome = Outcome(
-        np.array([99.4, 99.6, 100.4, 100.6]), np.array([1, 2, 4, 8]), np.ones(4), np.zeros(4, bool)
+        np.array([99.4, 99.6, 100.4, 100.6]),
+        np.array([1, 2, 4, 8]),
+        np.ones(4),
+        np.zeros(4, bool),
+        np.zeros(4, bool),
     )
     assert outcome.allocated_percent()[100] == 3
 

@@ -56,7 +56,7 @@ def _table(cells: Cells) -> Iterator[str]:
 def _timeline(report: UsageReport) -> Iterator[str]:
     moments, width = report.timeline, WIDTH - MARGIN
     top_gpus = max(max(each.reserved_gpus, each.used_gpus) for each in moments) or 1
-    yield f'<svg viewBox="0 0 {WIDTH} {HEIGHT + 20}" role="img" aria-label="GPUs reserved and used over time">'
+    yield _open_chart(HEIGHT + 20, "GPUs reserved and used over time")
     for each in moments:
         right = MARGIN + width * ((each.at - report.start) / (report.end - report.start))
         hint = f"{each.at:%Y-%m-%d %H:%M}: {each.reserved_gpus:.2f} reserved, {each.used_gpus:.2f} used"
@@ -73,7 +73,7 @@ def _bars(report: UsageReport) -> Iterator[str]:
     scale = (WIDTH - LABEL_WIDTH) / (
         max(max(each.reserved_gpu_hours, each.used_gpu_hours) for each in lines) or 1
     )
-    yield f'<svg viewBox="0 0 {WIDTH} {len(lines) * BAR_HEIGHT + 10}" role="img" aria-label="GPU-hours by {report.by}">'
+    yield _open_chart(len(lines) * BAR_HEIGHT + 10, f"GPU-hours by {report.by}")
     for number, line in enumerate(lines):
         top, label = (
             number * BAR_HEIGHT,
@@ -89,3 +89,7 @@ def _bars(report: UsageReport) -> Iterator[str]:
 def _box(kind: str, left: float, top: float, width: float, height: float, hint: str) -> str:
     place = f'x="{left:.1f}" y="{top:.1f}" width="{width:.1f}" height="{height:.1f}"'
     return f'<rect class="{kind}" {place}><title>{_text(hint)}</title></rect>'
+
+
+def _open_chart(height: int, label: str) -> str:
+    return f'<svg viewBox="0 0 {WIDTH} {height}" role="img" aria-label="{label}">'

@@ -54,7 +54,8 @@ _PATH = click.Path(path_type=Path)
     type=click.Choice([each.value for each in Scheduling]),
     default=Scheduling.EXACT.value,
     show_default=True,
-    help="What stands between the policy and the nodes. gpu-pods-only is the chart's default, and pools is that with Pools.",
+    help="What stands between the policy and the nodes. "
+    "gpu-pods-only is the chart's default, and pools is that with Pools.",
 )
 @click.option("--plot", "plot_path", type=_PATH, help="Draw the run in this .png, .svg or .pdf file.")
 @output_option

@@ -111,7 +111,7 @@ def _savings(seen: Observations, prices: Prices | None) -> Iterator[Saving]:
 def _notes(seen: Observations, lines: list[UsageLine], prices: Prices | None) -> Iterator[str]:
     yield from (f"The figures may be incomplete. Prometheus warns: {each}" for each in seen.warnings)
     if not lines:
-        yield "Prometheus has no bills for this period. Check that it scrapes fairslice, and keeps data for so long."
+        yield "Prometheus has no bills for this period. Check that it scrapes fairslice and keeps the data."
     elif seen.timeline and seen.timeline[0].at - seen.start > (seen.end - seen.start) / 20:
         yield f"Prometheus has no bills from before {seen.timeline[0].at:%Y-%m-%d %H:%M} UTC."
     if prices and (
