@@ -59,6 +59,8 @@ class Extender:
     def routes(self) -> list[web.RouteDef]:
         def route(verb: str, answer: Callable[[Object], Awaitable[object]]) -> web.RouteDef:
             async def handle(request: web.Request) -> web.Response:
+                await request.read()
+                self._pools.pause_pass()
                 return web.json_response(await answer(await request.json()))
 
             return web.post(f"/{verb}", handle)

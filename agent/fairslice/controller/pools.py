@@ -10,6 +10,7 @@ with a leader.
 
 import asyncio
 import contextlib
+import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping
@@ -52,6 +53,8 @@ class PoolController:
         self._fresh_starts = 0
         self._may_book = asyncio.Event()
         self._may_book.set()
+        self._may_go_on = threading.Event()
+        self._may_go_on.set()
         self.start_afresh()
 
     def start_afresh(self) -> None:
@@ -70,7 +73,7 @@ class PoolController:
         self._refusals: dict[str, tuple[float, frozenset[str]]] = {}
         self._booked: dict[str, str | None] = {}  # since the last snapshot: with the node, if not as promised
         self._borrowed_gpus: list[tuple[Payer, float]] = []
-        self._decider, self._measured_at_ns, self._was_overtaken = Decider(), 0, False
+        self._decider, self._measured_at_ns, self._was_overtaken = Decider(self._may_go_on.wait), 0, False
         self._fresh_starts += 1
 
     @property
@@ -100,6 +103,11 @@ class PoolController:
             await asyncio.sleep(max(SHORTEST_REST_S, REST_FACTOR * self.pass_s))
 
     # For the extender
+
+    def pause_pass(self) -> None:
+        """Until the caller next yields. Two threads that share the interpreter each take thrice as long."""
+        self._may_go_on.clear()
+        asyncio.get_running_loop().call_soon(self._may_go_on.set)
 
     async def until_it_may_book(self) -> None:
         """That holds until the caller next yields. It is at once, unless binds made the last pass useless."""
@@ -216,10 +224,11 @@ class PoolController:
             self._may_book.clear()
         try:
             decisions, borrowed_gpus = await asyncio.to_thread(
-                _decide, self._decider, snapshot, cluster.cache.pods
+                _decide, self._decider, snapshot, cluster.cache.pods, self._may_go_on
             )
         finally:
             self._may_book.set()
+            self._may_go_on.set()
         if fresh_starts == self._fresh_starts:
             self._was_overtaken = not self._yield_to_binds(decisions)
             if self._was_overtaken:
@@ -290,12 +299,14 @@ class PoolController:
 
 
 def _decide(
-    decider: Decider, snapshot: Snapshot, known: Mapping[str, PodInfo]
+    decider: Decider, snapshot: Snapshot, known: Mapping[str, PodInfo], may_go_on: threading.Event
 ) -> tuple[Decisions, list[tuple[Payer, float]]]:
     """Also adds up what each payer borrows. `known` changes meanwhile."""
     decisions, borrowed_gpus = decider.decide(snapshot), defaultdict[tuple[str, str, str, str], float](float)
     while decisions.borrowed_gpus:  # freeing them all at once would hold up the event loop
         pod, gpus = decisions.borrowed_gpus.pop()
+        if not may_go_on.is_set():
+            may_go_on.wait()
         if workload := known.get(pod.key):
             borrowed_gpus[workload.pod.namespace, pod.pool, pod.model, workload.pod.family] += gpus
     return decisions, largest_loans(borrowed_gpus)

@@ -4,6 +4,7 @@ It is a pure function of the snapshot, which the controller and the simulator sh
 """
 
 from collections import Counter
+from collections.abc import Callable
 
 from fairslice.core.pools import fairness
 from fairslice.core.pools.accounts import PoolAccount
@@ -32,9 +33,13 @@ def decide(snapshot: Snapshot) -> Decisions:
 
 
 class Decider:
-    """It decides as `decide` does, and much faster if a snapshot is much like its last."""
+    """It decides as `decide` does, and much faster if a snapshot is much like its last.
 
-    def __init__(self) -> None:
+    It calls `give_way` often, so that the caller can hold it up for more urgent work.
+    """
+
+    def __init__(self, give_way: Callable[[], object] = lambda: None) -> None:
+        self._give_way = give_way
         self._gathering: Gathering | None = None
 
     def decide(self, snapshot: Snapshot) -> Decisions:
@@ -42,6 +47,7 @@ class Decider:
         if not (self._gathering and self._gathering.serves(snapshot)):
             self._gathering = Gathering(snapshot)
         self._gathering.update(snapshot)
+        self._give_way()
         this = _Pass(snapshot, self._gathering)
         # 2. Work out each pool's fair share from what all of them hold and want.
         this.apportion()
@@ -49,10 +55,10 @@ class Decider:
         this.promises.honour(this.work.special)
         # 4. Serve non-preemptible work within its guarantee, evicting where there is no room, and no more
         # than it takes.
-        this.server.serve(non_preemptible=True)
+        this.server.serve(True, self._give_way)
         this.victims.spare_the_needless()
         # 5. Give preemptible work what is still free. Work with no class may evict too, within its guarantee.
-        this.server.serve(non_preemptible=False)
+        this.server.serve(False, self._give_way)
         this.victims.spare_the_needless()
         # 6. Evict the gangs that have been partial, and the jobs that have been idle, for too long.
         for gang in this.work.gangs:
@@ -61,6 +67,7 @@ class Decider:
             if job.is_idle:
                 this.watch_idle(job)
         # 7. Say what changes.
+        self._give_way()
         return this.conclude()
 
 

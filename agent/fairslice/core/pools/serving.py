@@ -4,7 +4,7 @@ wait."""
 import functools
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 from fairslice.core.pools import fairness
 from fairslice.core.pools.accounts import Limit, PoolAccount
@@ -49,7 +49,7 @@ class QueueServer:
         self._preemptors: dict[PoolAccount | None, Preemptor] = {}
         self._starting_pods = self._preempting_pods = self._evicting_pods = 0
 
-    def serve(self, non_preemptible: bool) -> None:
+    def serve(self, non_preemptible: bool, give_way: Callable[[], object]) -> None:
         """Pools take turns by dominant share. Work that cannot start does not stop the work behind it."""
         gathering = self._gathering
         queues = [each for each in gathering.work.queues.values() if each.non_preemptible == non_preemptible]
@@ -60,6 +60,7 @@ class QueueServer:
         for group in fairness.turns(
             gathering.accounts.root, {each.account: self._hopeful(each) for each in queues}
         ):
+            give_way()
             gathering.handled[group] = None
             if self._is_done:
                 self._lengths[group.account] += 1
