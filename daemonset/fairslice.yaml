@@ -227,6 +227,7 @@ spec:
                 reportedAt: {type: string, format: date-time}
                 driverVersion: {type: string}
                 driverProblem: {type: string, description: 'Why NVML does not start, or empty.'}
+                api: {type: string, description: 'How the node offers its GPUs: device-plugin or dra.'}
                 injection: {type: string, description: The way in which GPUs reach containers on this node.}
                 injectionNote: {type: string, description: "Why that is not the agent's own CDI file, or empty."}
                 skipped:
@@ -274,7 +275,7 @@ spec:
                           numaNode: {type: integer, minimum: 0}
                           nvlinkDomain: {type: string, description: 'NVLink joins the GPUs that have the same one, across nodes.'}
                       healthy: {type: boolean, description: Whether it takes new pods.}
-                      outage: {type: string, description: 'Why it does not: hardware, cordon, rival, driver, injection or disk.'}
+                      outage: {type: string, description: 'Why it does not: hardware, cordon, rival, driver, injection, disk or api.'}
                       problem: {type: string, description: The same in words.}
                       slowdowns: {type: array, items: {type: string}, description: Why its clocks are held down.}
                       slices: {type: integer, minimum: 0, maximum: 65536, description: Its size in slices of 256 MiB.}
@@ -630,6 +631,9 @@ rules:
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
   - {apiGroups: [fairslice.io], resources: [gpunodes], verbs: [get, create, patch, update]}
   - {apiGroups: [fairslice.io], resources: [gpupods], verbs: [create, patch]}
+  # Under either API: it looks for other drivers, and serves the claims that remain after a change.
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, update, delete]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
   # Nothing can narrow this to one node: an Eviction does not name it. Disruption budgets still hold.
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
 ---
@@ -655,6 +659,9 @@ rules:
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   - {apiGroups: [fairslice.io], resources: [pools/status], verbs: [patch]}
   - {apiGroups: [fairslice.io], resources: [poolviews], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, create, patch, delete]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims/status, resourceclaims/binding], verbs: [patch]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [get]}
 ---
 # Source: fairslice/templates/tenant-rights.yaml
 # Whoever has the role view, edit or admin in a namespace can run `fairslice top`, `queue` and `explain` there.
@@ -847,6 +854,8 @@ spec:
             - {name: config, mountPath: /etc/fairslice, readOnly: true}
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            # For DRA. After a change of `api`, the agent still serves the claims that run.
+            - {name: plugins-registry, mountPath: /var/lib/kubelet/plugins_registry}
             # The agent hands these paths to the kubelet, so they are the same inside as on the node.
             - {name: state, mountPath: "/var/lib/fairslice"}
             # A driver container may mount its files later.
@@ -860,6 +869,8 @@ spec:
           hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}
         - name: pod-resources
           hostPath: {path: "/var/lib/kubelet/pod-resources", type: Directory}
+        - name: plugins-registry
+          hostPath: {path: "/var/lib/kubelet/plugins_registry", type: DirectoryOrCreate}
         - name: state
           hostPath: {path: "/var/lib/fairslice", type: DirectoryOrCreate}
         - name: host
@@ -1117,7 +1128,8 @@ spec:
   failurePolicy: Fail
   matchConstraints:
     resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], resources: [nodes], operations: [UPDATE]}
+      - {apiGroups: [""], apiVersions: [v1], resources: [nodes, nodes/status], operations: [UPDATE]}
+      - {apiGroups: [resource.k8s.io], apiVersions: ["*"], resources: [resourceslices], operations: [CREATE, UPDATE, DELETE]}
       - {apiGroups: [fairslice.io], apiVersions: ["*"], resources: [gpunodes, gpupods], operations: [CREATE, UPDATE]}
   matchConditions:
     - name: by-an-agent
@@ -1126,11 +1138,13 @@ spec:
     - {name: isNode, expression: request.resource.resource == 'nodes'}
     - {name: new, expression: dyn(object.metadata)}
     - {name: old, expression: dyn(oldObject.metadata)}
+    - {name: isSlice, expression: request.resource.resource == 'resourceslices'}
+    - {name: sides, expression: "[dyn(object), dyn(oldObject)].filter(side, side != null)"}
     - name: nodes
       expression: >-
-        request.resource.resource == 'gpupods'
-          ? [dyn(object), dyn(oldObject)].filter(side, side != null).map(side, side.status.node)
-          : [dyn(object.metadata.name)]
+        variables.sides.map(side,
+          request.resource.resource == 'gpupods' ? side.status.node
+          : variables.isSlice ? side.spec.?nodeName.orValue('') : side.metadata.name)
   validations:
     # A pod's token names the node that the pod runs on.
     - expression: >-
@@ -1138,21 +1152,24 @@ spec:
           node in request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([]))
       message: a fairslice agent may write only about its own node
       reason: Forbidden
+    - expression: "!variables.isSlice || variables.sides.all(side, side.spec.driver == 'gpu.fairslice.io')"
+      message: a fairslice agent may write only its own driver's ResourceSlices
+      reason: Forbidden
     - expression: >-
         !variables.isNode || (
           dyn(object).spec == dyn(oldObject).spec
           && variables.new.?finalizers == variables.old.?finalizers
           && variables.new.?ownerReferences == variables.old.?ownerReferences
           && [variables.new, variables.old].all(side, side.?annotations.orValue({}).all(key,
-            key.startsWith('fairslice.io/')
+            key.startsWith('fairslice.io/') || key == 'fairslice.io/api'
             || key in ['cluster-autoscaler.kubernetes.io/scale-down-disabled', 'karpenter.sh/do-not-disrupt']
             || variables.new.?annotations[?key] == variables.old.?annotations[?key]))
           && [variables.new, variables.old].all(side, side.?labels.orValue({}).all(key,
-            key.startsWith('nvidia.com/gpu.')
+            key.startsWith('nvidia.com/gpu.') || key == 'fairslice.io/api'
             || variables.new.?labels[?key] == variables.old.?labels[?key])))
       message: >-
-        on its Node, a fairslice agent may change only the labels nvidia.com/gpu.* and the annotations fairslice.io/*,
-        and keep autoscalers from it
+        on its Node, a fairslice agent may change only the labels nvidia.com/gpu.* and fairslice.io/api and the
+        annotations fairslice.io/*, and keep autoscalers from it
       reason: Forbidden
 ---
 # Source: fairslice/templates/controller-rights.yaml
@@ -1186,6 +1203,10 @@ spec:
       reason: Forbidden
     - expression: variables.new[?'fairslice.io/promise'] == variables.old[?'fairslice.io/promise']
       message: only fairslice's controller may write the annotation fairslice.io/promise; leave it out, or as it is
+      reason: Forbidden
+    # The webhook writes this one, and the pools count by it.
+    - expression: oldObject == null || variables.new[?'fairslice.io/claims'] == variables.old[?'fairslice.io/claims']
+      message: the annotation fairslice.io/claims cannot be changed
       reason: Forbidden
 ---
 # Source: fairslice/templates/agent-rights.yaml

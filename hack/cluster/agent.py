@@ -11,6 +11,7 @@ from pathlib import Path
 
 from kubernetes.utils import parse_quantity
 
+from fairslice.core.requests.request import DRIVER
 from fairslice.sim.machine import Card, Machine
 from hack.cluster import driver_container, helm
 from hack.cluster.cluster import Cluster
@@ -115,7 +116,10 @@ class Agent:
         """Deletes the DaemonSet. Returns once no node offers anything."""
         self.kubectl("delete", "daemonset", "--all")
         for agent in map(self.on, self._cluster.nodes):
-            wait_until("the agent's pod is gone, and its offer", agent.is_gone)
+            wait_until("the agent's pod is gone", agent._has_no_pod)
+            if agent.offered_devices():  # the kubelet would wait 30 s
+                self.kubectl("delete", "resourceslices", f"--field-selector=spec.nodeName={agent.node.name}")
+            wait_until("its offer is gone", agent.is_gone)
 
     def remove(self) -> None:
         """Uninstalls the chart, if it is there, and erases the nodes' state."""
@@ -125,8 +129,11 @@ class Agent:
         self.erase_state()
         self.setup = None
 
+    def _has_no_pod(self) -> bool:
+        return not self._pods()
+
     def is_gone(self) -> bool:
-        return not self._pods() and not self._offers_anything()
+        return self._has_no_pod() and not self._offers_anything()
 
     def erase_state(self) -> None:
         for node in self._cluster.nodes:
@@ -176,7 +183,18 @@ class Agent:
 
     def _offers_anything(self) -> bool:
         amounts = self._allocatable()
-        return amounts[SLICES] + amounts[TICKET] > 0
+        return amounts[SLICES] + amounts[TICKET] > 0 or bool(self.offered_devices())
+
+    def offered_devices(self) -> list[Object]:
+        """Through DRA, but for those that only pad the slice."""
+        query = f"fieldSelector=spec.nodeName={self.node.name},spec.driver={DRIVER}"
+        found = json.loads(self.kubectl.read(f"/apis/resource.k8s.io/v1/resourceslices?{query}") or "{}")
+        return [
+            each
+            for item in found.get("items", ())
+            for each in item["spec"]["devices"]
+            if "attributes" in each
+        ]
 
     def offered_slices(self) -> int:
         return self._allocatable()[SLICES]

@@ -19,6 +19,9 @@ CERTIFICATE = f"{FOLDER}/server.crt"
 KEY = f"{FOLDER}/server.key"
 PROXY_SOCKET = f"{FOLDER}/proxy.sock"
 TOKENS = f"{FOLDER}/tokens.csv"
+# They are on by default from Kubernetes 1.36.
+DRA_GATES = ("DRAConsumableCapacity", "DRAExtendedResource", "ResourceHealthStatus")
+_GATES = "--feature-gates=" + ",".join(f"{gate}=true" for gate in DRA_GATES)
 
 
 def start(sandbox: Sandbox, *, kubelets: bool = True) -> None:
@@ -44,6 +47,7 @@ def start(sandbox: Sandbox, *, kubelets: bool = True) -> None:
         f"--service-account-signing-key-file={KEY}",
         "--kubelet-preferred-address-types=InternalIP",
         "--allow-privileged",
+        _GATES,
         # There is no kube-proxy, so it must call a webhook at its pods' addresses.
         "--enable-aggregator-routing",
         *([] if kubelets else ["--disable-admission-plugins=TaintNodesByCondition"]),
@@ -55,7 +59,7 @@ def start(sandbox: Sandbox, *, kubelets: bool = True) -> None:
 
     wait_until("the API server is ready", is_ready)
     sandbox.start("kubectl", f"--kubeconfig={KUBECONFIG}", "proxy", f"--unix-socket={PROXY_SOCKET}")
-    alone = [f"--kubeconfig={KUBECONFIG}", "--leader-elect=false", "--secure-port=0"]
+    alone = [f"--kubeconfig={KUBECONFIG}", "--leader-elect=false", "--secure-port=0", _GATES]
     sandbox.start("kube-scheduler", *alone)
     sandbox.start(
         "kube-controller-manager",

@@ -40,7 +40,7 @@ KUBELET_CONFIG = {
     "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
     "authorization": {"mode": "AlwaysAllow"},
     # The machine's cgroups, kernel settings, disk and DNS are not this kubelet's to manage.
-    "featureGates": {"KubeletInUserNamespace": True},
+    "featureGates": dict.fromkeys(("KubeletInUserNamespace", *control_plane.DRA_GATES), True),
     "cgroupDriver": "cgroupfs",
     "cgroupsPerQOS": False,
     "enforceNodeAllocatable": [],
@@ -166,6 +166,14 @@ class Node:
             f"--hostname-override={self.name}",
             f"--node-ip={self.address}",
         )
+
+    def forget_device_plugins(self) -> None:
+        """As its kubelet does by itself, five minutes after a plugin has gone."""
+        self.stop_kubelet()
+        self.sandbox.path("/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint").unlink(
+            missing_ok=True
+        )
+        self.start_kubelet()
 
     def stop_kubelet(self) -> None:
         """Containers keep running, as on any node."""

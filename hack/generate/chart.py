@@ -79,7 +79,7 @@ def configuration(kind: type[Section], *set_by_the_chart: str) -> Schema:
 
 
 def values_schema() -> str:
-    agent_config = configuration(AgentConfig, "kubeletRoot", "hostRoot")
+    agent_config = configuration(AgentConfig, "kubeletRoot", "hostRoot", "cdiDir")
     keys = agent_config["properties"]
     keys["enforcement"] = {"enum": [*keys["enforcement"]["enum"], False]}  # YAML reads a bare `off` as false
     keys["driverRoot"] = keys["cgroupRoot"] = keys["configDrive"] = FOLDER
@@ -107,7 +107,7 @@ def values_schema() -> str:
             **agent, groupLabel=TEXT, groups={"type": "object", "additionalProperties": section(**agent)}
         ),
         controller=section(
-            config=configuration(ControllerConfig),
+            config=configuration(ControllerConfig, "dra"),
             openstackSecret={**TEXT, "minLength": 1},
             replicas=COUNT,
             resources=any_resources,

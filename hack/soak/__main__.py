@@ -21,7 +21,10 @@ SHARES_RETURN_S = 5.0
 @click.option("--minutes", type=click.FloatRange(0.1), help="Go on for this long instead.")
 @click.option("--seed", default=1, show_default=True, help="Fixes the faults and their order.")
 @click.option("--patience", default=120.0, show_default=True, help="Seconds to wait for any recovery.")
-def main(faults: int, minutes: float | None, seed: int, patience: float) -> None:
+@click.option(
+    "--api", type=click.Choice(["device-plugin", "dra"]), default="device-plugin", show_default=True
+)
+def main(faults: int, minutes: float | None, seed: int, patience: float, api: str) -> None:
     """Put a node with SIMULATED GPUs through random faults, and check its promises after each."""
     began_s, folder = time.monotonic(), Path(tempfile.mkdtemp(prefix="soak-"))
     whereabouts = f"The agent's log and state are in {folder}."
@@ -30,7 +33,7 @@ def main(faults: int, minutes: float | None, seed: int, patience: float) -> None
         return (time.monotonic() - began_s) / (60 * minutes) if minutes else count / faults
 
     try:
-        with World(folder, Path(fairslice.__file__).parent, seed) as world:
+        with World(folder, Path(fairslice.__file__).parent, seed, api) as world:
             outcome = Soak(world, patience, click.echo).run(schedule(seed, progress))
     except BrokenPromiseError as error:
         raise click.ClickException(f"{error}\n{whereabouts}") from None

@@ -30,7 +30,8 @@ def census(world: World) -> Counter[str]:
         with suppress(FileNotFoundError):
             is_unused = library.stat().st_nlink == 1 and library.read_bytes() != world.library.read_bytes()
             counts["libraries of other releases that no tenant uses"] += is_unused
-    counts["slices not on offer"] = sum(not healthy for healthy in world.kubelet.offered.values())
+    counts["slices not on offer"] = sum(not healthy for healthy in world.offered.values())
+    counts["CDI files"] = len(list(world.cdi_dir.glob("*")))
     for report in world.api.objects("gpunodes"):
         counts["slices reserved"] = sum(gpu["reservedSlices"] for gpu in report["status"]["gpus"])
     samples = [

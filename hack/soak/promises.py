@@ -88,7 +88,7 @@ class Judge:
         uuid = self._world.machine.uuids[gpu]
         return [
             healthy
-            for each, healthy in self._world.kubelet.offered.items()
+            for each, healthy in self._world.offered.items()
             if gpu_of(each) == uuid and each not in but
         ]
 

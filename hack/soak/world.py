@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
 
-from fairslice.core.allocation.slices import gpu_of, slice_ids
+from fairslice.core.allocation.slices import gpu_of
 from fairslice.core.units import GIB, SLICE_BYTES
 from fairslice.kubelet.channel import KubeletError
 from fairslice.node.state import store
@@ -47,8 +47,9 @@ class Pod:
 class World(KubernetesNode):
     """`package` is the fairslice to run. It is copied, twice, as two releases with different libraries."""
 
-    def __init__(self, folder: Path, package: Path, seed: int) -> None:
-        super().__init__(folder, CARDS, probationSeconds=1)
+    def __init__(self, folder: Path, package: Path, seed: int, api: str = "device-plugin") -> None:
+        super().__init__(folder, CARDS, probationSeconds=1, api=api)
+        self.dra.call_timeout_s = 3  # a pod that waits for a silent API server would hold up the faults
         self.chance = Random(seed)
         self.conditions = Conditions(folder / "conditions")
         self.pods: dict[str, Pod] = {}
@@ -77,9 +78,8 @@ class World(KubernetesNode):
         self.capped = self._settle("capped", 1, 0.1, f"kernel_us=5000 depth=10 {GREED}", CAP)
 
     def _settle(self, name: str, gpu: int, share: float, shape: str, limit: float = 1) -> Pod:
-        uid = self.create_pod(name, RESIDENT_SLICES, {"time-share": share, "time-limit": limit})
-        ids = slice_ids(self.machine.uuids[gpu], (len(self.pods) + 1) * RESIDENT_SLICES)[-RESIDENT_SLICES:]
-        folder = self.background.run(self.kubelet.allocate(owner_of(name), ids, uid))
+        settings = {"time-share": share, "time-limit": limit}
+        folder = self.admit_pod(name, RESIDENT_SLICES, settings, self.machine.uuids[gpu])
         return self._run(name, folder, limit, [shape])
 
     def churn(self) -> None:

@@ -68,11 +68,11 @@ class Rig(KubernetesNode):
 
     def offer(self):
         """Healthy slices on each card."""
-        counts = Counter(gpu_of(each) for each, healthy in self.kubelet.offered.items() if healthy)
+        counts = Counter(gpu_of(each) for each, healthy in self.offered.items() if healthy)
         return [counts[uuid] for uuid in self.machine.uuids]
 
     def see_offer(self, *counts):
-        wait_until(f"the offer is {counts}", lambda: self.kubelet.offered and self.offer() == list(counts))
+        wait_until(f"the offer is {counts}", lambda: self.offered and self.offer() == list(counts))
 
     def events(self, reason, about=NODE_NAME):
         events = self.api.objects("events")

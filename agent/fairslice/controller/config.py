@@ -76,6 +76,7 @@ class OpenStackConfig(Section):
 class ControllerConfig(Section):
     version: Version
     mode: Literal["controller", "kai"] = "controller"
+    dra: bool = False
     policy: Literal["pack", "spread"] = "pack"
     gang_zone_label: str = ZONE_LABEL
     translate: tuple[System, ...] = ()

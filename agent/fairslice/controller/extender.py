@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from aiohttp import web
 
+from fairslice.controller.claim_allocator import ClaimAllocator
 from fairslice.controller.pools import PoolController
 from fairslice.core.allocation.plans import PLAN, PodPlan
 from fairslice.core.errors import InputError
@@ -50,7 +51,7 @@ class Extender:
         may_act: Callable[[], bool],
         zone_label: str = ZONE_LABEL,
     ) -> None:
-        self._zone_label = zone_label
+        self._zone_label, self._claims = zone_label, ClaimAllocator(api)
         self.binds = Counter[bool]()  # by whether they succeeded
         self._api, self._cache, self._pools, self._may_act = api, cache, pools, may_act
         self.turned_away: dict[str, frozenset[str]] = {}  # with the nodes that the scheduler had offered
@@ -151,11 +152,12 @@ class Extender:
             await self._wait_for_gang(uid)
             await self._catch_up(uid)
             await self._pools.until_it_may_book()
-            await self._write_binding(
-                asked["PodNamespace"], asked["PodName"], uid, node, self._book(uid, node)
-            )
+            plan = self._book(uid, node)
+            await self._allocate_claims(uid, node, plan)
+            await self._write_binding(asked["PodNamespace"], asked["PodName"], uid, node, plan)
         except (_NotNow, InputError, ApiError) as error:
             self.binds[False] += 1
+            await self._free_claims(uid)
             return {"Error": f"fairslice: {error}"}
         self.binds[True] += 1
         return {}
@@ -229,6 +231,25 @@ class Extender:
         self._pools.note_booked(uid, placements)
         cache.bind(uid, placements, plan)
         return plan
+
+    async def _allocate_claims(self, uid: str, node: str, plan: PodPlan) -> None:
+        cache = self._cache
+        pod, uses_dra = cache.pods[uid].pod, cache.hosts[node].uses_dra
+        try:
+            if pod.is_claimed and not uses_dra:
+                raise _NotNow(f"node {node} no longer uses DRA")
+            sizes = {gpu.uuid: gpu.slices for gpu in cache.nodes[node].gpus} if uses_dra else None
+            await self._claims.allocate(pod, plan, node, sizes)
+        except (_NotNow, InputError, ApiError):
+            self._give_up(uid, plan)
+            raise
+
+    async def _free_claims(self, uid: str) -> None:
+        """Not while an earlier bind may yet take effect."""
+        workload = self._cache.pods.get(uid)
+        if workload and workload.pod.is_claimed and uid not in self._cache.placements and self._may_act():
+            with contextlib.suppress(InputError, ApiError):
+                await self._claims.free(workload.pod)
 
     async def _write_binding(self, namespace: str, name: str, uid: str, node: str, plan: PodPlan) -> None:
         """The API server copies a Binding's annotations to the pod, so plan and node arrive together."""

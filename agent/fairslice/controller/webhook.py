@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
+from fairslice.controller.claim_reader import read_specs
 from fairslice.controller.cluster_cache import ClusterCache
 from fairslice.controller.config import ControllerConfig
 from fairslice.controller.translator import Translator
@@ -14,19 +15,20 @@ from fairslice.core.devices.injection import NO_DEVICES, VISIBLE_DEVICES
 from fairslice.core.errors import InputError
 from fairslice.core.pool_specs.stored import read_stored
 from fairslice.core.requests.mutable_pod import MutablePod
-from fairslice.core.requests.request import GPU_POD, RESOURCE, TICKET
+from fairslice.core.requests.request import API, CLAIMS, GPU_POD, RESOURCE, TICKET
 from fairslice.core.scheduling import access
 from fairslice.core.scheduling.admission import admit, admit_beneath_kai, to_slices
+from fairslice.core.scheduling.claim_admission import admit_claims
 from fairslice.core.scheduling.profile_store import PROFILE, StoredProfiles
 from fairslice.kube.api import Api, Object
 from fairslice.kube.pod_drafts import read_draft, restore_spec, restrict_ephemeral_containers, write_spec
-from fairslice.kube.pods import read_family
+from fairslice.kube.pods import claims_named_by, containers_of, read_family
 
 
 class Webhook:
     def __init__(self, api: Api, config: ControllerConfig, cluster: ClusterCache) -> None:
         self.reviews = Counter[tuple[str, bool]]()  # by resource and whether allowed
-        self._config, self._cluster = config, cluster
+        self._api, self._config, self._cluster = api, config, cluster
         self._translator, self._tolerations = Translator(api, config, cluster), config.added_tolerations
 
     def routes(self) -> list[web.RouteDef]:
@@ -66,6 +68,11 @@ class Webhook:
     async def _admit(self, draft: MutablePod, pod: Object, is_final: bool) -> bool:
         """Returns whether the pod asks for a GPU."""
         config, cluster = self._config, self._cluster
+        draft.annotations.pop(CLAIMS, None)
+        if config.dra and (specs := await read_specs(self._api, draft, pod)):
+            uses = {each["name"]: claims_named_by(each) for each, _ in containers_of(pod["spec"])}
+            if admit_claims(draft, uses, specs, cluster.cache, cluster.policy, config.take_over_schedulers):
+                return True
         if config.mode == "kai":
             admit_beneath_kai(draft)
             asks = any(TICKET in limits for limits in draft.limits.values())
@@ -82,7 +89,8 @@ class Webhook:
         """Sees the pod after every mutation. The API server calls us again only if it called us at first."""
         final, draft = (read_draft(asked["namespace"], asked["object"]) for _ in range(2))
         await self._admit(draft, asked["object"], is_final=True)
-        if (draft.limits, draft.scheduler) != (final.limits, final.scheduler) or draft.gated > final.gated:
+        due, found = ((each.limits, each.scheduler, each.annotations.get(CLAIMS)) for each in (draft, final))
+        if due != found or draft.gated > final.gated:
             raise InputError(
                 "another webhook added to this pod's GPU request after fairslice's had run, so it would go "
                 "round the pools and the scheduler: write the request in the pod, or give the pod the "
@@ -105,7 +113,9 @@ class Webhook:
             return _patch(draft, pod["spec"])
         try:
             draft.exists, draft.chosen = True, _with_fraction(before)
-            if self._config.mode != "kai":
+            if CLAIMS in before.annotations:
+                draft.node_selector |= {API: "dra"}
+            elif self._config.mode != "kai":
                 self._translator.translate_again(draft, before)
                 to_slices(draft, self._cluster.cache.cards)
         except InputError:

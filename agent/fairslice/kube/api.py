@@ -23,6 +23,7 @@ Object = dict[str, Any]
 GROUP_VERSION = "fairslice.io/v1alpha1"
 NAMESPACES = "/api/v1/namespaces"
 POOLS = f"/apis/{GROUP_VERSION}/pools"
+RESOURCE_API = "/apis/resource.k8s.io/v1"
 
 PAGE_SIZE = 500
 REQUEST_S = 30
@@ -44,6 +45,10 @@ class ApiError(Exception):
 
 def pod_path(namespace: str, name: str) -> str:
     return f"/api/v1/namespaces/{namespace}/pods/{name}"
+
+
+def claims_path(namespace: str, kind: str = "resourceclaims") -> str:
+    return f"{RESOURCE_API}/namespaces/{namespace}/{kind}"
 
 
 class Api:

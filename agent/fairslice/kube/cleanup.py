@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from fairslice.core.errors import InputError
-from fairslice.core.requests.request import POOL, PREFIX, SCHEDULER, TICKET
+from fairslice.core.requests.request import OUR_SCHEDULERS, POOL, PREFIX, TICKET
 from fairslice.kube.api import STRATEGIC_MERGE, Api, ApiError, Object, pod_path
 from fairslice.kube.own_node import NodeFacts
 
@@ -44,7 +44,7 @@ async def _release(api: Api, pod: Object) -> bool:
     path, same_pod = pod_path(metadata["namespace"], metadata["name"]), {"uid": metadata["uid"]}
     containers = spec["containers"] + spec.get("initContainers", [])
     is_stuck = pod["status"]["phase"] == "Pending" and (
-        spec["schedulerName"] == SCHEDULER
+        spec["schedulerName"] in OUR_SCHEDULERS
         or any(TICKET in each["resources"].get("limits", {}) for each in containers)
     )
     if is_stuck:

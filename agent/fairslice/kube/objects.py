@@ -13,9 +13,17 @@ from fairslice.core.pool_specs.quotas import QUOTA_KEY
 from fairslice.core.reports.node_reports import NodeReport
 from fairslice.core.requests.mutable_pod import NVIDIA_GPU
 from fairslice.core.requests.pods import peak
-from fairslice.core.requests.request import PREFIX, RESOURCE, SCHEDULER
+from fairslice.core.requests.request import API, CLAIMS, CLAIMS_SCHEDULER, OUR_SCHEDULERS, PREFIX, RESOURCE
 from fairslice.core.scheduling.constraints import REQUIRED
-from fairslice.core.scheduling.objects import ADMITTED, IDLE, INSTANCE, Budget, NodeInfo, PodInfo
+from fairslice.core.scheduling.objects import (
+    ADMITTED,
+    CHANGING_API,
+    IDLE,
+    INSTANCE,
+    Budget,
+    NodeInfo,
+    PodInfo,
+)
 from fairslice.core.units import MIB, parse_quantity
 from fairslice.kube.api import Object
 from fairslice.kube.events import JOB_FINALIZER
@@ -36,7 +44,7 @@ def read_pod_info(item: Object) -> PodInfo:
     return PodInfo(
         read_pod(item),
         node,
-        ours=spec.get("schedulerName") == SCHEDULER,
+        ours=spec.get("schedulerName") in OUR_SCHEDULERS,
         cpu_milli=min(_requested(spec, "cpu", scale=1000), _HUGE),
         host_memory_mib=min(math.ceil(_requested(spec, "memory") / MIB), _HUGE),
         priority=spec.get("priority", 0),
@@ -52,7 +60,7 @@ def read_pod_info(item: Object) -> PodInfo:
         unschedulable=conditions.get("PodScheduled", {}).get("reason") == "Unschedulable",
         has_claims=any("persistentVolumeClaim" in each for each in spec.get("volumes", ())),
         gates=tuple(gate["name"] for gate in spec.get("schedulingGates", [])),
-        constraints="" if node else _constraints(spec),
+        constraints="" if node else _constraints(spec, CLAIMS in metadata.get("annotations", {})),
         told=(told.get("reason", ""), told.get("message", "")) if told else None,
         idle_warned_s=read_time_s(idle.get("lastTransitionTime")) if idle.get("status") == "True" else None,
         owner=owner_of(metadata).get("uid", ""),
@@ -82,7 +90,7 @@ def _has_other_rules(spec: Object) -> bool:
     containers, affinity = [each for each, _ in containers_of(spec)], spec.get("affinity", {})
     return bool(
         _other_devices(spec)
-        or spec.get("resourceClaims")
+        or (spec.get("resourceClaims") and spec.get("schedulerName") != CLAIMS_SCHEDULER)
         or any(each.keys() & {"persistentVolumeClaim", "ephemeral"} for each in spec.get("volumes", ()))
         or any(REQUIRED in affinity.get(key, {}) for key in ("podAffinity", "podAntiAffinity"))
         or any(
@@ -101,10 +109,13 @@ def _other_devices(spec: Object) -> tuple[str, ...]:
     )
 
 
-def _constraints(spec: Object) -> str:
+def _constraints(spec: Object, is_claimed: bool) -> str:
     affinity = spec.get("affinity", {}).get("nodeAffinity", {})
     terms = affinity.get(REQUIRED, {}).get("nodeSelectorTerms", [])
     selector, tolerations = spec.get("nodeSelector", {}), spec.get("tolerations", [])
+    tolerations = (
+        [*tolerations, {"key": CHANGING_API["key"], "operator": "Exists"}] if is_claimed else tolerations
+    )
     return sys.intern(json.dumps({"nodeSelector": selector, "terms": terms, "tolerations": tolerations}))
 
 
@@ -113,14 +124,15 @@ def read_node_info(item: Object) -> NodeInfo:
     cpu, memory_bytes, slices = (
         parse_quantity(allocatable.get(key, 0)) for key in ("cpu", "memory", RESOURCE)
     )
-    cordon = [_CORDON] if spec.get("unschedulable") else []
+    is_changing = item["metadata"].get("labels", {}).get(API) == "dra" and RESOURCE in allocatable
+    implied = [_CORDON] * bool(spec.get("unschedulable")) + [CHANGING_API] * is_changing
     return NodeInfo(
         item["metadata"]["name"],
         min(int(cpu * 1000), _HUGE),
         min(int(memory_bytes // MIB), _HUGE),
         int(slices),
         item["metadata"].get("labels", {}),
-        (*spec.get("taints", ()), *cordon),
+        (*spec.get("taints", ()), *implied),
         spec.get("providerID", ""),
         item["metadata"].get("annotations", {}).get(INSTANCE, ""),
         {

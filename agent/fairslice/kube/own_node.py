@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from fairslice.core.reports.node_reports import NodeReport
 from fairslice.core.reports.pod_reports import PodReport
-from fairslice.core.requests.request import PREFIX
+from fairslice.core.requests.request import PREFIX, RESOURCE
 from fairslice.kube.api import GROUP_VERSION, Api, ApiError, Object
 from fairslice.kube.informer import Informer
+from fairslice.kube.own_slices import OwnSlices
 
 GPU_NODES = f"/apis/{GROUP_VERSION}/gpunodes"
 # The labels that we set, so that we change and remove no others.
@@ -30,6 +31,7 @@ class NodeFacts:
     annotations: Mapping[str, str]  # those under our prefix
     unschedulable: bool = False
     keeps: frozenset[str] = frozenset()  # those of KEEP_NODE that it has, whoever set them
+    lists_slices: bool = False  # among its resources, if only with a count of 0
 
     @classmethod
     def read(cls, item: Object) -> "NodeFacts":
@@ -37,7 +39,8 @@ class NodeFacts:
         ours = {key: text for key, text in metadata.get("annotations", {}).items() if key.startswith(PREFIX)}
         keeps = frozenset(KEEP_NODE).intersection(metadata.get("annotations", {}))
         unschedulable = item.get("spec", {}).get("unschedulable", False)
-        return cls(metadata["uid"], metadata.get("labels", {}), ours, unschedulable, keeps)
+        lists_slices = RESOURCE in item.get("status", {}).get("capacity", {})
+        return cls(metadata["uid"], metadata.get("labels", {}), ours, unschedulable, keeps, lists_slices)
 
     @property
     def our_keeps(self) -> set[str]:
@@ -54,6 +57,7 @@ class NodeFacts:
 class OwnNode:
     def __init__(self, api: Api, name: str) -> None:
         self._api, self.name = api, name
+        self.slices = OwnSlices(api, name)
         self._on_change: Callable[[], None] = lambda: None
         self._informer = Informer(
             "/api/v1/nodes",
@@ -87,6 +91,11 @@ class OwnNode:
         else:
             return
         await self._api.patch(f"/api/v1/nodes/{self.name}", {"metadata": {"annotations": changes}})
+
+    async def unlist_slices(self) -> None:
+        """A kubelet never takes a resource off its Node by itself."""
+        status = {key: {RESOURCE: None} for key in ("capacity", "allocatable")}
+        await self._api.patch(f"/api/v1/nodes/{self.name}/status", {"status": status})
 
     async def set_labels(self, labels: Mapping[str, str]) -> None:
         metadata = {"labels": labels, "annotations": {OUR_LABELS: json.dumps(labels)}}

@@ -5,7 +5,7 @@ import posixpath
 
 from fairslice.core.devices.injection import NO_DEVICES, VISIBLE_DEVICES
 from fairslice.core.requests.mutable_pod import DEFAULT_SCHEDULER, ContainerAccess, MutablePod
-from fairslice.core.requests.request import POOL, SCHEDULER
+from fairslice.core.requests.request import OUR_SCHEDULERS, POOL
 from fairslice.core.scheduling.constraints import REQUIRED
 from fairslice.kube.api import Object
 from fairslice.kube.pods import containers_of
@@ -49,7 +49,7 @@ def write_spec(draft: MutablePod, spec: Object) -> None:
 
 
 def write_node_choice(draft: MutablePod, spec: Object) -> None:
-    """A draft only ever loses rules."""
+    """A draft's affinity only ever loses rules."""
     if draft.node_selector != spec.get("nodeSelector", {}):
         spec["nodeSelector"] = draft.node_selector
     if draft.node_terms:
@@ -72,7 +72,7 @@ def restore_spec(draft: MutablePod, spec: Object, stored: Object, tolerations: l
             _write_amounts(container, draft.limits[container["name"]])
             if "env" in container and _other_variables(container) == _other_variables(old):
                 container["env"] = old.get("env", [])
-    if stored.get("schedulerName") == SCHEDULER or draft.scheduler != spec.get("schedulerName"):
+    if stored.get("schedulerName") in OUR_SCHEDULERS or draft.scheduler != spec.get("schedulerName"):
         spec["schedulerName"] = stored.get("schedulerName")
         spec |= {key: stored[key] for key in _PRIORITY_KEYS if key in stored}
     write_node_choice(draft, spec)

@@ -1,15 +1,17 @@
 """Follows the pods of one node, writes Events about them, and evicts them."""
 
 import asyncio
+import json
 import logging
 import sys
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping
+from dataclasses import replace
 from datetime import datetime
 
 from fairslice.core.ecosystem import kai
-from fairslice.core.requests.pods import Container, ContainerKind, Pod, family_name
-from fairslice.core.requests.request import PREFIX, RESOURCE, TICKET
+from fairslice.core.requests.pods import ClaimUse, Container, ContainerKind, Pod, family_name
+from fairslice.core.requests.request import CLAIMS, PREFIX, RESOURCE, TICKET
 from fairslice.core.tenants.tenant import Owner
 from fairslice.core.tenants.violations import WarningEvent
 from fairslice.core.units import parse_quantity
@@ -125,7 +127,16 @@ def read_pod(item: Object) -> Pod:
         each["name"]: _read_container(each, kind, status_of.get(each["name"], {}))
         for each, kind in containers_of(spec)
     }
-    annotations = metadata.get("annotations", {})
+    annotations, extended = metadata.get("annotations", {}), status.get("extendedResourceClaimStatus", {})
+    mappings = [each for each in extended.get("requestMappings", ()) if each["resourceName"] == RESOURCE]
+    if "resourceClaims" in spec:
+        containers = dict(_with_claims(containers, spec, status, annotations))
+    for each in (each for each in mappings if each["containerName"] in containers):
+        use, old = (
+            ClaimUse(extended["resourceClaimName"], each["requestName"]),
+            containers[each["containerName"]],
+        )
+        containers[each["containerName"]] = replace(old, claims=(*old.claims, use))
     return Pod(
         metadata["namespace"],
         metadata["name"],
@@ -136,7 +147,33 @@ def read_pod(item: Object) -> Pod:
         ended=status.get("phase") in ("Succeeded", "Failed"),
         labels=metadata.get("labels", {}),
         family=read_family(metadata),
+        extended_claim=extended["resourceClaimName"] if mappings else "",
     )
+
+
+def claims_named_by(container: Object) -> list[ClaimUse]:
+    """Under the names that the pod has for them."""
+    entries = container.get("resources", {}).get("claims", ())
+    return [ClaimUse(each["name"], each.get("request", "")) for each in entries]
+
+
+def _with_claims(
+    containers: Mapping[str, Container], spec: Object, status: Object, annotations: Mapping[str, str]
+) -> Iterator[tuple[str, Container]]:
+    entries = (*spec["resourceClaims"], *status.get("resourceClaimStatuses", ()))
+    names = {each["name"]: each["resourceClaimName"] for each in entries if each.get("resourceClaimName")}
+    try:
+        counts = {name: int(count) for name, count in json.loads(annotations.get(CLAIMS, "{}")).items()}
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
+        counts = {}  # with no controller, nothing guards the annotation, and nothing needs it
+    for each, _ in containers_of(spec):
+        uses = tuple(
+            use._replace(claim=names[use.claim]) for use in claims_named_by(each) if use.claim in names
+        )
+        container = replace(containers[each["name"]], claims=uses)
+        if counts.get(each["name"], 0) > 0 and not container.slice_count:
+            container = replace(container, slice_count=counts[each["name"]], is_claimed=True)
+        yield each["name"], container
 
 
 def read_family(metadata: Object) -> str:

@@ -159,7 +159,8 @@ def read_pod_state(item: Object, events: list[Object]) -> PodState:
     warnings = {
         each["reason"]: Event(reason=each["reason"], message=each.get("message", ""))
         for each in sorted(events, key=lambda each: each.get("lastTimestamp") or "")
-        if each.get("type") == "Warning" and each.get("source", {}).get("component") == "fairslice"
+        if each.get("type") == "Warning"
+        and (each.get("source", {}).get("component") == "fairslice" or _is_refused_claim(each))
     }
     dropped, untranslated = translation.stored_warnings(item["metadata"].get("annotations", {})), None
     with contextlib.suppress(InputError):
@@ -179,12 +180,19 @@ def read_pod_state(item: Object, events: list[Object]) -> PodState:
             for each in status.get("conditions", [])
         },
         containers={each["name"]: _read_container_state(each) for each in statuses},
-        gpu_containers=tuple(name for name, container in pod.containers.items() if container.slice_count),
+        gpu_containers=tuple(
+            name for name, container in pod.containers.items() if container.slice_count or container.claims
+        ),
         events=(*warnings.values(), *(Event(reason="NotHonoured", message=each) for each in dropped)),
         untranslated=untranslated,
         left_to_nvidia=pod.labels.get(SERVED_BY) == "nvidia",
         remembered=StoredProfiles.of(pod.annotations),
     )
+
+
+def _is_refused_claim(event: Object) -> bool:
+    """The kubelet passes on the agent's answer."""
+    return event["reason"] == "FailedPrepareDynamicResources" and "fairslice" in event.get("message", "")
 
 
 def _read_container_state(status: Mapping[str, Any]) -> ContainerState:

@@ -43,6 +43,15 @@ class Checkpoint:
                 self._claims = None
         return self._claims
 
+    def is_registered(self) -> bool:
+        """Whether the kubelet still knows of the resource, as it does for five minutes after its plugin."""
+        try:
+            return self._resource in json.loads(self._path.read_bytes())["Data"]["RegisteredDevices"]
+        except FileNotFoundError:
+            return False
+        except (OSError, ValueError, LookupError, TypeError):
+            return True
+
     def _read(self) -> dict[str, DeviceAssignment]:
         """The file is written anew for each container, with the same entries for all the others."""
         before, self._decoded = self._decoded, {}

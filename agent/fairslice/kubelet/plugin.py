@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import fcntl
+import functools
 import logging
 import os
 import time
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any, NoReturn, Protocol
+from typing import NoReturn, Protocol
 
 import grpc
 
@@ -17,16 +18,14 @@ from fairslice._proto import deviceplugin_pb2_grpc as rpc
 from fairslice.core.errors import InputError
 from fairslice.core.tenants.edits import ContainerEdits
 from fairslice.kubelet.channel import dial
+from fairslice.kubelet.sockets import CHECK_INTERVAL_S, Context, identity, listening
 
 log = logging.getLogger(__name__)
 
 SOCKET_NAME, KUBELET_SOCKET = "fairslice.sock", "kubelet.sock"
 MAX_MESSAGE_BYTES = 4 << 20  # the kubelet's limit; a longer list silently leaves the node with no slices
-CHECK_INTERVAL_S = 0.25
 # A kubelet that accepted us and has not asked for the list by now has dropped us.
 STREAM_PATIENCE_S = 3.0
-
-Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class Allocator(Protocol):
@@ -100,23 +99,16 @@ class DevicePlugin(rpc.DevicePluginServicer):
     async def serve(self) -> None:
         socket_path = self._folder / self._socket_name
         while True:
-            server = grpc.aio.server()
-            rpc.add_DevicePluginServicer_to_server(self, server)
-            try:
-                server.add_insecure_port(f"unix:{socket_path}")
-            except RuntimeError:
-                raise InputError(f"cannot listen on {socket_path}: the agent must own that folder") from None
-            await server.start()
-            try:
+            async with listening(
+                socket_path, functools.partial(rpc.add_DevicePluginServicer_to_server, self)
+            ):
                 await self._stay_registered(socket_path)
-            finally:
-                await server.stop(grace=0.2)
             log.info("listening again, for a kubelet that has restarted or dropped us")
 
     async def _stay_registered(self, socket_path: Path) -> None:
         next_try_s, last_problem = 0.0, None
-        self._begin_anew, ours = False, _identity(socket_path)
-        while ours and _identity(socket_path) == ours and not self._begin_anew:
+        self._begin_anew, ours = False, identity(socket_path)
+        while ours and identity(socket_path) == ours and not self._begin_anew:
             if not self.registered and time.monotonic() >= next_try_s:
                 problem = await self._register()
                 if problem is None:
@@ -203,14 +195,6 @@ def _try_lock(fd: int) -> bool:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return True
     return False
-
-
-def _identity(path: Path) -> tuple[int, int] | None:
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_mtime_ns
 
 
 async def _refuse(context: Context, error: InputError) -> NoReturn:

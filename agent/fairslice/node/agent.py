@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import gc
 import socket
-from collections.abc import Coroutine, Iterator, Mapping
+from collections.abc import Coroutine, Iterator
 from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
@@ -17,8 +17,8 @@ from fairslice.core.tenants.violations import WarningEvent
 from fairslice.gpu.driver_files import DriverMismatchError
 from fairslice.node.config import AgentConfig
 from fairslice.node.devices.inventory import Inventory
-from fairslice.node.frontends.device_plugin.frontend import DevicePluginFrontend
 from fairslice.node.frontends.standalone import StandaloneFrontend
+from fairslice.node.kubernetes_frontend import KubernetesFrontend
 from fairslice.node.monitors.enforcement import EnforcementMonitor
 from fairslice.node.monitors.gpu_faults import GpuFaultMonitor
 from fairslice.node.mps.monitor import MpsMonitor
@@ -57,7 +57,7 @@ class Agent:
         self._table = table = TenantTable(store, inventory, Clock.resume(stored.clock, store.boot_id), config)
         self._usage = usage = UsageCollector(table, store, inventory, stored, config)
         self._frontend: Frontend = (
-            DevicePluginFrontend(table, usage, inventory, store, config, pods, self._node_labels)
+            KubernetesFrontend(table, usage, inventory, store, config, pods, node)
             if pods
             else StandaloneFrontend(table, usage, inventory, store)
         )
@@ -77,14 +77,12 @@ class Agent:
             inventory,
             node.name if node else socket.gethostname(),
             config.mode if pods else "standalone",
+            config.api if pods else "",
         )
         self._enforcement = EnforcementMonitor(table, usage, inventory, store, self._frontend, config)
         self._metrics = CollectorRegistry(auto_describe=False)
         self._metrics.register(NodeCollector(table, usage, inventory, self._conditions))
         ProcessCollector(registry=self._metrics)
-
-    def _node_labels(self) -> Mapping[str, str]:
-        return self._node.facts.labels if self._node and self._node.facts else {}
 
     def _conditions(self) -> dict[str, bool]:
         inventory = self._inventory

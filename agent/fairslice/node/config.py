@@ -48,6 +48,7 @@ class EvictionConfig(Section):
 class AgentConfig(Section):
     version: Version
     mode: Literal["node", "controller", "kai"] = "node"
+    api: Literal["device-plugin", "dra"] = "device-plugin"
     kai_reservation_namespace: str = "kai-resource-reservation"
     # YAML reads a bare `off` as false.
     enforcement: Annotated[Enforcement, BeforeValidator(lambda value: "off" if value is False else value)] = (
@@ -55,6 +56,7 @@ class AgentConfig(Section):
     )
     injection: Literal["auto", "envvar", "cdi", "volume-mounts", "host-paths"] = "auto"
     cdi_kind: str = Field(default="nvidia.com/gpu", pattern=r"^[\w.-]+/[\w.-]+$")
+    cdi_dir: HostPath = Path("/var/run/cdi")
     driver_root: HostPath | None = None
     host_root: HostPath | None = None
     gpus: GpuChoice = GpuChoice()
@@ -91,6 +93,14 @@ class AgentConfig(Section):
             raise ValueError(
                 "mig, mps and hybrid do not work in mode kai, where KAI gives the GPU: remove them"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _dra_gives_gpus_by_itself(self) -> Self:
+        if self.api == "dra" and self.mode == "kai":
+            raise ValueError("api: dra does not work in mode kai, where KAI gives the GPU: remove it")
+        if self.api == "dra" and self.injection not in ("auto", "host-paths"):
+            raise ValueError("api: dra writes its own CDI files: set injection to auto")
         return self
 
     @model_validator(mode="after")

@@ -32,6 +32,11 @@ on top. Each has a `suffix` for its objects' names, and is kept to its own nodes
 {{- toJson $agents }}
 {{- end }}
 
+{{/* Not empty if some agent uses DRA. */}}
+{{- define "fairslice.dra" -}}
+{{- range include "fairslice.agents" . | fromJsonArray }}{{ if eq (.config.api | default "") "dra" }}yes{{ end }}{{ end }}
+{{- end }}
+
 {{/* Takes (list COMPONENT AGENT). */}}
 {{- define "fairslice.groupSelector" -}}
 {{ include "fairslice.selector" (first .) }}

@@ -10,8 +10,14 @@ leaderElection:
 percentageOfNodesToScore: 100
 podMaxBackoffSeconds: 2
 profiles:
-  - schedulerName: fairslice
+  {{- range concat (list "fairslice") (ternary (list "fairslice-claims") list (not (empty (include "fairslice.dra" .)))) }}
+  - schedulerName: {{ . }}
     plugins:
+      {{- if eq . "fairslice-claims" }}
+      # The controller allocates all the claims of these pods.
+      multiPoint:
+        disabled: [{name: DynamicResources}]
+      {{- end }}
       # Stock preemption does not ask the extender, so it would evict pods to no purpose.
       postFilter:
         disabled: [{name: "*"}]
@@ -23,6 +29,7 @@ profiles:
         args: {ignoredResources: [fairslice.io/slices]}
       - name: PodTopologySpread
         args: {defaultingType: List}
+  {{- end }}
 extenders:
   - urlPrefix: http://127.0.0.1:9412
     filterVerb: filter

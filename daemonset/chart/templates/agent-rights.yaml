@@ -14,6 +14,12 @@ rules:
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
   - {apiGroups: [fairslice.io], resources: [gpunodes], verbs: [get, create, patch, update]}
   - {apiGroups: [fairslice.io], resources: [gpupods], verbs: [create, patch]}
+  {{- if include "fairslice.dra" . }}
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  {{- end }}
+  # Under either API: it looks for other drivers, and serves the claims that remain after a change.
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, update, delete]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
   {{- $evicts := false }}
   {{- range include "fairslice.agents" . | fromJsonArray }}
   {{- $evicts = or $evicts .config.evictAfter (dig "evictForNeighbours" true .config) (dig "followDriverUpgrades" true .config) }}
@@ -37,7 +43,8 @@ spec:
   failurePolicy: Fail
   matchConstraints:
     resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], resources: [nodes], operations: [UPDATE]}
+      - {apiGroups: [""], apiVersions: [v1], resources: [nodes, nodes/status], operations: [UPDATE]}
+      - {apiGroups: [resource.k8s.io], apiVersions: ["*"], resources: [resourceslices], operations: [CREATE, UPDATE, DELETE]}
       - {apiGroups: [fairslice.io], apiVersions: ["*"], resources: [gpunodes, gpupods], operations: [CREATE, UPDATE]}
   matchConditions:
     - name: by-an-agent
@@ -46,17 +53,22 @@ spec:
     - {name: isNode, expression: request.resource.resource == 'nodes'}
     - {name: new, expression: dyn(object.metadata)}
     - {name: old, expression: dyn(oldObject.metadata)}
+    - {name: isSlice, expression: request.resource.resource == 'resourceslices'}
+    - {name: sides, expression: "[dyn(object), dyn(oldObject)].filter(side, side != null)"}
     - name: nodes
       expression: >-
-        request.resource.resource == 'gpupods'
-          ? [dyn(object), dyn(oldObject)].filter(side, side != null).map(side, side.status.node)
-          : [dyn(object.metadata.name)]
+        variables.sides.map(side,
+          request.resource.resource == 'gpupods' ? side.status.node
+          : variables.isSlice ? side.spec.?nodeName.orValue('') : side.metadata.name)
   validations:
     # A pod's token names the node that the pod runs on.
     - expression: >-
         variables.nodes.all(node,
           node in request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([]))
       message: a fairslice agent may write only about its own node
+      reason: Forbidden
+    - expression: "!variables.isSlice || variables.sides.all(side, side.spec.driver == 'gpu.fairslice.io')"
+      message: a fairslice agent may write only its own driver's ResourceSlices
       reason: Forbidden
     - expression: >-
         !variables.isNode || (
@@ -65,15 +77,15 @@ spec:
           && variables.new.?ownerReferences == variables.old.?ownerReferences
           {{- range $field, $prefix := dict "labels" "nvidia.com/gpu." "annotations" "fairslice.io/" }}
           && [variables.new, variables.old].all(side, side.?{{ $field }}.orValue({}).all(key,
-            key.startsWith('{{ $prefix }}')
+            key.startsWith('{{ $prefix }}') || key == 'fairslice.io/api'
             {{- if eq $field "annotations" }}
             || key in ['cluster-autoscaler.kubernetes.io/scale-down-disabled', 'karpenter.sh/do-not-disrupt']
             {{- end }}
             || variables.new.?{{ $field }}[?key] == variables.old.?{{ $field }}[?key]))
           {{- end }})
       message: >-
-        on its Node, a fairslice agent may change only the labels nvidia.com/gpu.* and the annotations fairslice.io/*,
-        and keep autoscalers from it
+        on its Node, a fairslice agent may change only the labels nvidia.com/gpu.* and fairslice.io/api and the
+        annotations fairslice.io/*, and keep autoscalers from it
       reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1

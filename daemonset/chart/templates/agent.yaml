@@ -8,6 +8,14 @@
 {{- if and (eq .Values.mode "kai") (or $agent.config.mig $agent.config.mps $agent.config.hybrid) }}
 {{- fail "agent.config.mig, mps and hybrid do not work in mode kai, where KAI gives the GPU: remove them" }}
 {{- end }}
+{{- if eq ($agent.config.api | default "") "dra" }}
+{{- if eq .Values.mode "kai" }}
+{{- fail "agent.config.api: dra does not work in mode kai, where KAI gives the GPU: remove it" }}
+{{- end }}
+{{- if not (has ($agent.config.injection | default "auto") (list "auto" "host-paths")) }}
+{{- fail "agent.config.api: dra writes its own CDI files: set agent.config.injection to auto" }}
+{{- end }}
+{{- end }}
 {{- /* Each is a list or the word all, so they are compared as words. */}}
 {{- $mps := regexFindAll "[a-z0-9-]+" (toString ($agent.config.mps | default list) | lower) -1 }}
 {{- range regexFindAll "[a-z0-9-]+" (toString ($agent.config.hybrid | default list) | lower) -1 }}
@@ -105,6 +113,13 @@ spec:
             - {name: config, mountPath: /etc/fairslice, readOnly: true}
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            {{- if ne .Values.mode "kai" }}
+            # For DRA. After a change of `api`, the agent still serves the claims that run.
+            - {name: plugins-registry, mountPath: /var/lib/kubelet/plugins_registry}
+            {{- if not $agent.seesHost }}
+            - {name: cdi, mountPath: /var/run/cdi}
+            {{- end }}
+            {{- end }}
             # The agent hands these paths to the kubelet, so they are the same inside as on the node.
             - {name: state, mountPath: {{ quote $agent.stateDir }}}
             {{- with include "fairslice.driverMounts" $agent }}{{ trim . | nindent 12 }}{{ end }}
@@ -123,6 +138,14 @@ spec:
           hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}
         - name: pod-resources
           hostPath: {path: {{ printf "%s/pod-resources" $agent.kubeletRoot | clean | quote }}, type: Directory}
+        {{- if ne .Values.mode "kai" }}
+        - name: plugins-registry
+          hostPath: {path: {{ printf "%s/plugins_registry" $agent.kubeletRoot | clean | quote }}, type: DirectoryOrCreate}
+        {{- if not $agent.seesHost }}
+        - name: cdi
+          hostPath: {path: /run/cdi, type: DirectoryOrCreate}
+        {{- end }}
+        {{- end }}
         - name: state
           hostPath: {path: {{ quote $agent.stateDir }}, type: DirectoryOrCreate}
         {{- with include "fairslice.driverVolumes" $agent }}{{ trim . | nindent 8 }}{{ end }}

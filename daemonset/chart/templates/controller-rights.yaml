@@ -25,6 +25,9 @@ rules:
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   - {apiGroups: [fairslice.io], resources: [pools/status], verbs: [patch]}
   - {apiGroups: [fairslice.io], resources: [poolviews], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, create, patch, delete]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims/status, resourceclaims/binding], verbs: [patch]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [get]}
   {{- $translate := .Values.controller.config.translate | default list }}
   {{- $kai := or (has "kai" $translate) (has "hkube" $translate) }}
   {{- if or $kai (has "volcano" $translate) (has "coscheduling" $translate) }}
@@ -122,6 +125,10 @@ spec:
       message: only fairslice's controller may write the annotation fairslice.io/{{ . }}; leave it out, or as it is
       reason: Forbidden
     {{- end }}
+    # The webhook writes this one, and the pools count by it.
+    - expression: oldObject == null || variables.new[?'fairslice.io/claims'] == variables.old[?'fairslice.io/claims']
+      message: the annotation fairslice.io/claims cannot be changed
+      reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

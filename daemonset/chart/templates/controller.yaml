@@ -1,5 +1,7 @@
 {{- if ne .Values.mode "node" }}
-{{- $controller := .Values.controller }}
+{{- $controller := deepCopy .Values.controller }}
+{{- $dra := include "fairslice.dra" . }}
+{{- if $dra }}{{ $_ := set $controller "config" (merge (dict "dra" true) ($controller.config | default dict)) }}{{ end }}
 {{- $schedules := eq .Values.mode "controller" }}
 {{- $config := include "fairslice.config" (list $ $controller) }}
 {{- $schedulerConfig := include "fairslice.schedulerConfig" . -}}
@@ -101,6 +103,9 @@ spec:
           image: {{ printf "%s:%s" .repository (.tag | default $version) | quote }}
           {{- end }}
           command: [kube-scheduler, --config=/etc/fairslice/scheduler.yaml, --secure-port=0]
+          {{- if and $dra (has (int $cluster.Minor) (list 34 35)) }}
+          args: [--feature-gates=DRAConsumableCapacity=true]
+          {{- end }}
           # The controller's health, on purpose: this container holds the Lease for both, and a pod whose
           # controller is dead must give it up.
           {{- include "fairslice.liveness" 9411 | nindent 10 }}

@@ -24,6 +24,9 @@
           key.startsWith('fairslice.io/'){{ if $plain }} || key.matches('^nvidia[.]com/(gpu|mig-)'){{ end }})))
     || object.metadata.?labels.orValue({}).exists(key,
       key.startsWith('fairslice.io/'){{ with $labels }} || key in {{ toJson . }}{{ end }})
+    {{- if include "fairslice.dra" . }}
+    || object.spec.?resourceClaims.orValue([]).size() > 0
+    {{- end }}
     {{- with $schedulers }}
     || object.spec.?schedulerName.orValue('') in {{ toJson . }}
     {{- end }}

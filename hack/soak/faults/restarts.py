@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import threading
 from collections.abc import Callable, Iterator
 
 from fairslice.arbiter.wire import SOCKET_NAME as ARBITER_SOCKET
+from fairslice.kubelet.dra_plugin import SOCKET_PATH as DRA_SOCKET
 from fairslice.kubelet.plugin import SOCKET_NAME as PLUGIN_SOCKET
 from hack.soak.faults.fault import Course, fault
 from hack.soak.promises import Judge
@@ -85,10 +87,17 @@ def reboot(world: World, judge: Judge) -> Course:
     for pod in world.pods.values():
         world.stop_container(pod)
     judge.wait("the driver was let go", world.machine.unload_driver)
+    shutil.rmtree(world.cdi_dir, ignore_errors=True)
     world.start_kubelet()
     world.spawn_agent()
     judge.watch(world.chance.uniform(0, 2))
     world.machine.load_driver()
+    judge.wait(
+        "each claim had its CDI file",
+        lambda: all(
+            any(world.cdi_dir.glob(f"*{each['metadata']['uid']}.json")) for each in world.claims.values()
+        ),
+    )
     for pod in world.pods.values():
         world.start_container(pod)
     yield
@@ -175,5 +184,6 @@ def containers_restarted(world: World, judge: Judge) -> Course:
 @fault("arbiter", needs="agent")
 def sockets_deleted(world: World, judge: Judge) -> Course:
     (world.kubelet_root / "device-plugins" / PLUGIN_SOCKET).unlink(missing_ok=True)
+    (world.kubelet_root / DRA_SOCKET).unlink(missing_ok=True)
     (world.chance.choice(list(world.pods.values())).folder / ARBITER_SOCKET).unlink(missing_ok=True)
     yield

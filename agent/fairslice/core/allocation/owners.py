@@ -107,7 +107,7 @@ def configure(
 
 
 def apply_settings(
-    tenant: Tenant, pod: Pod, container: str, granted: float, source: str
+    tenant: Tenant, pod: Pod, container: str, granted: float, source: str, default: float | None = None
 ) -> tuple[Tenant, WarningEvent | None]:
     """`granted` is the most time that may be guaranteed; `source` says why, and how to get more."""
     part = tenant.memory_part
@@ -124,7 +124,9 @@ def apply_settings(
             "InvalidGPUSettings", f"{error}. Until then container {container} {outcome}"
         )
 
-    updated = replace(tenant, share=request.share(default=part, at_most=granted), configured=True)
+    updated = replace(
+        tenant, share=request.share(part if default is None else default, at_most=granted), configured=True
+    )
     if request.time_share is not None and request.time_share > granted:
         return updated, WarningEvent(
             "TimeShareReduced",

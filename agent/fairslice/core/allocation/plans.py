@@ -68,7 +68,7 @@ def under_admission(
     listed_pods = {(owner.namespace, owner.pod) for owner in listed}
     found = []
     for pod in pods:
-        if pod.ended or (pod.namespace, pod.name) not in listed_pods:
+        if pod.ended or (pod.namespace, pod.name) not in listed_pods or pod.extended_claim or pod.is_claimed:
             continue
         for name, container in pod.containers.items():
             owner = Owner(pod.namespace, pod.name, name, pod.uid)

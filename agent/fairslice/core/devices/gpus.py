@@ -9,8 +9,9 @@ from fairslice.core.devices.links import NO_LINKS, Links
 from fairslice.core.units import SLICE_BYTES
 
 # Why a card takes no new containers: its own fault, an administrator's order, another plugin that offers
-# it, a driver that is missing or released, or a state folder that cannot be written.
-Outage = Literal["hardware", "cordon", "rival", "driver", "injection", "disk"]
+# it, a driver that is missing or released, a state folder that cannot be written, or containers that got it
+# through the API that the node used before.
+Outage = Literal["hardware", "cordon", "rival", "driver", "injection", "disk", "api"]
 
 # Why its clocks are held down. A power cap is usual under load; `hardware` is a cut by half or more.
 Slowdown = Literal["power_cap", "thermal", "power_brake", "hardware"]

@@ -7,7 +7,7 @@ from fairslice.core.explain.model import Cause, CauseName, PodState
 from fairslice.core.placement.fit import Lack
 from fairslice.core.pools.model import MAY_NOT_EVICT, NON_PREEMPTIBLE_PRIORITY, WaitReason
 from fairslice.core.requests.mutable_pod import DEFAULT_SCHEDULER
-from fairslice.core.requests.request import POOL, PREEMPTIBLE, PREFIX, SCHEDULER
+from fairslice.core.requests.request import OUR_SCHEDULERS, POOL, PREEMPTIBLE, PREFIX
 from fairslice.core.scheduling.objects import ADMITTED
 
 _OPENINGS = "`fairslice queue` shows what could start now."
@@ -21,7 +21,9 @@ _NO_CLASS = (
 )
 _OTHER_NODES = "Change what it asks of a node, as that says: CPU, memory, volumes, selectors or tolerations."
 # In the words of our extender, KAI or the stock scheduler. A taint such as nvidia.com/gpu is no lack of room.
-_LACKS_GPU = re.compile(r"GPU|not offered by fairslice|Insufficient (fairslice\.io|nvidia\.com)/")
+_LACKS_GPU = re.compile(
+    r"GPU|not offered by fairslice|allocate all claims|Insufficient (fairslice\.io|nvidia\.com)/"
+)
 
 _BY_REASON: dict[str, tuple[CauseName, str | None]] = {
     WaitReason.GUARANTEE.value: (
@@ -82,9 +84,13 @@ def why_waiting(pod: PodState) -> Cause:
         )
     if scheduled and not scheduled.holds and scheduled.reason == "SchedulerError":
         return Cause(name="WaitingForScheduler", summary=sentence(scheduled.message))
-    if pod.untranslated and not pod.gpu_containers and pod.scheduler not in (SCHEDULER, DEFAULT_SCHEDULER):
+    if (
+        pod.untranslated
+        and not pod.gpu_containers
+        and pod.scheduler not in (*OUR_SCHEDULERS, DEFAULT_SCHEDULER)
+    ):
         return _untranslated(pod, f"It has had no answer from {pod.scheduler}.")
-    who = "fairslice's controller" if pod.gates or pod.scheduler == SCHEDULER else pod.scheduler
+    who = "fairslice's controller" if pod.gates or pod.scheduler in OUR_SCHEDULERS else pod.scheduler
     return Cause(
         name="WaitingForScheduler",
         summary=f"It has had no answer yet from {who or 'its scheduler'}.",

@@ -10,6 +10,7 @@ from fairslice.core.devices.gpus import Gpu
 from fairslice.core.devices.links import NO_LINKS, Links
 from fairslice.core.messages import Message
 from fairslice.core.reports.profiles import Profile
+from fairslice.core.requests.request import API
 from fairslice.core.units import MIB, SLICE_BYTES, format_bytes
 
 # The least time between two writes: for what decides fit, and for what only ranks.
@@ -103,6 +104,7 @@ class NodeReport(Message):
     # Empty and not None, so that a merge patch clears them.
     driver_version: str = ""
     driver_problem: str = ""
+    api: str = ""  # device-plugin or dra. An agent that does not say uses the first.
     injection: str = ""  # an `Injection`, or one of a later release
     injection_note: str = ""
     gpus: tuple[GpuReport, ...] = ()
@@ -114,7 +116,7 @@ class NodeReport(Message):
 
     def facts(self) -> object:
         driver = self.driver_version, self.driver_problem, self.injection, self.injection_note
-        return driver, self.skipped, [gpu.facts() for gpu in self.gpus]
+        return driver, self.api, self.skipped, [gpu.facts() for gpu in self.gpus]
 
     def summary(self) -> dict[str, str]:
         """The columns of `kubectl get gpunodes`."""
@@ -152,14 +154,16 @@ def differ(before: Iterable[float], after: Iterable[float], notable: float) -> b
 
 
 def labels_to_set(
-    cards: Collection[Gpu], labels: Mapping[str, str], ours: Mapping[str, str]
+    cards: Collection[Gpu], labels: Mapping[str, str], ours: Mapping[str, str], api: str = ""
 ) -> dict[str, str]:
-    """NVIDIA's usual node labels, but for those that another has set. `ours` are those we set before.
+    """Our label for the API, and NVIDIA's usual ones unless another has set them. `ours` are those we set
+    before.
 
-    They have room for one kind of card, so on a mixed node they describe the commonest.
+    NVIDIA's have room for one kind of card, so on a mixed node they describe the commonest.
     """
+    api_label = {API: api} if api == "dra" or API in labels else {}
     if not cards:
-        return {key: value for key, value in ours.items() if labels.get(key) == value}
+        return {key: value for key, value in ours.items() if labels.get(key) == value} | api_label
     (model, usable_bytes), count = Counter((c.model, c.usable_bytes) for c in cards).most_common(1)[0]
     words = "".join(c if c.isascii() and (c.isalnum() or c in "._") else " " for c in model).split()
     wanted = {
@@ -167,4 +171,6 @@ def labels_to_set(
         "nvidia.com/gpu.count": str(count),
         "nvidia.com/gpu.memory": str(usable_bytes // MIB),
     }
-    return {key: value for key, value in wanted.items() if labels.get(key) in (None, ours.get(key))}
+    return {
+        key: value for key, value in wanted.items() if labels.get(key) in (None, ours.get(key))
+    } | api_label

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 ContainerKind = Literal["init", "sidecar", "app"]
 
@@ -29,12 +29,21 @@ def peak(amounts: Iterable[tuple[int, ContainerKind]]) -> int:
     return highest
 
 
+class ClaimUse(NamedTuple):
+    """A container's mention of a ResourceClaim, of any driver."""
+
+    claim: str
+    request: str = ""  # empty for all its requests
+
+
 @dataclass(frozen=True)
 class Container:
     slice_count: int = 0  # or, beneath KAI, of tickets
     runtime_id: str | None = None
     kind: ContainerKind = "app"
     finished: bool = False  # an init container that has succeeded
+    claims: tuple[ClaimUse, ...] = ()  # those that exist by now, under their own names
+    is_claimed: bool = False  # `slice_count` is from a ResourceClaim, and not from its limits
 
 
 @dataclass(frozen=True)
@@ -48,3 +57,17 @@ class Pod:
     ended: bool = False
     labels: Mapping[str, str] = field(default_factory=dict)
     family: str = ""  # the workload of which it is a part, such as Deployment/web
+    extended_claim: str = ""  # the ResourceClaim that stands for its limits on a DRA node
+
+    @property
+    def is_claimed(self) -> bool:
+        return any(each.is_claimed for each in self.containers.values())
+
+    @property
+    def has_init_request(self) -> bool:
+        """Such a pod's containers hand slices on to each other, so a fraction is of one size of card."""
+        return any(c.kind == "init" and c.slice_count and not c.is_claimed for c in self.containers.values())
+
+    @property
+    def claim_names(self) -> set[str]:
+        return {use.claim for each in self.containers.values() for use in each.claims}

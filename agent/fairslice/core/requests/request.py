@@ -22,6 +22,12 @@ PREEMPTIBLE = PREFIX + "preemptible"  # a label, which overrides what its priori
 SERVED_BY = PREFIX + "served-by"  # a label on a pod that NVIDIA's plugin could serve: nvidia or fairslice
 LABELS = (POOL, GANG, GPU_POD, EXACT, PREEMPTIBLE, SERVED_BY)
 SCHEDULER = "fairslice"
+# The scheduler's profile for a pod all of whose ResourceClaims the controller allocates.
+CLAIMS_SCHEDULER = "fairslice-claims"
+OUR_SCHEDULERS = (SCHEDULER, CLAIMS_SCHEDULER)
+DRIVER = "gpu.fairslice.io"  # of DRA, and the name of its DeviceClass
+API = PREFIX + "api"  # a label on a node that uses DRA, or once did
+CLAIMS = PREFIX + "claims"  # an annotation: by container, the slices that its ResourceClaim comes to
 
 MAX_GPUS_PER_CONTAINER = 16  # MAX_GPUS in the interposer's protocol.h
 
@@ -32,8 +38,11 @@ _TIME_KEYS = ("time-share", "time-limit", "latency-sensitive")
 # These decide where a pod goes. They are valid, and have had their effect by the time a node sees them.
 _PLACEMENT_KEYS = ("fraction", "gpus", "gpu-model", "nvlink")
 _CONTAINER_KEYS = _TIME_KEYS + _PLACEMENT_KEYS
-# These are about a pod as a whole. The controller writes the last four.
-POD_WIDE_KEYS = ("gang-size", "progress", "checkpoint-time", "plan", "promise", "retried-at", "profile")
+# These are about a pod as a whole. The controller writes all but the first three.
+POD_WIDE_KEYS = (
+    *("gang-size", "progress", "checkpoint-time"),
+    *("plan", "promise", "retried-at", "profile", "claims"),
+)
 _POD_KEYS = (*_CONTAINER_KEYS, "containers", *POD_WIDE_KEYS)
 _BELONGS_IN = dict.fromkeys(("slices", "gpu-memory"), "limits") | dict.fromkeys(
     ("pool", "gang", "preemptible"), "labels"

@@ -19,7 +19,7 @@ from fairslice.core.reports.profiles import Profile
 from fairslice.core.scheduling.demand import Demand, demand_of
 from fairslice.core.scheduling.gang_successes import GangSuccesses
 from fairslice.core.scheduling.loads import Expected, loads
-from fairslice.core.scheduling.objects import STAND_IN, NodeInfo, PodInfo
+from fairslice.core.scheduling.objects import CHANGING_API, STAND_IN, NodeInfo, PodInfo
 from fairslice.core.scheduling.pod_index import PodIndex
 from fairslice.core.scheduling.profile_store import ProfileStore
 from fairslice.core.scheduling.replicas import Replicas
@@ -40,6 +40,7 @@ class SchedulerCache:
         self.cards = Counter[GpuType]()  # all that are reported
         self.injections: dict[str, str] = {}  # by node that has GPUs
         self.nvlink_domains: dict[str, str] = {}  # by node that is in one
+        self.changing_api: set[str] = set()  # the nodes that take claims, but no pod with limits yet
         self.plans: dict[str, PodPlan] = {}  # of the pods that are bound, or being bound
         self.placements: dict[str, Placements] = {}  # the same; of pods with no plan too
         self.healthy_ppm = Counter[str]()  # by model
@@ -62,6 +63,9 @@ class SchedulerCache:
 
     def set_host(self, name: str, host: NodeInfo | None) -> None:
         self.changed_hosts.add(name)
+        self.changing_api.discard(name)
+        if host and CHANGING_API in host.taints:
+            self.changing_api.add(name)
         if host:
             self.hosts[name] = host
         else:
@@ -119,7 +123,7 @@ class SchedulerCache:
             self._held.pop(uid, None)
             self._book_bound(workload)
             self.gang_successes.runs(workload, self.plans.get(uid))
-            if workload.uses_gpu:
+            if workload.may_use_gpu:
                 self._gpu_pods_on[workload.node].add(uid)
         if not former and workload.uses_gpu and STAND_IN not in workload.pod.labels:
             with contextlib.suppress(InputError):
@@ -224,7 +228,9 @@ class SchedulerCache:
         )
         # A pod that the kubelet refuses has failed for good. So while the kubelet has fewer slices than the
         # report says, as when the agent is down, the node takes none.
-        if host.slices < sum(gpu.offered_slices for gpu in reported):
+        if not host.uses_dra and host.slices < sum(gpu.offered_slices for gpu in reported):
+            gpus = ()
+        if report and host.uses_dra != (report.api == "dra"):
             gpus = ()
         node = Node(name, host.cpu_milli, host.host_memory_mib, gpus)
         if node != self.nodes.get(name):
@@ -264,7 +270,7 @@ class SchedulerCache:
         self._release(uid)  # not `unbind`, which would add up the node's loads twice for each of its pods
         if plan:
             self.plans[uid] = plan
-        places = self._places(workload, plan) if workload.uses_gpu else ()
+        places = self._places(workload, plan) if workload.uses_gpu else self._reported_places(workload)
         placements = [Placement(_request_of(place), node, place.gpus) for place in places]
         first, *rest = placements or [Placement(Request(gpus=0), node, ())]
         request = first.request._replace(
@@ -286,6 +292,21 @@ class SchedulerCache:
             gpus = tuple(dict.fromkeys(gpu for name in place.containers for gpu in found[name]))
             places.append(place.model_copy(update={"gpus": gpus}) if gpus else place)
         return places
+
+    def _reported_places(self, workload: PodInfo) -> Sequence[Place]:
+        """For a claim that was allocated before there was a controller."""
+        report = self.reports.get(workload.node) if workload.may_use_gpu else None
+        return [
+            Place(
+                containers=(tenant.container or "",),
+                gpus=(gpu.uuid,),
+                slices=tenant.slices,
+                time_ppm=round(tenant.time_share * WHOLE_PPM),
+            )
+            for gpu in (report.gpus if report else ())
+            for tenant in gpu.tenants
+            if tenant.pod_uid == workload.uid
+        ]
 
     def _guess(self, workload: PodInfo) -> Sequence[Place]:
         """For a pod that came round us: its node heeds only the slices, and takes the best fit."""

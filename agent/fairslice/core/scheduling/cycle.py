@@ -44,6 +44,8 @@ class SchedulingCycle:
 
     def nodes(self, names: Sequence[str]) -> list[str]:
         placer, (first, *others) = self.cache.placer, self._parts()
+        if barred := self._barred():
+            names = [name for name in names if name not in barred]
         with self.cache.without(self.uid):
             columns = placer.cluster.columns(names)
             for part in others:
@@ -74,6 +76,8 @@ class SchedulingCycle:
 
     def place(self, name: str) -> Placements:
         """Empty if it does not fit."""
+        if name in self._barred():
+            return ()
         with self.cache.without(self.uid):
             return self._fit(name) or (self.promised if self.home == name else ())
 
@@ -93,7 +97,13 @@ class SchedulingCycle:
             closest[part, refusal.lack] = max(rival, refusal, key=_closeness)
         texts = {key: _describe(key[0], refusal) for key, refusal in closest.items()}
         together = "node(s) had GPU room for each container, but not for all together"
-        return {n: texts[refusals[n][0], refusals[n][1].lack] if n in refusals else together for n in names}
+        found = {n: texts[refusals[n][0], refusals[n][1].lack] if n in refusals else together for n in names}
+        changing = "node(s) were changing their GPUs to DRA, and took only claims meanwhile"
+        return found | dict.fromkeys(self._barred().intersection(names), changing)
+
+    def _barred(self) -> set[str]:
+        workload = self.cache.pods[self.uid]
+        return self.cache.changing_api if workload.uses_gpu and not workload.pod.is_claimed else set()
 
     def _rank(self, columns: Ints) -> Ranking:
         cache = self.cache

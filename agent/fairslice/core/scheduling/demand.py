@@ -1,6 +1,6 @@
 """What a pod needs of a node, in placement's terms, and the plan that follows from where it was put."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fairslice.core.allocation.plans import Place
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.placement.model import WHOLE_PPM, GpuType, Placement, Request
-from fairslice.core.requests.pods import Container, Pod, peak
+from fairslice.core.requests.pods import Pod, peak
 from fairslice.core.requests.request import (
     EXACT,
     GANG,
@@ -52,7 +52,7 @@ def demand_of(pod: Pod, cards: Collection[GpuType], cpu_milli: int = 0, host_mem
     """`cards` are the kinds that the cluster has."""
     asking = [name for name, container in pod.containers.items() if container.slice_count]
     requests = {name: _container_request(pod, name, cards) for name in asking}
-    if has_init_request(pod.containers.values()):
+    if pod.has_init_request:
         parts = {tuple(asking): _on_one_gpu(pod, requests, cards)}
     else:  # the largest first, while it has the most choice
         by_size = sorted(asking, key=lambda name: -requests[name].slices)
@@ -63,11 +63,6 @@ def demand_of(pod: Pod, cards: Collection[GpuType], cpu_milli: int = 0, host_mem
         tuple(parts),
         {name: each.time_ppm / WHOLE_PPM for name, each in requests.items() if each.time_ppm is not None},
     )
-
-
-def has_init_request(containers: Iterable[Container]) -> bool:
-    """Such a pod's containers hand slices on to each other, so a fraction is of one size of card."""
-    return any(each.kind == "init" and each.slice_count for each in containers)
 
 
 def _container_request(pod: Pod, name: str, cards: Collection[GpuType]) -> Request:
@@ -82,7 +77,7 @@ def _container_request(pod: Pod, name: str, cards: Collection[GpuType]) -> Reque
             f"{RESOURCE} of container {name} is {count}, which {gpus} GPUs cannot share equally: "
             f"write a multiple of {gpus}"
         )
-    if place.fraction and (EXACT in pod.labels or has_init_request(pod.containers.values())):
+    if place.fraction and (EXACT in pod.labels or pod.has_init_request):
         part = Request(fraction_ppm=round(place.fraction * WHOLE_PPM))
         fitting = {card.slices for card in whole_cards if part.slices_on(card.slices) * gpus == count}
         sizes = frozenset(fitting) or NO_SIZE

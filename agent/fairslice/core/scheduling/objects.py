@@ -4,13 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from fairslice.core.requests.pods import Pod, peak
-from fairslice.core.requests.request import GANG, POOL, PREFIX
+from fairslice.core.requests.request import API, GANG, POOL, PREFIX
 from fairslice.core.requests.selectors import Json
 
 ADMITTED = PREFIX + "Admitted"  # the type of the condition that says why a pod waits
 IDLE = PREFIX + "Idle"  # and of the one that warns it of an eviction
 STAND_IN = PREFIX + "stand-in-for"  # a label, with the UID of a pod that waits
 INSTANCE = PREFIX + "openstack-instance"  # on a Node: the ID that its agent found on the config drive
+# A taint that only the controller sees, on a DRA node whose kubelet still counts slices and has none to give.
+CHANGING_API = {"key": PREFIX + "changing-api", "effect": "NoSchedule"}
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,11 @@ class PodInfo:
         return any(container.slice_count for container in self.pod.containers.values())
 
     @property
+    def may_use_gpu(self) -> bool:
+        """Only its node can tell whether a claim that we did not allocate is for one of our GPUs."""
+        return any(each.slice_count or each.claims for each in self.pod.containers.values())
+
+    @property
     def stated_slices(self) -> int:
         return peak((each.slice_count, each.kind) for each in self.pod.containers.values())
 
@@ -86,6 +93,10 @@ class NodeInfo:
     provider_id: str = ""
     announced_instance: str = ""
     devices: Mapping[str, int] = field(default_factory=dict)  # what other plugins offer, by resource
+
+    @property
+    def uses_dra(self) -> bool:
+        return self.labels.get(API) == "dra"
 
 
 @dataclass(frozen=True)

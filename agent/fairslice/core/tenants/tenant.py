@@ -33,6 +33,19 @@ class Runner:
 
 
 @dataclass(frozen=True)
+class ClaimPart:
+    """The requests of a ResourceClaim that some containers of one pod name. They are one tenant."""
+
+    claim_uid: str
+    claim_name: str
+    number: int  # among the claim's parts
+    containers: tuple[str, ...]
+    time_share: float | None = None  # what its allocation booked; None if it asked for no time
+    settings: tuple[tuple[str, str], ...] = ()  # from its parameters, under the keys of annotations
+    is_extended: bool = False  # the claim stands for its pod's limits
+
+
+@dataclass(frozen=True)
 class Tenant:
     """This is stored on disk: new fields need defaults, and old ones keep their meaning."""
 
@@ -55,6 +68,7 @@ class Tenant:
     minors: tuple[int, ...] = ()
     workload: str = ""  # to which its use is booked, such as Deployment/web
     misnumbered: bool = False  # those files have come to mean other GPUs
+    claim: ClaimPart | None = None  # if it came through DRA
 
     @cached_property
     def slice_set(self) -> frozenset[str]:
@@ -83,6 +97,10 @@ class Tenant:
     @property
     def pod_uid(self) -> str | None:
         return self.owner.pod_uid if self.owner else None
+
+    @property
+    def containers(self) -> tuple[str, ...]:
+        return self.claim.containers if self.claim else (self.owner.container,) if self.owner else ()
 
     @property
     def billed_workload(self) -> str:

@@ -51,6 +51,7 @@ class Inventory:
         self._on_change: Callable[[], None] = lambda: None
         self._offered: object = None
         self._conflicts: Mapping[str, str] = {}
+        self._of_other_api = frozenset[str]()
         self._limits: frozenset[CgroupLimit] = frozenset()
         self.injection = InjectionStatus()
 
@@ -109,6 +110,12 @@ class Inventory:
         """`conflicts` is by GPU, and says who else has it."""
         if conflicts != self._conflicts:
             self._conflicts = conflicts
+            self.judge()
+
+    def leave_to_other_api(self, gpus: frozenset[str]) -> None:
+        """Containers have these through the API that the node used before."""
+        if gpus != self._of_other_api:
+            self._of_other_api = gpus
             self.judge()
 
     def note_injection(self, status: InjectionStatus) -> None:
@@ -250,6 +257,8 @@ class Inventory:
             return "rival", self._conflicts[card.uuid]
         if problem := self._store.disk.problem:
             return "disk", problem
+        if card.uuid in self._of_other_api:
+            return "api", "the node has changed its API, and this GPU waits for its containers to end"
         return None, None
 
 

@@ -35,11 +35,17 @@ class _Entry(NamedTuple):
 
 class ReportBuilder:
     def __init__(
-        self, table: TenantTable, usage: UsageCollector, inventory: Inventory, node_name: str, mode: Mode
+        self,
+        table: TenantTable,
+        usage: UsageCollector,
+        inventory: Inventory,
+        node_name: str,
+        mode: Mode,
+        api: str = "",
     ) -> None:
         self.node_name = node_name
         self._table, self._usage, self._inventory = table, usage, inventory
-        self._mode = mode
+        self._mode, self._api = mode, api
         self._history = History(table, usage, inventory)
         # These are by tenant's name or, for a container that uses a GPU without being a tenant, by owner.
         self._non_tenants: dict[Owner, _Entry] = {}
@@ -111,6 +117,7 @@ class ReportBuilder:
             reported_at=wall_time(),
             driver_version=inventory.driver_version,
             driver_problem=str(inventory.driver.problem or ""),
+            api=self._api,
             injection=inventory.injection.way or "",
             injection_note=inventory.injection.note,
             gpus=tuple(self._gpu(card, tenants_by_gpu[uuid]) for uuid, card in inventory.cards.items()),

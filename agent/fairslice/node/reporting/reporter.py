@@ -45,7 +45,9 @@ async def report_node(builder: ReportBuilder, inventory: Inventory, node: OwnNod
             if node_reports.is_due(written, report, time.monotonic() - written_s):
                 await node.publish(report, facts.uid)
                 written, written_s = report, time.monotonic()
-            labels = node_reports.labels_to_set(inventory.cards.values(), facts.labels, facts.our_labels)
+            labels = node_reports.labels_to_set(
+                inventory.cards.values(), facts.labels, facts.our_labels, report.api
+            )
             if labels != facts.our_labels or not labels.items() <= facts.labels.items():
                 await node.set_labels(labels)
             failures = 0

@@ -9,7 +9,8 @@ from typing import Any
 from fairslice.core.tenants.edits import ContainerEdits, Mount
 from fairslice.node.state import store
 
-KIND = "fairslice.io/gpu"
+KIND, CLAIM_KIND = "fairslice.io/gpu", "fairslice.io/claim"
+HOOK = "merge-preload"  # in the state folder
 FILE = Path("/var/run/cdi/fairslice.io-gpu.json")
 # containerd 1.7 reads no later version, and one unknown field spoils the whole file.
 _VERSION = "0.5.0"
@@ -18,7 +19,6 @@ _MARK = store.CONTAINER_FOLDER / store.CDI_FOLDER
 
 def specification(driver: ContainerEdits, devices: Mapping[str, ContainerEdits], hook: Path) -> bytes:
     """`devices` is by UUID."""
-    hooks = [{"hookName": "createContainer", "path": str(hook), "args": [hook.name]}]
     common, room = _edits(driver), ["nosuid", "nodev", "noexec", "size=4k"]
     common["mounts"].append(
         {"hostPath": "tmpfs", "containerPath": str(_MARK), "type": "tmpfs", "options": room}
@@ -26,10 +26,21 @@ def specification(driver: ContainerEdits, devices: Mapping[str, ContainerEdits],
     document = {
         "cdiVersion": _VERSION,
         "kind": KIND,
-        "containerEdits": common | {"hooks": hooks},
+        "containerEdits": common | {"hooks": _hooks(hook)},
         "devices": [{"name": uuid, "containerEdits": _edits(edits)} for uuid, edits in devices.items()],
     }
     return json.dumps(document, indent=1).encode()
+
+
+def claim_specification(devices: Mapping[str, ContainerEdits], hook: Path | None) -> bytes:
+    """Each device has all that one tenant needs, so that a claim's CDI names never change."""
+    hooks = {"hooks": _hooks(hook)} if hook else {}
+    entries = [{"name": name, "containerEdits": _edits(edits) | hooks} for name, edits in devices.items()]
+    return json.dumps({"cdiVersion": _VERSION, "kind": CLAIM_KIND, "devices": entries}).encode()
+
+
+def _hooks(hook: Path) -> list[dict[str, Any]]:
+    return [{"hookName": "createContainer", "path": str(hook), "args": [hook.name]}]
 
 
 def requirement(tenant_folder: Path) -> ContainerEdits:

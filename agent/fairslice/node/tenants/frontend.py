@@ -7,6 +7,8 @@ from fairslice.core.requests.pods import Pod
 from fairslice.core.tenants.tenant import Owner
 from fairslice.core.tenants.violations import WarningEvent
 
+Warn = Callable[[Owner | None, WarningEvent], None]
+
 
 class Frontend(Protocol):
     async def run(self) -> None: ...

@@ -12,7 +12,7 @@ from fairslice.core.requests.request import LOWEST_LIMIT, MAX_GPUS_PER_CONTAINER
 from fairslice.core.shares import Share
 from fairslice.core.tenants.grants import Grant
 from fairslice.core.tenants.tenant import Owner, Tenant
-from fairslice.core.tenants.violations import FILES_LOST, WarningEvent
+from fairslice.core.tenants.violations import FILES_LOST
 from fairslice.core.units import format_bytes
 from fairslice.node.config import AgentConfig
 from fairslice.node.devices import cgroups
@@ -20,6 +20,7 @@ from fairslice.node.devices.inventory import Inventory
 from fairslice.node.state.clock import Clock
 from fairslice.node.state.store import LOCKS, Store
 from fairslice.node.tenants.arbiter_supervisor import ArbiterSupervisor
+from fairslice.node.tenants.frontend import Warn
 
 log = logging.getLogger(__name__)
 
@@ -44,15 +45,17 @@ class TenantTable:
         grants: Sequence[Grant],
         device_ids: Collection[str] = (),
         complete: Callable[[Tenant], Tenant] = replace,
+        name: str | None = None,
     ) -> Tenant:
         """A new tenant with the default share. `complete` adds whatever else is known of it already.
 
         It holds its grants at once, but can run only when `stored` returns. Grants are in whole slices.
-        `device_ids` are the front end's own names for what it gave out, if it has any.
+        `device_ids` are the front end's own names for what it gave out, if it has any. `name` is the one
+        that it had before its record was lost.
         """
         if len(grants) > MAX_GPUS_PER_CONTAINER:
             raise InputError(f"a container can have at most {MAX_GPUS_PER_CONTAINER} GPUs, not {len(grants)}")
-        tenant = complete(self._new_tenant(secrets.token_hex(12), grants, device_ids, in_slices=True))
+        tenant = complete(self._new_tenant(name or secrets.token_hex(12), grants, device_ids, in_slices=True))
         self._create(tenant)
         log.info("tenant %s has %s", tenant.name, _describe(grants))
         return tenant
@@ -118,7 +121,7 @@ class TenantTable:
         ways = {cards[gpu].sharing for gpu in tenant.quota_bytes if gpu in cards and tenant.memory_part < 1}
         return "mps" if "mps" in ways else "hybrid" if "hybrid" in ways else "turns"
 
-    async def run(self, warn: Callable[[Owner | None, WarningEvent], None]) -> None:
+    async def run(self, warn: Warn) -> None:
         """Repairs the folders that have lost files."""
         while True:
             await asyncio.sleep(REPAIR_INTERVAL_S)

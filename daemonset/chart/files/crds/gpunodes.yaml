@@ -35,6 +35,7 @@ spec:
                 reportedAt: {type: string, format: date-time}
                 driverVersion: {type: string}
                 driverProblem: {type: string, description: 'Why NVML does not start, or empty.'}
+                api: {type: string, description: 'How the node offers its GPUs: device-plugin or dra.'}
                 injection: {type: string, description: The way in which GPUs reach containers on this node.}
                 injectionNote: {type: string, description: "Why that is not the agent's own CDI file, or empty."}
                 skipped:
@@ -82,7 +83,7 @@ spec:
                           numaNode: {type: integer, minimum: 0}
                           nvlinkDomain: {type: string, description: 'NVLink joins the GPUs that have the same one, across nodes.'}
                       healthy: {type: boolean, description: Whether it takes new pods.}
-                      outage: {type: string, description: 'Why it does not: hardware, cordon, rival, driver, injection or disk.'}
+                      outage: {type: string, description: 'Why it does not: hardware, cordon, rival, driver, injection, disk or api.'}
                       problem: {type: string, description: The same in words.}
                       slowdowns: {type: array, items: {type: string}, description: Why its clocks are held down.}
                       slices: {type: integer, minimum: 0, maximum: 65536, description: Its size in slices of 256 MiB.}

@@ -57,13 +57,14 @@ class SliceAllocator:
     def health(self) -> dict[str, bool]:
         """A living pod's slices stay healthy on any card. The kubelet goes on counting its request against
         the healthy ones, so it would otherwise take as many away from the cards that are well."""
-        held = self._slices_of(self._table.tenants.keys() - self._over)
+        counted = {name for name, t in self._table.tenants.items() if not t.claim or t.claim.is_extended}
+        held, takes_none = self._slices_of(counted.difference(self._over)), self._config.api == "dra"
         barred, cards = self._slices_of(self._lingering), self._inventory.cards
         for gpu, count in self._inventory.withheld_slices.items():
             if gpu in cards:
                 barred.update(slices.free_ids(cards[gpu], self._table.tenants.values())[-count:])
         return {
-            slice_id: slice_id in held or not (card.fault or slice_id in barred)
+            slice_id: slice_id in held or not (card.fault or takes_none or slice_id in barred)
             for card in cards.values()
             for slice_id in slices.slice_ids(card.uuid, card.slice_count)
         }
@@ -115,6 +116,8 @@ class SliceAllocator:
         return kept
 
     def admit(self, ids: Collection[str]) -> Tenant:
+        if self._config.api == "dra":
+            raise InputError("this node now uses DRA: create the pod again")
         try:
             slices.check(ids, self._inventory.capacity(), planned=frozenset(ids) == self._planned)
         except InputError as error:

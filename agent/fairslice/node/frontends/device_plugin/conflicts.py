@@ -1,9 +1,10 @@
-"""Asks the kubelet what else it hands out, so that no card is booked twice and our name stays ours."""
+"""Finds what else the kubelet and other DRA drivers hand out, so that no card is booked twice and our name
+stays ours."""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 
 from fairslice.core.devices import plugin_conflicts
 from fairslice.core.requests.request import RESOURCE
@@ -24,9 +25,10 @@ class PluginConflicts:
         plugin: DevicePlugin,
         config: AgentConfig,
         on_displaced: Callable[[], None],
+        other_drivers: Callable[[], Mapping[str, Collection[str]]],
     ) -> None:
         self._inventory, self._plugin, self._root = inventory, plugin, config.kubelet_root
-        self._on_displaced = on_displaced
+        self._on_displaced, self._other_drivers = on_displaced, other_drivers
         self._found = False
         self._doubts = 0  # answers in a row that were not what we offer
 
@@ -36,7 +38,8 @@ class PluginConflicts:
         while True:
             await asyncio.sleep(HURRIED_S)
             now_s = time.monotonic()
-            scene = self._plugin.other_sockets(), self._plugin.registered, set(self._inventory.cards)
+            plugins = self._plugin.other_sockets(), self._plugin.registered, self._other_drivers()
+            scene = plugins, set(self._inventory.cards)
             if scene != seen:
                 seen, hurry_until_s = scene, now_s + HURRY_FOR_S
             if self._found or self._doubts or now_s < hurry_until_s or now_s >= due_s:
@@ -49,7 +52,9 @@ class PluginConflicts:
             offered, held = await list_offered(self._root), await list_held(self._root)
             ours = offered.pop(RESOURCE, set())
             held.pop(RESOURCE, None)
-            found = plugin_conflicts.find(self._inventory.cards.values(), offered, held)
+            found = plugin_conflicts.find(
+                self._inventory.cards.values(), {**offered, **self._other_drivers()}, held
+            )
             self._found = bool(found)
             self._inventory.yield_to(found)
             # One difference may be news that is on its way.

@@ -1,32 +1,30 @@
-"""Tenants under Kubernetes: admitted for the kubelet, and then left to the reconciler."""
+"""Tenants from the device plugin: admitted for the kubelet, and then left to the reconciler."""
 
 import asyncio
-import logging
-import os
-from collections.abc import Callable, Collection, Mapping
+import contextlib
+from collections.abc import Collection
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from fairslice.core.allocation import owners
 from fairslice.core.allocation.slices import gpu_of
 from fairslice.core.tenants.edits import ContainerEdits
-from fairslice.core.tenants.tenant import Owner
 from fairslice.core.tenants.violations import WarningEvent
 from fairslice.kubelet.plugin import DevicePlugin
 from fairslice.node.config import AgentConfig
-from fairslice.node.devices import cgroups
 from fairslice.node.devices.inventory import Inventory
 from fairslice.node.frontends.device_plugin import autoscaler_signal
 from fairslice.node.frontends.device_plugin.allocators import SliceAllocator, TicketAllocator
 from fairslice.node.frontends.device_plugin.conflicts import PluginConflicts
-from fairslice.node.frontends.device_plugin.injector import Injector
 from fairslice.node.frontends.device_plugin.reconciler import Reconciler
 from fairslice.node.state.store import Store
-from fairslice.node.tenants.frontend import PodSource
+from fairslice.node.tenants.frontend import PodSource, Warn
 from fairslice.node.tenants.injection import add_mps, interposer_edits
+from fairslice.node.tenants.injector import Injector
 from fairslice.node.tenants.table import TenantTable
 from fairslice.node.tenants.usage_collector import UsageCollector
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from fairslice.kube.own_node import OwnNode
 
 # Allocate answers then even if the disk has not. The container cannot start until its files are there.
 STORE_PATIENCE_S = 0.5
@@ -54,12 +52,12 @@ class DevicePluginFrontend:
         store: Store,
         config: AgentConfig,
         source: PodSource,
-        node_labels: Callable[[], Mapping[str, str]] = dict,
+        node: "OwnNode | None",
+        injector: Injector,
+        warn: Warn,
     ) -> None:
         self._inventory, self._store, self._table = inventory, store, table
-        self._config = config
-        self._source, self._node_labels = source, node_labels
-        self._injector = Injector(inventory, config, store.state_dir, os.environ.get("POD_UID", ""))
+        self._config, self._node, self._injector, self._warn = config, node, injector, warn
         # A ticket has no quota until its pod is known, so its container must wait for that.
         beneath_kai = config.mode == "kai"
         self._allocator = (
@@ -70,52 +68,54 @@ class DevicePluginFrontend:
         self._plugin = DevicePlugin(
             self, self._allocator.resource, config.kubelet_root, beneath_kai or config.confirm_before_start
         )
-        self._reconciler = Reconciler(table, usage, inventory, store, config, source, self._allocator, self)
+        self._reconciler = Reconciler(
+            table, usage, inventory, store, config, source, self._allocator, warn, self.on_offer_changed
+        )
+        other_drivers = node.slices.of_other_drivers if node else dict
+        self._conflicts = PluginConflicts(inventory, self._plugin, config, self._on_displaced, other_drivers)
+        self.wake, self.recover = self._reconciler.wake, self._reconciler.recover
 
-    def conditions(self) -> dict[str, bool]:
-        return {
-            "kubelet": self._plugin.registered or self._inventory.is_idle,
-            "api_server": self._source.synced,
-        }
+    @property
+    def registered(self) -> bool:
+        return self._plugin.registered
 
     def on_offer_changed(self) -> None:
         self._plugin.announce()
 
-    def owner_of(self, pid: int) -> Owner | None:
-        return owners.by_cgroup(cgroups.of_process(pid), self._source.pods.values())
-
-    def may_learn_owner(self, pid: int) -> bool:
-        # A pod's status names a container only once all its containers have started and their hooks have run.
-        return cgroups.is_in_container(pid)
-
-    def warn(self, owner: Owner | None, warning: WarningEvent) -> None:
-        log.warning("%s: %s", owner or "this node", warning.message)
-        self._source.warn(owner, warning)
-
-    def evict(self, owner: Owner) -> None:
-        self._source.evict(owner)
+    async def look_for_conflicts(self) -> None:
+        if self._config.mode != "kai":  # beneath KAI, NVIDIA's plugin offers the cards and we do not
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(CONFLICT_PATIENCE_S):
+                    await self._conflicts.look()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._source.run(self._reconciler.wake))
-            await self._inventory.settled.wait()
-            while self._inventory.is_idle:
-                await asyncio.sleep(LOOK_AGAIN_S)
-            self._reconciler.recover()
-            await self._injector.review()
-            tasks.create_task(self._injector.run())
-            if self._config.mode != "kai":  # beneath KAI, NVIDIA's plugin offers the cards and we do not
-                conflicts = PluginConflicts(self._inventory, self._plugin, self._config, self._on_displaced)
-                await asyncio.wait([tasks.create_task(conflicts.look())], timeout=CONFLICT_PATIENCE_S)
-                tasks.create_task(conflicts.run())
+            if self._config.mode != "kai":
+                tasks.create_task(self._conflicts.run())
                 tasks.create_task(self._signal_to_autoscaler())
-            tasks.create_task(self._plugin.run(lambda: self.warn(None, _SECOND_AGENT)))
+            tasks.create_task(self._serve())
             await self._reconciler.run()
+
+    async def _serve(self) -> None:
+        """On a DRA node, only while containers have slices: a kubelet that restarts asks for them again."""
+
+        def is_needed() -> bool:
+            return self._config.api != "dra" or not all(each.claim for each in self._table.tenants.values())
+
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                while not is_needed():
+                    await asyncio.sleep(LOOK_AGAIN_S)
+                serving = tasks.create_task(self._plugin.run(lambda: self._warn(None, _SECOND_AGENT)))
+                while is_needed():
+                    await asyncio.sleep(LOOK_AGAIN_S)
+                serving.cancel()
 
     async def _signal_to_autoscaler(self) -> None:
         def is_due() -> bool:
-            works = self._plugin.registered and bool(self._inventory.capacity())
-            return works and not self._node_labels().keys().isdisjoint(autoscaler_signal.CLOUD_GPU_LABELS)
+            works = (self.registered or self._config.api == "dra") and bool(self._inventory.capacity())
+            labels = self._node.facts.labels if self._node and self._node.facts else {}
+            return works and not labels.keys().isdisjoint(autoscaler_signal.CLOUD_GPU_LABELS)
 
         while not is_due():
             await asyncio.sleep(LOOK_AGAIN_S)
@@ -125,7 +125,7 @@ class DevicePluginFrontend:
         ).serve()
 
     def _on_displaced(self) -> None:
-        self.warn(None, _DISPLACED)
+        self._warn(None, _DISPLACED)
         self._plugin.register_anew()
 
     # What the device plugin serves

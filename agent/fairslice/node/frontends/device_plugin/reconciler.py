@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
 from fairslice.core.allocation import owners, slices
@@ -23,7 +23,7 @@ from fairslice.node.devices.inventory import Inventory
 from fairslice.node.frontends.device_plugin.allocators import SliceAllocator, TicketAllocator
 from fairslice.node.frontends.device_plugin.recovery import Recovery
 from fairslice.node.state.store import Store
-from fairslice.node.tenants.frontend import Frontend, PodSource
+from fairslice.node.tenants.frontend import PodSource, Warn
 from fairslice.node.tenants.table import TenantTable
 from fairslice.node.tenants.usage_collector import UsageCollector
 
@@ -53,11 +53,12 @@ class Reconciler:
         config: AgentConfig,
         source: PodSource,
         allocator: SliceAllocator | TicketAllocator,
-        frontend: Frontend,
+        warn: Warn,
+        on_offer_changed: Callable[[], None],
     ) -> None:
         self._table, self._usage, self._inventory, self._store = table, usage, inventory, store
         self._config, self._source = config, source
-        self._allocator, self._frontend = allocator, frontend
+        self._allocator, self._warn, self._on_offer_changed = allocator, warn, on_offer_changed
         self._recovery = Recovery(table, inventory, store, config, self._allocator.resource)
         self._wake = asyncio.Event()
         self._reconciling = asyncio.Lock()
@@ -95,7 +96,7 @@ class Reconciler:
         self._relist_s = 0
         await self.confirm()
         wanted = frozenset(ids)
-        holders = [tenant for tenant in self._table.tenants.values() if tenant.slice_set == wanted]
+        holders = [tenant for tenant in self._tenants().values() if tenant.slice_set == wanted]
         tenant = max(holders, key=lambda each: each.serial, default=None)
         if tenant and not tenant.quota_bytes:
             warning = self._warnings.get(tenant.name)
@@ -114,19 +115,23 @@ class Reconciler:
             self.recover()
             listing = await self._ask_kubelet()
             self._identify(listing)
-            for tenant in list(self._table.tenants.values()):
+            for tenant in list(self._tenants().values()):
                 self._configure(tenant)
             await self._release(listing)
             self._inventory.limit_containers(frozenset(self._cgroup_limits()))
 
     def recover(self) -> None:
         for owner in self._recovery.rebuild(self._source.pods, self._source.synced):
-            self._frontend.warn(owner, FILES_LOST)
+            self._warn(owner, FILES_LOST)
+
+    def _tenants(self) -> dict[str, Tenant]:
+        """Those that came through the device plugin."""
+        return {name: tenant for name, tenant in self._table.tenants.items() if not tenant.claim}
 
     def _seem_over(self) -> set[str]:
         if not self._source.synced:
             return set()
-        tenants, pods = self._table.tenants.values(), self._source.pods
+        tenants, pods = self._tenants().values(), self._source.pods
         now_s = self._table.clock.now_s()
         claimed = {tenant.owner for tenant in tenants}
         over = {t.name for t in tenants if owners.seems_over(t, pods, claimed, now_s)}
@@ -137,7 +142,7 @@ class Reconciler:
 
     async def _ask_kubelet(self) -> Listing | None:
         """None if there was no need to ask, or no answer."""
-        tenants, now_s = self._table.tenants.values(), time.monotonic()
+        tenants, now_s = self._tenants().values(), time.monotonic()
         due = now_s < self._hurry_until_s or now_s >= self._relist_s
         if not (due and any(tenant.owner is None for tenant in tenants)) and not self._seem_over():
             return None
@@ -152,7 +157,7 @@ class Reconciler:
         return Listing(containers, newest_serial)
 
     def _listed(self, listing: Listing | None, names: Collection[str]) -> dict[str, Owner]:
-        tenants = self._table.tenants.values()
+        tenants = self._tenants().values()
         return owners.listed_owners(tenants, listing, names) if listing and names else {}
 
     def _identify(self, listing: Listing | None) -> None:
@@ -161,10 +166,10 @@ class Reconciler:
         pods = self._source.pods
         if texts := {
             name: cgroups.of_process(max(self._store.user_pids(name), default=None))
-            for name, tenant in self._table.tenants.items()
+            for name, tenant in self._tenants().items()
             if not tenant.pod_uid
         }:
-            tenants, recorded = list(self._table.tenants.values()), self._recovery.owners(texts, pods)
+            tenants, recorded = list(self._tenants().values()), self._recovery.owners(texts, pods)
             listed = self._listed(listing, texts)
             for tenant in owners.identify(tenants, listed, pods.values(), texts, recorded):
                 self._table.update(tenant)
@@ -180,7 +185,7 @@ class Reconciler:
         finished = pod.containers[owner.container].finished
         self._table.update(tenant if tenant.finished == finished else replace(tenant, finished=finished))
         if warning and warning != self._warnings.get(tenant.name):
-            self._frontend.warn(owner, warning)
+            self._warn(owner, warning)
         self._warnings[tenant.name] = warning
 
     def _cgroup_limits(self) -> Iterator[cgroups.CgroupLimit]:
@@ -197,8 +202,9 @@ class Reconciler:
                 continue
             if tenant.enforcement != "enforce":  # the driver may still have an earlier agent's limit
                 sizes_bytes = dict.fromkeys(sizes_bytes, cgroups.NO_LIMIT_BYTES)
-            if (runtime_id := pod.containers[owner.container].runtime_id) and not pod.ended:
-                yield cgroups.CgroupLimit(root, runtime_id, tuple(sizes_bytes.items()))
+            for name in tenant.containers:
+                if (runtime_id := pod.containers[name].runtime_id) and not pod.ended:
+                    yield cgroups.CgroupLimit(root, runtime_id, tuple(sizes_bytes.items()))
 
     def _settings(self, tenant: Tenant, pod: Pod, container: str) -> tuple[Tenant, WarningEvent | None]:
         config, tenant = self._config, replace(tenant, workload=pod.family)
@@ -219,16 +225,14 @@ class Reconciler:
 
     async def _release(self, listing: Listing | None) -> None:
         now_s, seem_over = time.monotonic(), self._seem_over()
-        self._calm = (
-            self._source.synced and not seem_over and len(self._configured) == len(self._table.tenants)
-        )
+        self._calm = self._source.synced and not seem_over and len(self._configured) == len(self._tenants())
         over = seem_over - self._listed(listing, seem_over).keys() if listing else set()
         self._over_since_s = {name: self._over_since_s.get(name, now_s) for name in over}
         self._usage.accounting.note_over(over, self._table.clock.now_s())
         due = {name for name, since_s in self._over_since_s.items() if now_s - since_s >= LINGER_S}
         lingering = {name for name in due if self._table.is_running(name)}
         if self._allocator.note(seem_over, lingering):
-            self._frontend.on_offer_changed()
+            self._on_offer_changed()
         # Each release takes a collection, so those of a busy node go in batches.
         if (gone := due - lingering) and now_s - self._released_s >= LINGER_S / 3:
             self._released_s = now_s

@@ -27,7 +27,6 @@ log = logging.getLogger(__name__)
 INTERVAL_S = 2.0
 RETRY_S = 30.0  # after a trial that failed
 
-_HOOK = "merge-preload"
 _LOADERS = ("/lib64/ld-linux-x86-64.so.2", "/lib/ld-linux-aarch64.so.1")
 _CDI_OFF = "the container runtime ignores CDI: for containerd 1.7, set enable_cdi = true"
 _NO_UVM = "the node has no /dev/nvidia-uvm, which CUDA needs: run `nvidia-modprobe -u -c 0` at each boot"
@@ -37,7 +36,7 @@ class Injector:
     def __init__(self, inventory: Inventory, config: AgentConfig, state_dir: Path, pod_uid: str) -> None:
         self._inventory, self._config, self._pod_uid = inventory, config, pod_uid
         self._host = HostFiles(config.host_root) if config.host_root else None
-        self._hook = state_dir / _HOOK
+        self._hook = state_dir / cdi.HOOK
         self._tried: object = None
         self._retry_at_s: float | None = None
         self._proved = b""  # the content of the CDI file, if the runtime has been seen to use that
@@ -73,6 +72,12 @@ class Injector:
         if self._config.mode == "kai":
             return
         status = await self._choose()
+        if (
+            self._config.api == "dra"
+            and self._config.injection == "auto"
+            and status.way not in (None, "own-cdi")
+        ):
+            status = InjectionStatus(problem=f"api: dra needs CDI, and {status.note}")
         if status != self._inventory.injection and status.way:
             log.info("GPUs reach containers by %s%s", status.way, status.note and f", as {status.note}")
         self._inventory.note_injection(status)
@@ -151,6 +156,8 @@ class Injector:
 
     def _write(self, path: Path, content: bytes) -> None:
         if not (self._tried and self._hook.exists()):
-            replace_file(self._hook, (resources.files("fairslice") / "_native" / _HOOK).read_bytes(), 0o755)
+            replace_file(
+                self._hook, (resources.files("fairslice") / "_native" / cdi.HOOK).read_bytes(), 0o755
+            )
         path.parent.mkdir(exist_ok=True)
         replace_file(path, content, 0o644)

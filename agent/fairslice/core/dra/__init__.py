@@ -1,0 +1,1 @@
+"""Dynamic Resource Allocation: what ResourceSlices and ResourceClaims say."""
