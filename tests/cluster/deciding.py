@@ -90,7 +90,13 @@ class Replica:
         config = yaml.safe_load(text.replace(":9412", f":{self._extender}"))
         config["clientConnection"] = {**config.get("clientConnection", {}), "kubeconfig": self._kubeconfig}
         path = self._plane.sandbox.write(f"/run/{self.name}-scheduler.yaml", yaml.safe_dump(config))
-        self.scheduler = self._start("scheduler", "kube-scheduler", f"--config={path}", "--secure-port=0")
+        self.scheduler = self._start(
+            "scheduler",
+            "kube-scheduler",
+            f"--config={path}",
+            "--secure-port=0",
+            "--feature-gates=DRAConsumableCapacity=true",
+        )
 
     def _start(self, part, *command):
         named = ["--uts", "sh", "-c", 'hostname "$0" && exec "$@"', self.name, *command]
@@ -217,7 +223,10 @@ class Deciding:
 
 @contextmanager
 def deciding(plane, **config):
-    plane.install({"controller": {"config": config}})
+    """With `dra`, the chart is told of agents that use it, and sets that key itself."""
+    stated = {key: value for key, value in config.items() if key != "dra"}
+    api = "dra" if config.get("dra") else "device-plugin"
+    plane.install({"controller": {"config": stated}, "agent": {"config": {"api": api}}})
     cluster = Deciding(plane, config)
     try:
         with plane.sandbox.last_words_on_timeout():

@@ -3,6 +3,7 @@
 import math
 from datetime import datetime
 
+from fairslice.core.dra.devices import MEMORY, TIME, WHOLE_TIME
 from fairslice.core.explain.model import Suggestion
 from fairslice.core.reports.pod_reports import ContainerReport, GpuUsage, Mode
 from fairslice.core.requests.request import MEMORY_RESOURCE, PREFIX, RESOURCE
@@ -16,6 +17,7 @@ KNOWN_S = 60
 SHARE_STEP = 0.05
 # A container that has not failed this long after a refusal can do without what it was refused.
 OUTLIVED_S = 3600
+_OF_CLAIM = "capacity.requests."
 
 
 def without_old_refusals(container: ContainerReport, now: datetime) -> ContainerReport:
@@ -47,7 +49,7 @@ def suggest(container: ContainerReport, mode: Mode, has_succeeded: bool) -> Sugg
             basis += f" That takes a larger card than this one, which has {format_bytes(gpus[0].card_bytes)}."
         else:
             wanted = min(wanted, card_slices)
-        request = _memory(wanted, len(gpus), mode)
+        request = _memory(wanted, container, mode)
         return Suggestion(container=container.name, request=request, basis=basis) if wanted > slices else None
 
     if not (has_succeeded or container.observed_seconds >= KNOWN_S):
@@ -57,14 +59,17 @@ def suggest(container: ContainerReport, mode: Mode, has_succeeded: bool) -> Sugg
     if container.ceiling < 1:  # fewer multiprocessors would slow it, however seldom it works
         share = container.time_share
     wanted = slices_for(math.ceil(peak_bytes * HEADROOM))
-    if mode in ("node", "kai"):  # there, no share exceeds the part of the memory
+    if mode in ("node", "kai") and not container.claim:  # there, no share exceeds the part of the memory
         wanted = max(wanted, math.ceil(round(share * card_slices, 3)))
     # In mode node, several GPUs can only be had whole.
-    shrinks = wanted <= slices * WORTHWHILE and not (mode == "node" and len(gpus) > 1)
-    request = _memory(wanted, len(gpus), mode) if shrinks else {}
+    shrinks = wanted <= slices * WORTHWHILE and not (mode == "node" and len(gpus) > 1 and not container.claim)
+    request = _memory(wanted, container, mode) if shrinks else {}
     # A share that is not stated falls with the memory.
     if share <= container.time_share * WORTHWHILE or (shrinks and share > wanted / card_slices):
-        request["--time-share" if mode == "standalone" else PREFIX + "time-share"] = f"{share:.3g}"
+        if container.claim:
+            request[_OF_CLAIM + TIME] = str(round(share * WHOLE_TIME))
+        else:
+            request["--time-share" if mode == "standalone" else PREFIX + "time-share"] = f"{share:.3g}"
     basis = (
         f"In {format_duration(container.observed_seconds)} its peak was {format_bytes(peak_bytes)} of "
         f"{format_bytes(gpus[0].quota_bytes)}, and it had work for at most {demand:.0%} of the time."
@@ -72,12 +77,14 @@ def suggest(container: ContainerReport, mode: Mode, has_succeeded: bool) -> Sugg
     return Suggestion(container=container.name, request=request, basis=basis) if request else None
 
 
-def _memory(slices: int, gpus: int, mode: Mode) -> dict[str, str]:
+def _memory(slices: int, container: ContainerReport, mode: Mode) -> dict[str, str]:
     """`slices` is for each GPU."""
     size = format_bytes(slices * SLICE_BYTES)
+    if container.claim:
+        return {_OF_CLAIM + MEMORY: size}
     return {
         "controller": {MEMORY_RESOURCE: size},
-        "node": {RESOURCE: str(slices * gpus)},
+        "node": {RESOURCE: str(slices * len(container.gpus))},
         "kai": {"gpu-memory": str(slices * SLICE_BYTES // MIB)},
         "standalone": {"--memory": size},
     }[mode]

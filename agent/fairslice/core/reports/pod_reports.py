@@ -68,6 +68,7 @@ class ContainerReport(Message):
     name: str
     ended: bool = False
     enforcement: str = "enforce"
+    claim: str | None = None  # the ResourceClaim by which it asked, if it did
     arbiter_down: bool = False
     time_share: float = 0
     time_limit: float = 1

@@ -6,14 +6,15 @@ import json
 import time
 from pathlib import PurePath
 
+from fairslice.core.dra.devices import MEMORY, memory_text
 from fairslice.core.explain.model import PodState
 from fairslice.core.explain.waiting import sentence, why_waiting
-from fairslice.core.requests.request import PREFIX, RESOURCE
+from fairslice.core.requests.request import DRIVER, PREFIX, RESOURCE
 from fairslice.core.units import slices_for
 from fairslice.doctor.cluster import inside
 from fairslice.doctor.cluster.installation import Installation
 from fairslice.doctor.report import Finding, Verdict
-from fairslice.kube.api import Api, ApiError, Object, pod_path
+from fairslice.kube.api import RESOURCE_API, Api, ApiError, Object, claims_path, pod_path
 from fairslice.kube.queries import read_pod_state
 
 POLL_S = 1.0
@@ -106,6 +107,31 @@ def _pod(installation: Installation, task: str, annotations: Object, **spec: obj
             **spec,
         },
     }
+
+
+async def run_with_claim(api: Api, namespace: str, pod: Object) -> list[Finding]:
+    """The first container asks by a ResourceClaim in place of its limit. It gets no GPU if CDI is off."""
+    resources = pod["spec"]["containers"][0]["resources"]
+    amounts = {MEMORY: memory_text(int(resources["limits"].pop(RESOURCE)))}
+    request = {"name": "gpu", "exactly": {"deviceClassName": DRIVER, "capacity": {"requests": amounts}}}
+    claim = {
+        "apiVersion": RESOURCE_API.removeprefix("/apis/"),
+        "kind": "ResourceClaim",
+        "metadata": {"generateName": pod["metadata"]["generateName"]},
+        "spec": {"devices": {"requests": [request]}},
+    }
+    try:
+        name = (await api.create(claims_path(namespace), claim))["metadata"]["name"]
+    except ApiError as error:
+        fix = f"Mend that, or get the right to create a ResourceClaim in namespace {namespace}."
+        return [Finding("canary", Verdict.FAIL, f"Its claim was refused: {error}.", fix=fix)]
+    resources["claims"] = [{"name": "gpu"}]
+    pod["spec"]["resourceClaims"] = [{"name": "gpu", "resourceClaimName": name}]
+    try:
+        return await run(api, namespace, pod)
+    finally:
+        with contextlib.suppress(ApiError):
+            await api.delete(f"{claims_path(namespace)}/{name}")
 
 
 async def run(api: Api, namespace: str, pod: Object) -> list[Finding]:

@@ -6,13 +6,14 @@ from datetime import UTC, datetime
 
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.explain.waiting import sentence
-from fairslice.core.requests.request import RESOURCE, TICKET, suggest
+from fairslice.core.requests.request import DRIVER, RESOURCE, TICKET, suggest
 from fairslice.doctor.cluster import check_pods
 from fairslice.doctor.cluster.installation import Installation, find
 from fairslice.doctor.host import gpus
 from fairslice.doctor.report import Finding, Verdict
 from fairslice.kube.api import Api, Object
 from fairslice.kube.own_node import GPU_NODES
+from fairslice.kube.own_slices import SLICES
 from fairslice.kube.queries import leniently, read_gpu_node
 
 NODES_AT_ONCE = 16
@@ -38,7 +39,11 @@ async def examine(
         here, agent = installation.of_agent(agents[node]), _agent(agents[node], installation.namespace)
         async with places, asyncio.TaskGroup() as both:
             item = await find(api, f"{GPU_NODES}/{node}")
-            if agent.verdict is Verdict.PASS and not item and not await _offers_slices(api, node):
+            if (
+                agent.verdict is Verdict.PASS
+                and not item
+                and not await _offers_slices(api, node, here.uses_dra)
+            ):
                 return [Finding("agent", Verdict.PASS, "It is ready, and idles, as the node has no GPU.")]
             inspector = check_pods.inspector_pod(here, node)
             inspection = both.create_task(check_pods.run(api, installation.namespace, inspector))
@@ -55,10 +60,13 @@ async def examine(
         await asyncio.gather(*tasks.values(), return_exceptions=True)
 
 
-async def _offers_slices(api: Api, node: str) -> bool:
+async def _offers_slices(api: Api, node: str, uses_dra: bool) -> bool:
     """An agent makes its offer before its first report."""
     capacity = (await find(api, f"/api/v1/nodes/{node}") or {}).get("status", {}).get("capacity", {})
-    return any(capacity.get(name, "0") != "0" for name in (RESOURCE, TICKET))
+    if any(capacity.get(name, "0") != "0" for name in (RESOURCE, TICKET)):
+        return True
+    selector = f"spec.nodeName={node},spec.driver={DRIVER}"
+    return uses_dra and bool(await api.items(SLICES, fieldSelector=selector))
 
 
 def _reported(gpu_node: Object | None) -> Iterable[Finding]:
@@ -75,6 +83,8 @@ async def _try(
         return [Finding("canary", Verdict.SKIP, "Beneath KAI a pod needs a queue, which the doctor has not.")]
     if agent.verdict is Verdict.FAIL:
         return [Finding("canary", Verdict.SKIP, "The agent is not ready.")]
+    if installation.uses_dra:
+        return await check_pods.run_with_claim(api, namespace, check_pods.canary_pod(installation, node))
     return await check_pods.run(api, namespace, check_pods.canary_pod(installation, node))
 
 

@@ -81,6 +81,10 @@ class Installation:
         return str(self.agent_config.get("mode", "node"))
 
     @property
+    def uses_dra(self) -> bool:
+        return self.agent_config.get("api") == "dra"
+
+    @property
     def pod(self) -> Object:
         """The spec of the agent's pods."""
         return dict(self.daemon_set["spec"]["template"]["spec"])

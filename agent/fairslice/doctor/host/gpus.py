@@ -30,6 +30,7 @@ NEWEST_SINGLE_USER_MPS = (
 )
 
 _FIXES = {
+    "api": "Wait for the pods on that GPU to end, or delete them.",
     "hardware": "Drain the card and reset it, or replace it.",
     "cordon": "Remove it from that annotation when it is ready.",
     "driver": "Bring the driver back.",
@@ -105,7 +106,7 @@ def _cards(report: NodeReport) -> Iterator[Finding]:
             yield Finding("gpus", Verdict.NOTE, summary)
     for gpu in report.gpus:
         if gpu.outage in _FIXES:
-            verdict = Verdict.WARN if gpu.outage == "cordon" else Verdict.FAIL
+            verdict = Verdict.WARN if gpu.outage in ("cordon", "api") else Verdict.FAIL
             yield Finding("gpus", verdict, f"GPU {gpu.index}: {gpu.problem}.", fix=_FIXES[gpu.outage])
     if not report.gpus:
         fix = "Mend what keeps each GPU out, or keep the agent off this node with agent.nodeSelector."

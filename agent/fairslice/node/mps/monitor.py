@@ -45,7 +45,7 @@ class MpsMonitor:
                 self._table.update(replace(tenant, sharing=self._table.sharing_of(tenant)))
         # A server holds its GPU, which would bar a reset or the unloading of the driver.
         cards = self._inventory.cards.values()
-        wanted = [card for card in cards if card.sharing != "turns" and card.outage in (None, "disk")]
+        wanted = [card for card in cards if card.sharing != "turns" and card.outage in (None, "disk", "api")]
         self._list(wanted)
 
         problems = {card.uuid: problem for card in wanted if (problem := self._problem(card))}

@@ -223,6 +223,7 @@ class ReportBuilder:
             name=owner.container,
             ended=tenant.finished,
             enforcement=tenant.enforcement,
+            claim=tenant.claim.claim_name if tenant.claim and not tenant.claim.is_extended else None,
             arbiter_down=not (self._table.arbiter.ready or tenant.exempt),
             time_share=round(tenant.share.guarantee, 6),
             time_limit=round(tenant.share.limit, 6),

@@ -50,6 +50,7 @@ spec:
                       name: {type: string}
                       ended: {type: boolean, description: 'It holds nothing now, and these are its last figures.'}
                       enforcement: {type: string}
+                      claim: {type: string, description: The ResourceClaim by which it asked for its GPUs.}
                       arbiterDown: {type: boolean, description: 'Its time is neither shared out nor measured.'}
                       timeShare: {type: number}
                       timeLimit: {type: number}
