@@ -8,8 +8,11 @@ import signal
 import pynvml
 import pytest
 
+from fairslice._proto.deviceplugin_pb2 import Empty
+from fairslice._proto.deviceplugin_pb2_grpc import DevicePluginStub
 from fairslice.core.units import GIB
-from fairslice.kubelet.channel import KubeletError
+from fairslice.kubelet.channel import KubeletError, dial
+from fairslice.kubelet.plugin import SOCKET_NAME
 from fairslice.sim.machine import Card, Machine
 from hack.cluster.waiting import wait_until
 from hack.harness.kubernetes_node import owner_of
@@ -270,3 +273,16 @@ def test_a_container_whose_device_file_now_means_another_gpu_cannot_start_and_is
     rig.start_agent()
     wait_until("no mount can be made", lambda: not (folder / "guard").exists())
     wait_until("it is evicted", lambda: not rig.api.objects("pods"))
+
+
+@pytest.mark.parametrize(("hints", "expected"), [(False, set()), (True, {0})])
+def test_the_kubelet_is_told_of_numa_nodes_only_if_that_is_asked_for(make_rig, hints, expected):
+    async def listed():
+        async with dial(rig.kubelet_root / "device-plugins" / SOCKET_NAME) as channel:
+            return await DevicePluginStub(channel).ListAndWatch(Empty()).read()
+
+    rig = make_rig(numaHints=hints)
+    rig.start_agent()
+    assert {
+        node.id for each in rig.background.run(listed()).devices for node in each.topology.nodes
+    } == expected

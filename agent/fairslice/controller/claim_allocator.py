@@ -5,7 +5,7 @@ Kubernetes does for an extended resource, so it need not be known at its creatio
 """
 
 import asyncio
-import contextlib
+import functools
 import uuid
 from collections.abc import Mapping
 
@@ -15,10 +15,13 @@ from fairslice.core.dra.requests import read_requests
 from fairslice.core.errors import InputError
 from fairslice.core.requests.pods import Pod
 from fairslice.core.requests.selectors import Json
+from fairslice.core.scheduling.cache import SchedulerCache
 from fairslice.kube.api import RESOURCE_API, Api, ApiError, Object, claims_path, pod_path
 from fairslice.kube.pods import read_pod
+from fairslice.kube.writer import RateLimitedWriter
 
-# With this, Kubernetes frees the claim when its pod ends.
+# With this, Kubernetes frees a claim when its pod ends. Version 1.34 overlooks those that stand for limits,
+# which the finalizer would then keep for ever, so we delete them ourselves.
 FINALIZER = "resource.kubernetes.io/delete-protection"
 _IS_EXTENDED = {"resource.kubernetes.io/extended-resource-claim": "true"}
 _STATUS_KEY = "extendedResourceClaimStatus"
@@ -28,8 +31,23 @@ MADE_S, LOOK_AGAIN_S = 5.0, 0.1  # for the claims of templates
 class ClaimAllocator:
     """Each call may raise ApiError or InputError."""
 
-    def __init__(self, api: Api) -> None:
-        self._api = api
+    def __init__(self, api: Api, cache: SchedulerCache) -> None:
+        self.writer = RateLimitedWriter(2, 0.05)
+        self._api, self._cache = api, cache
+
+    def catch_up(self, may_act: bool) -> None:
+        uids = self._cache.index.ended_with_claims if may_act else ()
+        self.writer.want(
+            [(uid, None, functools.partial(self._delete_claim_of, self._cache.pods[uid].pod)) for uid in uids]
+        )
+
+    async def _delete_claim_of(self, pod: Pod) -> None:
+        try:
+            await self._api.delete(f"{claims_path(pod.namespace)}/{pod.extended_claim}")
+        except ApiError as error:
+            if error.status != 404:
+                raise
+        self._cache.index.ended_with_claims.discard(pod.uid)
 
     async def allocate(self, pod: Pod, plan: PodPlan, node: str, sizes: Mapping[str, int] | None) -> None:
         """`sizes` has the slices of each of the node's GPUs, if the node uses DRA."""
@@ -39,9 +57,7 @@ class ClaimAllocator:
         pod = read_pod(item)
         if pod.extended_claim:  # from a bind that failed
             await self._set_extended_status(pod, None)
-            with contextlib.suppress(ApiError):  # it goes with its pod in any case
-                await self._free(await self._claim(pod, pod.extended_claim), pod)
-                await self._api.delete(f"{claims_path(pod.namespace)}/{pod.extended_claim}")
+            await self._delete_claim_of(pod)
         elif _STATUS_KEY in item["status"] and not pod.is_claimed:
             raise InputError(
                 "another extended resource of the pod comes through DRA: ask for the GPU by a claim"
@@ -93,7 +109,6 @@ class ClaimAllocator:
             "generateName": f"{pod.name[:50].rstrip('.-')}-gpu-",
             "annotations": _IS_EXTENDED,
             "ownerReferences": [owner],
-            "finalizers": [FINALIZER],
         }
         kind = {"apiVersion": RESOURCE_API.removeprefix("/apis/"), "kind": "ResourceClaim"}
         claim = await self._api.create(

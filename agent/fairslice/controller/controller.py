@@ -79,6 +79,7 @@ class Controller:
                 tasks.create_task(self._pools.run(self._may_act, self._after_pass))
                 tasks.create_task(self._stand_ins.writer.run())
                 tasks.create_task(self._stranded.writer.run())
+                tasks.create_task(self._extender.claims.writer.run())
                 tasks.create_task(self._applier.run())
                 tasks.create_task(self._views.run())
                 tasks.create_task(self._profiles.run(self._api, self._may_act))
@@ -94,6 +95,7 @@ class Controller:
         self._applier.catch_up(self._may_act())
         self._stand_ins.catch_up(self._may_act())
         self._stranded.catch_up(self._may_act())
+        self._extender.claims.catch_up(self._may_act())
         self._views.catch_up(self._may_act())
 
     def _may_act(self) -> bool:

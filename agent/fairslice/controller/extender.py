@@ -51,7 +51,7 @@ class Extender:
         may_act: Callable[[], bool],
         zone_label: str = ZONE_LABEL,
     ) -> None:
-        self._zone_label, self._claims = zone_label, ClaimAllocator(api)
+        self._zone_label, self.claims = zone_label, ClaimAllocator(api, cache)
         self.binds = Counter[bool]()  # by whether they succeeded
         self._api, self._cache, self._pools, self._may_act = api, cache, pools, may_act
         self.turned_away: dict[str, frozenset[str]] = {}  # with the nodes that the scheduler had offered
@@ -239,7 +239,7 @@ class Extender:
             if pod.is_claimed and not uses_dra:
                 raise _NotNow(f"node {node} no longer uses DRA")
             sizes = {gpu.uuid: gpu.slices for gpu in cache.nodes[node].gpus} if uses_dra else None
-            await self._claims.allocate(pod, plan, node, sizes)
+            await self.claims.allocate(pod, plan, node, sizes)
         except (_NotNow, InputError, ApiError):
             self._give_up(uid, plan)
             raise
@@ -249,7 +249,7 @@ class Extender:
         workload = self._cache.pods.get(uid)
         if workload and workload.pod.is_claimed and uid not in self._cache.placements and self._may_act():
             with contextlib.suppress(InputError, ApiError):
-                await self._claims.free(workload.pod)
+                await self.claims.free(workload.pod)
 
     async def _write_binding(self, namespace: str, name: str, uid: str, node: str, plan: PodPlan) -> None:
         """The API server copies a Binding's annotations to the pod, so plan and node arrive together."""

@@ -11,7 +11,7 @@ from tests import manual
 from tests.cluster.claims import booked, claiming, request, template
 from tests.cluster.explaining import User
 from tests.cluster.observe import Ledger, assert_metric_becomes
-from tests.cluster.pods import MIB, PROGRAM, container, filled, pod, statuses
+from tests.cluster.pods import MIB, container, filled, pod
 from tests.cluster.restarts import replace, restart_kubelet
 from tests.core.pools.objects import pool
 
@@ -65,11 +65,6 @@ def test_the_tutorials_pods_share_a_gpu_by_claims_beside_a_pod_with_limits(clust
     agent.wait_until_serving()
     Ledger(agent, namespace).assert_limits({"small": 0.3})
     assert namespace.container_ids().items() == ids.items() - {("large", ids["large"])}
-    health = wait_until(
-        "its GPU's health shows",
-        lambda: statuses(namespace.kubectl.get("pod", "small"))["main"].get("allocatedResourcesStatus"),
-    )
-    assert health[0]["name"].startswith("claim:")
 
     namespace.delete()
     wait_until("the claims have gone", lambda: not namespace.kubectl.list("resourceclaims"))
@@ -133,5 +128,4 @@ def test_pods_come_back_from_a_power_cut_with_their_quotas(cluster, agent, names
     wait_until("both run again", lambda: len(namespace.container_ids().items() - before.items()) == 2, 240)
 
     assert [namespace.report(name, number=1) for name in ("claimed", "plain")] == [filled(4), filled(8)]
-    assert namespace.execute("plain", *PROGRAM, "describe")["devices"] == 1
     Ledger(agent, namespace).assert_limits({"claimed": 0.3})

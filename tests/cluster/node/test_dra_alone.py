@@ -9,7 +9,7 @@ from hack.cluster.waiting import wait_until
 from tests.cluster.claims import DRIVER, booked, claim, claiming, request, template
 from tests.cluster.explaining import User
 from tests.cluster.observe import Ledger, assert_metric_becomes
-from tests.cluster.pods import PROGRAM, container, filled, pod
+from tests.cluster.pods import PROGRAM, container, filled, pod, statuses
 from tests.cluster.restarts import restart_kubelet
 
 pytestmark = [pytest.mark.cluster, pytest.mark.slow]
@@ -27,11 +27,15 @@ def test_the_scheduler_fills_every_gpu_and_a_claim_of_too_much_is_refused_on_the
 ):
     constraints = [{"distinctAttribute": f"{DRIVER}/uuid"}, {"matchAttribute": f"{DRIVER}/nvlinkGroup"}]
     namespace.kubectl.apply(
-        template("pair", request("a", memory="1Gi"), request("b", memory="1Gi"), constraints=constraints),
+        claim("pair", request("a", memory="1Gi"), request("b", memory="1Gi"), constraints=constraints),
         template("most", request(memory="12000Mi", time="900"), parameters={"timeLimit": "0.95"}),
         claim("forged", request(memory="8Gi")),
     )
-    two = claiming(pod("two", container(0, "describe wait"), container(0, "wait", name="helper")), "pair")
+    two = claiming(
+        pod("two", container(0, "describe wait"), container(0, "wait", name="helper")),
+        "pair",
+        key="resourceClaimName",
+    )
     namespace.start(two, *(claiming(pod(name, container(0, "fill wait")), "most") for name in ("p", "q")))
 
     assert [namespace.report("p"), namespace.report("q"), namespace.report("two")["devices"]] == [
@@ -40,6 +44,12 @@ def test_the_scheduler_fills_every_gpu_and_a_claim_of_too_much_is_refused_on_the
         2,
     ]
     assert_metric_becomes(agent, namespace, "time_share_ratio", {"p": 0.9, "q": 0.9, "two": 2 * 4 / 63})
+
+    def health():  # Kubernetes 1.34 shows it only if the claim has the name of the pod's entry
+        found = statuses(namespace.kubectl.get("pod", "two"))["main"].get("allocatedResourcesStatus", ())
+        return {each["health"] for entry in found for each in entry.get("resources", ())}
+
+    wait_until("its GPUs' health shows", lambda: health() == {"Healthy"}, 20)
 
     result = {
         "request": "gpu",

@@ -14,6 +14,7 @@ class PodIndex:
         self.unschedulable: set[str] = set()
         self.stand_ins: set[str] = set()
         self.unlabelled: set[str] = set()  # GPU pods from before the webhook labelled them
+        self.ended_with_claims: set[str] = set()  # that the controller made for their limits
 
     def note(self, uid: str, workload: PodInfo | None) -> None:
         live = workload if workload and not workload.pod.ended else None
@@ -22,6 +23,7 @@ class PodIndex:
             (self.unschedulable, live and live.unschedulable),
             (self.stand_ins, workload and STAND_IN in workload.pod.labels),
             (self.unlabelled, live and GPU_POD not in live.pod.labels and live.uses_gpu),
+            (self.ended_with_claims, workload and not live and workload.ours and workload.pod.extended_claim),
         ):
             if belongs:
                 members.add(uid)

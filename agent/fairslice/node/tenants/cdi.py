@@ -32,10 +32,15 @@ def specification(driver: ContainerEdits, devices: Mapping[str, ContainerEdits],
     return json.dumps(document, indent=1).encode()
 
 
-def claim_specification(devices: Mapping[str, ContainerEdits], hook: Path | None) -> bytes:
-    """Each device has all that one tenant needs, so that a claim's CDI names never change."""
-    hooks = {"hooks": _hooks(hook)} if hook else {}
-    entries = [{"name": name, "containerEdits": _edits(edits) | hooks} for name, edits in devices.items()]
+def claim_specification(devices: Mapping[str, tuple[ContainerEdits, Path | None]]) -> bytes:
+    """`devices` is by the whole CDI name, each with its hook if it has one."""
+    entries = [
+        {
+            "name": name.partition("=")[2],
+            "containerEdits": _edits(edits) | ({"hooks": _hooks(hook)} if hook else {}),
+        }
+        for name, (edits, hook) in devices.items()
+    ]
     return json.dumps({"cdiVersion": _VERSION, "kind": CLAIM_KIND, "devices": entries}).encode()
 
 

@@ -8,7 +8,7 @@ import logging
 from collections.abc import Collection
 from pathlib import Path
 
-from fairslice.core.devices.injection import PRELOAD_PATH
+from fairslice.core.devices.injection import NO_DEVICES, PRELOAD_PATH, VISIBLE_DEVICES
 from fairslice.core.errors import InputError
 from fairslice.core.tenants.edits import ContainerEdits
 from fairslice.core.tenants.tenant import ClaimPart, Tenant
@@ -24,9 +24,14 @@ log = logging.getLogger(__name__)
 _PREFIX = "fairslice.io-claim_"
 
 
-def cdi_name(part: ClaimPart) -> str:
-    """The kubelet keeps every name that it was ever told, so no release may change this."""
-    return f"{cdi.CLAIM_KIND}={part.claim_uid}-{part.number}"
+def cdi_names(part: ClaimPart, gpu_count: int) -> list[str]:
+    """One for each GPU, though the first brings all that the tenant needs.
+
+    The kubelet keeps every name that it was ever told, so no release may change them. It also reports a
+    device's health under its name, and the API server refuses a pod's whole status if two are alike.
+    """
+    first = f"{cdi.CLAIM_KIND}={part.claim_uid}-{part.number}"
+    return [first, *(f"{first}.{number}" for number in range(1, gpu_count))]
 
 
 class ClaimFiles:
@@ -61,8 +66,13 @@ class ClaimFiles:
 
     def write(self, uid: str, tenants: Collection[Tenant]) -> None:
         is_proved = self._inventory.injection.way == "own-cdi"
-        devices = {cdi_name(t.claim).partition("=")[2]: self._edits(t, is_proved) for t in tenants if t.claim}
-        content = cdi.claim_specification(devices, self._store.state_dir / cdi.HOOK if is_proved else None)
+        hook, devices = self._store.state_dir / cdi.HOOK if is_proved else None, {}
+        for tenant in tenants:
+            assert tenant.claim
+            first, *others = cdi_names(tenant.claim, len(tenant.quota_bytes))
+            devices[first] = self._edits(tenant, is_proved), hook
+            devices |= dict.fromkeys(others, (ContainerEdits({VISIBLE_DEVICES: NO_DEVICES}), None))
+        content = cdi.claim_specification(devices)
         try:
             self._folder.mkdir(exist_ok=True)
             replace_file(self._path(uid), content, 0o600)  # whoever knows a tenant's name can speak for it

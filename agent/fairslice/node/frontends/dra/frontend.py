@@ -16,7 +16,7 @@ from fairslice.kube.own_node import OwnNode
 from fairslice.kubelet.dra_plugin import ClaimRef, DraPlugin
 from fairslice.node.config import AgentConfig
 from fairslice.node.devices.inventory import Inventory
-from fairslice.node.frontends.dra.claim_files import cdi_name
+from fairslice.node.frontends.dra.claim_files import cdi_names
 from fairslice.node.frontends.dra.publisher import SlicePublisher
 from fairslice.node.frontends.dra.tenants import ClaimTenants
 from fairslice.node.state.store import Store
@@ -160,8 +160,11 @@ class DraFrontend:
             for tenant in tenants:
                 await self._table.stored(tenant)
         self._wake.set()
-        names = {request: [cdi_name(each.part)] for each in wanted for request in each.requests}
-        return [(each, names.get(each.request, [])) for each in allocated]
+        names: dict[AllocatedDevice, str] = {}
+        for each in wanted:
+            own = [device for device in allocated if device.request in each.requests]
+            names |= dict(zip(own, cdi_names(each.part, len(own)), strict=True))
+        return [(each, [names[each]] if each in names else []) for each in allocated]
 
     async def _pod_of(self, claim: Object, deadline_s: float) -> Pod:
         """The kubelet's watch may be ahead of ours."""
