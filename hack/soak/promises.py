@@ -98,7 +98,7 @@ class Judge:
     def is_withdrawn(self, gpu: int) -> bool:
         """Slices in use stay healthy, or the kubelet would not start their container again."""
         held = {each for ids in self._world.kubelet.held.values() for each in ids}
-        return set(self._health(gpu, but=held)) == {False}
+        return bool(self._world.offered) and not any(self._health(gpu, but=held))
 
     def _shares_hold(self) -> bool:
         pods = self._world.small, self._world.large, self._world.capped

@@ -22,9 +22,9 @@ PACKAGE = Path(fairslice.__file__).parent
 SEED = 1
 
 
-def soak(package, faults):
+def soak(package, faults, api="device-plugin"):
     # pytest's own folders are too deep for the kubelet's sockets.
-    with tempfile.TemporaryDirectory() as folder, World(Path(folder), package, SEED) as world:
+    with tempfile.TemporaryDirectory() as folder, World(Path(folder), package, SEED, api) as world:
         try:
             return Soak(world, 120, print).run(schedule(SEED, lambda count: count / faults))
         finally:
@@ -58,8 +58,9 @@ def test_a_file_a_socket_and_a_connection_that_are_left_open_are_named(tmp_path)
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_every_promise_holds_through_a_short_soak():
-    assert soak(PACKAGE, faults=30).kills == 3
+@pytest.mark.parametrize("api", ["device-plugin", pytest.param("dra", marks=pytest.mark.in_full)])
+def test_every_promise_holds_through_a_short_soak(api):
+    assert soak(PACKAGE, 30, api).kills == 3
 
 
 @pytest.mark.slow

@@ -94,7 +94,7 @@ CONTAINERS = Table[LiveContainer]("fairslice_container_", UsageAccount._fields, 
 
 GPUS = Table[GpuState]("fairslice_gpu_", ["gpu"], [
     Row("healthy", "1 if its slices are on offer.", lambda g: not g.card.fault),
-    Row("out_of_service", "1 while they are not: hardware, cordon, rival, driver, injection or disk.",
+    Row("out_of_service", "1 while they are not: hardware, cordon, rival, driver, injection, disk or api.",
         lambda g: {g.card.outage: 1} if g.card.outage else None, by="cause"),
     Row("xids_total", "Xids that the driver reported.", lambda g: g.card.xids, by="xid"),
     Row("slices", "Slices that it has.", lambda g: g.card.slice_count),

@@ -36,7 +36,7 @@ class Libraries:
     def link(self, link: Path) -> None:
         """A tenant keeps the build that it began with, unless that is damaged."""
         with self._lock:
-            if link.is_file() and self._path(link.read_bytes()).exists():
+            if link.is_file() and (self._is_current(link) or self._path(link.read_bytes()).exists()):
                 return
             self.install()
             draft = link.with_name(f".{link.name}")
@@ -49,6 +49,10 @@ class Libraries:
             for library in self._folder.iterdir():
                 if library != self._current and library.stat().st_nlink == 1:
                     library.unlink()
+
+    def _is_current(self, link: Path) -> bool:
+        """Comparing takes far less time than hashing."""
+        return holds(link, self._content) and self._current.exists()
 
     def _path(self, content: bytes) -> Path:
         return self._folder / f"libfairslice-{hashlib.sha256(content).hexdigest()[:16]}.so"
