@@ -14,6 +14,7 @@ pytestmark = pytest.mark.slow
 REPOSITORY = Path(__file__).parents[2]
 
 
+@pytest.mark.in_full
 def test_the_demo_runs_from_a_wheel_that_was_built_from_the_source_archive(tmp_path):
     bare = {"PATH": str(tmp_path), "HOME": os.environ["HOME"]}  # no program is within reach
     build = [sys.executable, "-m", "hatchling", "build", "--directory", str(tmp_path), "--target"]

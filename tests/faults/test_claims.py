@@ -1,6 +1,7 @@
 """The real agent as a DRA driver, given allocations that no scheduler should write, and through faults."""
 
 import shutil
+import time
 
 import pytest
 
@@ -43,8 +44,15 @@ def test_prepare_refuses_by_name_what_it_cannot_hold_and_answers_the_same_each_t
         prepare(rig, changed(rig, shared, reservedFor=pods))
     with pytest.raises(KubeletError, match="it has been deleted"):
         prepare(rig, {"metadata": claim["metadata"] | {"uid": "an earlier one"}})
+    unnamed = rig.create_claim("unnamed", {second: 4})
+    rig.api.put(
+        "pods",
+        {"metadata": {"namespace": NAMESPACE, "name": "unnamed"}, "spec": {"containers": [{"name": "main"}]}},
+    )
     rig.annotate_node("cordon", "1")
     rig.see_offer(SLICES, 0)
+    with pytest.raises(KubeletError, match="no container names it"):
+        prepare(rig, unnamed)
     with pytest.raises(KubeletError, match="GPU 1 is out"):
         prepare(rig, rig.create_claim("late", {second: 4}))
 
@@ -63,6 +71,34 @@ def test_a_second_pod_on_a_claim_is_told_and_then_takes_it_over(rig):
 
     rig.api.remove("pods", "first", NAMESPACE)
     rig.see_metric("container_memory_limit_bytes", 2 * GIB, pod="second")
+
+
+def test_a_claim_that_is_allocated_anew_never_leaves_its_next_pod_on_the_old_gpu(rig):
+    def succeed(old, new, gpu):
+        rig.api.remove("pods", old, NAMESPACE)
+        pod = rig.api.put("pods", {"metadata": {"namespace": NAMESPACE, "name": new}, "spec": spec})
+        return rig.api.put("resourceclaims", claims.allocated_claim(pod, {gpu: 8}))
+
+    first, second = rig.machine.uuids
+    rig.pod("a")
+    spec = rig.api.objects("pods")[0]["spec"]
+    assert second in (prepare(rig, succeed("a", "b", second)) / "limits").read_text()
+
+    rig.api.put("resourceclaims", {"metadata": rig.claims["a"]["metadata"], "status": {"allocation": None}})
+    succeed("b", "c", first)  # the kubelet takes the claim for prepared
+    rig.see_event("GPUEviction", "with other GPUs", about="c")
+    wait_until("it is evicted", lambda: not rig.api.objects("pods"))
+
+
+def test_a_whole_gpu_stays_promised_while_the_processes_of_a_deleted_pod_run(rig):
+    rig.pod("whole", SLICES)
+    program = rig.busy("whole")
+    rig.see_samples()
+    rig.api.remove("pods", "whole", NAMESPACE)
+    time.sleep(2.5)  # the hurried agent keeps an idle claim for 1 s
+    assert rig.metric("agent_tenants") == 1
+    program.end()
+    rig.see_metric("agent_tenants", 0)
 
 
 def test_a_claim_outlasts_lost_records_a_reboot_and_an_api_server_that_is_down(rig):
@@ -117,9 +153,13 @@ def test_no_gpu_is_on_offer_through_both_apis_while_a_node_changes_over_and_back
     restart()
     wait_until("the slice has gone", lambda: not rig.api.objects("resourceslices"))
     assert (rig.offer(), new.poll()) == ([SLICES, 0], None)
+    with pytest.raises(KubeletError, match="no longer uses DRA"):
+        prepare(rig, refused := rig.create_claim("late", {rig.machine.uuids[1]: 4}))
     new.end()
     rig.delete_pod("new")
     rig.see_offer(SLICES, SLICES)
+    time.sleep(1)
+    rig.background.run(rig.dra.call("NodeUnprepareResources", refused))
 
     device = {"name": "gpu-0", "attributes": {"uuid": {"string": rig.machine.uuids[0]}}}
     spec = {"driver": "gpu.nvidia.com", "nodeName": NODE_NAME, "pool": {"generation": 1}, "devices": [device]}

@@ -71,7 +71,7 @@ class ClusterCache:
         workload = new or old
         assert workload
         self.cache.set_pod(workload.uid, new)
-        if workload.ours or workload.uses_gpu:
+        if workload.ours or workload.may_use_gpu:
             self.changed.set()
 
     def _host_changed(self, old: NodeInfo | None, new: NodeInfo | None) -> None:

@@ -262,8 +262,10 @@ class Extender:
         try:
             await self._api.create(f"{pod_path(namespace, name)}/binding", binding)
         except ApiError as error:
-            refused = 400 <= error.status < 500
-            asyncio.get_running_loop().call_later(0 if refused else DOUBT_S, self._give_up, uid, plan)
+            if 400 <= error.status < 500:
+                self._give_up(uid, plan)
+            else:
+                asyncio.get_running_loop().call_later(DOUBT_S, self._give_up, uid, plan)
             raise
 
     def _give_up(self, uid: str, plan: PodPlan) -> None:

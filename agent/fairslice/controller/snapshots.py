@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 
 from fairslice.controller.cluster_cache import ClusterCache
+from fairslice.core.dra.claims import shared_claim
 from fairslice.core.errors import InputError
 from fairslice.core.placement.model import WHOLE_PPM, Request
 from fairslice.core.pool_specs.policy import PoolPolicy
@@ -166,7 +167,8 @@ class Snapshots:
             self.offers.pop(uid, None)
         if other := self._others.pop(uid, None):
             self._add_other_load(*other, -1)
-        is_pool_work = bool(workload and workload.is_pool_work)
+        # A claim from before there was a controller shows only in its node's report.
+        is_pool_work = bool(workload and (workload.is_pool_work or (placements and placements[0].gpus)))
         cache.changed_pods |= self._rollouts.note(uid, workload if is_pool_work else None, bool(placements))
 
         if not (workload and is_pool_work):
@@ -217,6 +219,9 @@ class Snapshots:
 
     def _describe_waiting(self, workload: PodInfo) -> PoolPod:
         uid, pod = workload.uid, workload.pod
+        for name, other in self._cache.claim_users.of(workload):
+            if other in self._cache.placements:
+                raise shared_claim(name, (self._cache.pods[other].pod.name, pod.name))
         gang, nodes = parse_gang(pod.labels, pod.annotations), self.allowed_nodes(workload.constraints)
         if uid in self._accepted:
             nodes &= self._accepted[uid]

@@ -12,10 +12,11 @@ from fairslice.controller.cluster_cache import ClusterCache
 from fairslice.controller.config import ControllerConfig
 from fairslice.controller.translator import Translator
 from fairslice.core.devices.injection import NO_DEVICES, VISIBLE_DEVICES
+from fairslice.core.dra import requests
 from fairslice.core.errors import InputError
 from fairslice.core.pool_specs.stored import read_stored
-from fairslice.core.requests.mutable_pod import MutablePod
-from fairslice.core.requests.request import API, CLAIMS, GPU_POD, RESOURCE, TICKET
+from fairslice.core.requests.mutable_pod import NVIDIA_GPU, MutablePod
+from fairslice.core.requests.request import CLAIMS, GPU_POD, RESOURCE, TICKET
 from fairslice.core.scheduling import access
 from fairslice.core.scheduling.admission import admit, admit_beneath_kai, to_slices
 from fairslice.core.scheduling.claim_admission import admit_claims
@@ -69,10 +70,13 @@ class Webhook:
         """Returns whether the pod asks for a GPU."""
         config, cluster = self._config, self._cluster
         draft.annotations.pop(CLAIMS, None)
-        if config.dra and (specs := await read_specs(self._api, draft, pod)):
-            uses = {each["name"]: claims_named_by(each) for each, _ in containers_of(pod["spec"])}
-            if admit_claims(draft, uses, specs, cluster.cache, cluster.policy, config.take_over_schedulers):
-                return True
+        specs = await read_specs(self._api, draft, pod) if config.dra else {}
+        uses = {each["name"]: claims_named_by(each) for each, _ in containers_of(pod["spec"])}
+        if specs and (claimed := requests.translate(draft, uses, specs)):
+            if not await self._translator.translate(draft, pod, is_final):
+                raise InputError(f"the pod has a claim for a GPU, and asks for {NVIDIA_GPU} too: use one way")
+            admit_claims(draft, claimed, specs, cluster.cache, cluster.policy, config.take_over_schedulers)
+            return True
         if config.mode == "kai":
             admit_beneath_kai(draft)
             asks = any(TICKET in limits for limits in draft.limits.values())
@@ -81,6 +85,11 @@ class Webhook:
         else:
             draft.has_quota = draft.namespace in cluster.quotas.items.values()
             asks = admit(draft, cluster.cache.cards, cluster.policy, config.take_over_schedulers)
+            if asks and draft.node in cluster.cache.dra_nodes:
+                raise InputError(
+                    f"node {draft.node} uses DRA, so with spec.nodeName nobody would give the pod its GPU: "
+                    "use a nodeSelector"
+                )
         if asks:
             access.restrict(draft, cluster.cache.injections)
         return asks
@@ -113,9 +122,7 @@ class Webhook:
             return _patch(draft, pod["spec"])
         try:
             draft.exists, draft.chosen = True, _with_fraction(before)
-            if CLAIMS in before.annotations:
-                draft.node_selector |= {API: "dra"}
-            elif self._config.mode != "kai":
+            if self._config.mode != "kai" and CLAIMS not in before.annotations:
                 self._translator.translate_again(draft, before)
                 to_slices(draft, self._cluster.cache.cards)
         except InputError:

@@ -113,9 +113,9 @@ def _constraints(spec: Object, is_claimed: bool) -> str:
     affinity = spec.get("affinity", {}).get("nodeAffinity", {})
     terms = affinity.get(REQUIRED, {}).get("nodeSelectorTerms", [])
     selector, tolerations = spec.get("nodeSelector", {}), spec.get("tolerations", [])
-    tolerations = (
-        [*tolerations, {"key": CHANGING_API["key"], "operator": "Exists"}] if is_claimed else tolerations
-    )
+    if is_claimed:  # not in the pod itself: a kubelet that restarts would fail it, once the label had changed
+        selector = selector | {API: "dra"}
+        tolerations = [*tolerations, {"key": CHANGING_API["key"], "operator": "Exists"}]
     return sys.intern(json.dumps({"nodeSelector": selector, "terms": terms, "tolerations": tolerations}))
 
 

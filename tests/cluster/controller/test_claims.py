@@ -9,8 +9,11 @@ from hack.cluster.agent import SLICES
 from hack.cluster.waiting import wait_until
 from tests.cluster.claims import DRIVER, booked, claim, claiming, request, template
 from tests.cluster.deciding import deciding, gpu_node, plan_of, pod
+from tests.core.pools.objects import pool
 
 pytestmark = pytest.mark.cluster
+
+ONLY_MEMBERS = {"key": "members", "effect": "NoSchedule"}
 
 
 @pytest.fixture(scope="module")
@@ -30,8 +33,8 @@ def plane(running):
 
 
 def resource_slice(node, driver, devices):
-    pool = {"name": node, "generation": 1, "resourceSliceCount": 1}
-    spec = {"driver": driver, "nodeName": node, "pool": pool, "devices": devices}
+    its_pool = {"name": node, "generation": 1, "resourceSliceCount": 1}
+    spec = {"driver": driver, "nodeName": node, "pool": its_pool, "devices": devices}
     return {
         "apiVersion": "resource.k8s.io/v1",
         "kind": "ResourceSlice",
@@ -72,9 +75,9 @@ def test_a_mistake_in_a_claim_is_named_when_it_is_applied(plane):
 
 
 def test_a_gang_of_claims_starts_whole_and_a_pod_with_limits_goes_where_it_can_run(plane):
-    plane.add_nodes(dra_node("changing", 2, lists_slices=True))
+    plane.add_nodes(dra_node("changing", 2, lists_slices=True), gpu_node("plugin", 4, taints=[ONLY_MEMBERS]))
     plane.create(template("pair", request(count=2, memory="12Gi")))
-    gang = {"labels": {"gang": "g"}, "settings": {"gang-size": 2}}
+    gang = {"labels": {"gang": "g"}, "settings": {"gang-size": 2}, "tolerations": [ONLY_MEMBERS]}
     plane.create(
         *(claiming(pod(f"member-{n}", **gang), "pair") for n in range(2)), pod("plain", {"slices": 4})
     )
@@ -85,6 +88,7 @@ def test_a_gang_of_claims_starts_whole_and_a_pod_with_limits_goes_where_it_can_r
     plane.wait_for_bound({"member": 2, "plain": 1})
     pods, found = plane.bound(), booked(plane.kubectl)
     assert pods["plain"]["spec"]["nodeName"] == "ready"
+    assert "use a nodeSelector" in plane.refusal(pod("pinned", {"slices": 4}, nodeName="ready"))
     for name, item in pods.items():
         (place,) = plan_of(item)["places"]
         size = "1Gi" if name == "plain" else "12Gi"
@@ -108,3 +112,21 @@ def test_the_scheduler_allocates_another_drivers_claim_and_the_controller_still_
     refusal = plane.refusal(claiming(pod("second"), "named", key="resourceClaimName"))
     assert "claim named is for the pods first and second" in refusal
     plane.kubectl("delete", "deviceclass", "nic.example")
+
+
+def test_pools_count_a_claim_that_they_did_not_allocate_and_queue_no_pod_behind_a_claim_in_use(plane):
+    earlier = claiming(pod("earlier", nodeName="n"), "gone", key="resourceClaimName")
+    plane.create(earlier, claim("named", request(memory="1Gi")))
+    node, report, devices = dra_node("n", 2)
+    tenant = {"podUid": plane.pods()["earlier"]["metadata"]["uid"], "slices": 64, "timeShare": 1}
+    report["status"]["gpus"][0]["tenants"] = [tenant]
+    plane.define(pool("team", namespaces=["default"], guarantee=0))
+    replicas = [claiming(pod(f"replica-{n}"), "named", key="resourceClaimName") for n in range(2)]
+    plane.create(*replicas)
+    plane.add_nodes([node, report, devices])
+    plane.wait_for_bound({"earlier": 1, "replica": 1})
+    plane.create(pod("whole", {"slices": 64}))
+
+    (waiting,) = {"replica-0", "replica-1"} - plane.bound().keys()
+    plane.wait_for_condition(waiting, "fairslice.io/Admitted", "claim named is for the pods")
+    plane.wait_for_condition("whole", "fairslice.io/Admitted", "NoRoom")

@@ -161,6 +161,7 @@ def test_limits_decide_what_runs_and_placement_shows_it_and_an_outage_changes_no
     assert written_by_hand() == theirs
 
 
+@pytest.mark.in_full
 def test_spread_puts_a_burst_of_replicas_on_different_physical_hosts(control_plane):
     with deciding.deciding(control_plane, policy="spread") as cluster:
         for name in ("a1", "a2", "a3", "b1", "b2", "c1"):

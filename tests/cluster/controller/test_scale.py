@@ -12,6 +12,7 @@ pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 
 
 @pytest.mark.alone
+@pytest.mark.in_full
 def test_fifty_pods_created_at_once_each_get_their_own_quota_settings_and_card(agent_on, namespace):
     agent = agent_on("8x16Gi")
     namespace.kubectl.apply(pod("crashing", container(4, "fill crash"), restartPolicy="Always"))

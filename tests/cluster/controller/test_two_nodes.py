@@ -201,6 +201,7 @@ def test_a_preempted_pod_gets_its_grace_period_and_its_gpu_goes_to_the_firm_pod(
         agent.kubectl("delete", "pool", "team")
 
 
+@pytest.mark.in_full
 def test_nodes_get_the_usual_labels_but_another_owners_are_left_alone(agent):
     def labels():
         return agent.kubectl.get("node", "node-2")["metadata"]["labels"]

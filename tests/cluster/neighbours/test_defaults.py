@@ -160,6 +160,7 @@ def test_a_pod_over_its_quota_is_evicted_once_a_neighbour_is_refused_its_own(age
     )
 
 
+@pytest.mark.in_full
 def test_one_command_drains_a_gpu_or_the_node(cluster, agent, namespace):
     administrator, node = User.administrator(cluster), agent.node.name
     guarded = pod("large", container(80, "hold=2 wait"))

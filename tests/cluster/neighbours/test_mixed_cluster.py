@@ -24,6 +24,7 @@ def agent(cluster, installer, second_node):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.in_full
 def test_it_installs_upgrades_by_group_and_keeps_the_pools_for_the_next_release(
     cluster, agent, second_node, namespace
 ):

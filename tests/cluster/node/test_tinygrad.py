@@ -49,6 +49,7 @@ def rates(firsts: list[Progress], lasts: list[Progress]) -> list[float]:
     [False, pytest.param(True, marks=[pytest.mark.alone, pytest.mark.in_full])],
     ids=["untimed", "timed"],
 )
+@pytest.mark.in_full
 def test_two_trainers_step_at_one_to_three_and_do_not_notice_a_third_run_out_of_memory(
     cluster: Cluster, agent_on: Callable[..., Agent], is_timed: bool
 ) -> None:

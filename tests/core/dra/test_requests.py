@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from fairslice.core.dra.requests import translate
 from fairslice.core.errors import InputError
 from fairslice.core.placement.placer import POLICIES, Placer
 from fairslice.core.pool_specs.policy import PoolPolicy
@@ -21,8 +22,9 @@ def reviewed(item, *claims):
     specs = {each["metadata"]["name"]: each["spec"] for each in claims}
     draft = read_draft("default", claiming(item, *specs))
     uses = {each["name"]: claims_named_by(each) for each, _ in containers_of(item["spec"])}
-    if not admit_claims(draft, uses, specs, SchedulerCache(Placer(POLICIES["pack"]())), PoolPolicy(), ()):
+    if not (claimed := translate(draft, uses, specs)):
         return None
+    admit_claims(draft, claimed, specs, SchedulerCache(Placer(POLICIES["pack"]())), PoolPolicy(), ())
     write_spec(draft, item["spec"])
     item["metadata"] |= {"annotations": draft.annotations, "labels": draft.labels, "uid": "p"}
     return item
@@ -46,10 +48,8 @@ def test_a_claim_is_placed_as_the_same_limits_would_be_and_a_second_review_chang
 
     assert (part.gpus, part.slices, part.time_ppm, part.needs_nvlink) == (2, 16, 200_000, True)
     assert item["spec"]["containers"][0]["resources"]["limits"] == {}
-    assert (item["spec"]["schedulerName"], item["spec"]["nodeSelector"]) == (
-        "fairslice-claims",
-        {"fairslice.io/api": "dra"},
-    )
+    assert (item["spec"]["schedulerName"], item["spec"].get("nodeSelector")) == ("fairslice-claims", None)
+    assert item["metadata"]["annotations"]["fairslice.io/time-share"] == "0.2"
     assert reviewed(json.loads(json.dumps(item)), asked) == item
 
 
@@ -77,6 +77,7 @@ def test_a_selector_on_the_model_is_kept():
         (pod("p"), [claim("c", request(), request("nic", device_class="nic.example"))], "claim of their own"),
         (pod("p"), [claim("c", request(), constraints=[{"matchAttribute": "a/b"}])], "the only constraints"),
         (pod("p"), [claim("c", request(), parameters={"timeLimit": 30})], "time-limit is '30'"),
+        (pod("p"), [claim("c", request(time="600"), parameters={"timeLimit": 0.5})], "is above time-limit"),
         (pod("p"), [claim("c", request()), claim("d", request())], "from the claims c and d"),
         (pod("p", {"gpu-memory": "1Gi"}), [claim("c", request())], "use one way"),
         (pod("p", settings={"fraction": 0.5}), [claim("c", request())], "remove fairslice.io/fraction"),

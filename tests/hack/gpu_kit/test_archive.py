@@ -18,7 +18,7 @@ from fairslice.sim.machine import Card, Machine
 from hack.gpu_kit.steps import STEPS
 from tests.hack.gpu_kit.stranger import Stranger
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.in_full]
 
 # The simulated card's own clock gives these. The rest are the host's time, which a loaded machine stretches.
 ON_THE_CARD = (

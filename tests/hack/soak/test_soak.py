@@ -64,6 +64,7 @@ def test_every_promise_holds_through_a_short_soak(api):
 
 
 @pytest.mark.slow
+@pytest.mark.in_full
 def test_with_the_quota_check_switched_off_the_soak_fails(tmp_path, monkeypatch):
     package = shutil.copytree(PACKAGE, tmp_path / "fairslice")
     sources = shutil.copytree(hatch_build.SOURCES / "interposer", tmp_path / "interposer")

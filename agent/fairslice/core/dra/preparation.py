@@ -12,7 +12,7 @@ from fairslice.core.dra import claims
 from fairslice.core.dra.devices import MEMORY, TIME, WHOLE_TIME, device_name
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.requests.pods import Pod
-from fairslice.core.requests.request import DRIVER, MAX_GPUS_PER_CONTAINER, PREFIX
+from fairslice.core.requests.request import DRIVER, MAX_GPUS_PER_CONTAINER, MEMORY_RESOURCE, PREFIX
 from fairslice.core.requests.selectors import Json
 from fairslice.core.tenants.tenant import ClaimPart, Tenant
 from fairslice.core.tenants.violations import WarningEvent
@@ -91,6 +91,7 @@ def wanted_tenants(claim: Json, pod: Pod, cards: Mapping[str, Gpu]) -> Iterator[
         part = ClaimPart(
             claim["metadata"]["uid"],
             name,
+            pod.uid,
             number,
             group.containers,
             time_share if time_share or _states_time(claim, group.requests) else None,
@@ -123,13 +124,20 @@ def check_new(
     wanted: Sequence[WantedTenant], pod: Pod, cards: Mapping[str, Gpu], has_controller: bool
 ) -> None:
     """What only a new tenant must meet. A running container keeps its GPUs through anything."""
+    if not wanted:
+        raise InputError(
+            f"no container names it: add it to one's resources.claims, or ask for {MEMORY_RESOURCE}"
+        )
+    for card in (cards[gpu] for each in wanted for gpu in each.slices_by_gpu if cards[gpu].fault):
+        raise InputError(f"GPU {card.index} is out: {card.fault}. Create the pod again")
+    if has_controller:
+        check_planned(wanted, pod)
+
+
+def check_planned(wanted: Sequence[WantedTenant], pod: Pod) -> None:
     plan = PodPlan.of(pod)
     for each in wanted:
-        for card in (cards[gpu] for gpu in each.slices_by_gpu if cards[gpu].fault):
-            raise InputError(f"GPU {card.index} is out: {card.fault}. Create the pod again")
-        if has_controller and not (
-            plan and plan.gpus_of(each.part.containers[0]) == each.slices_by_gpu.keys()
-        ):
+        if not (plan and plan.gpus_of(each.part.containers[0]) == each.slices_by_gpu.keys()):
             raise InputError(
                 "it was not allocated by fairslice's controller, so it would go round the pools: create the "
                 f"pod again, after its claim or template, and use the DeviceClass {DRIVER}"

@@ -10,10 +10,18 @@ from fairslice.core.dra.devices import MEMORY, TIME, WHOLE_TIME
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.requests.mutable_pod import MutablePod
 from fairslice.core.requests.pods import ClaimUse
-from fairslice.core.requests.request import DRIVER, MEMORY_RESOURCE, PREFIX, RESOURCE, refuse_unknown
+from fairslice.core.requests.request import (
+    DRIVER,
+    MEMORY_RESOURCE,
+    PREFIX,
+    RESOURCE,
+    parse_settings,
+    refuse_unknown,
+)
 from fairslice.core.requests.selectors import Json
 from fairslice.core.units import parse_quantity
 
+_CHANGEABLE = ("time-share", "latency-sensitive")
 _MODEL_SELECTOR = re.compile(
     rf"""\s*device\.attributes\[(["']){re.escape(DRIVER)}\1\]\.model\s*==\s*(["'])([^"',|!]+)\2\s*"""
 )
@@ -86,35 +94,43 @@ def translate(
             )
     for group in groups:
         try:
-            _translate_group(draft, group, requests[group.claim], specs[group.claim]["devices"])
+            _translate_group(
+                draft, group, requests[group.claim], specs[group.claim]["devices"], len(groups) == 1
+            )
         except InputError as error:
             raise InputError(f"claim {group.claim}: {error}") from None
     return [group.containers[0] for group in groups]
 
 
 def _translate_group(
-    draft: MutablePod, group: RequestGroup, requests: Mapping[str, DeviceRequest], devices: Json
+    draft: MutablePod,
+    group: RequestGroup,
+    requests: Mapping[str, DeviceRequest],
+    devices: Json,
+    is_alone: bool,
 ) -> None:
     container, own = group.containers[0], [requests[name] for name in group.requests]
     if len({each[1:] for each in own}) > 1:
         raise InputError(f"the requests of container {container} differ: ask for the same on each GPU")
     request, gpus = own[0], sum(each.gpus for each in own)
+    settings = claims.read_settings(devices.get("config", ()), group.requests)
     values = {
         "gpus": str(gpus),
         "fraction": None if request.memory else "1",
         "time-share": None if request.time_share is None else f"{request.time_share:g}",
         "gpu-model": request.model,
         "nvlink": "required" if _needs_nvlink(devices, group, list(requests)) else None,
-        "latency-sensitive": claims.read_settings(devices.get("config", ()), group.requests).get(
-            "latency-sensitive"
-        ),
+        "latency-sensitive": settings.get("latency-sensitive"),
     }
     stated = draft.values(container)
     for key in (key for key in ("gpus", "fraction") if stated.get(key, values[key]) != values[key]):
         raise InputError(f"it says what container {container} gets: remove {PREFIX}{key}")
     for key, value in values.items():
-        if value is not None:
+        if value is not None and is_alone and key in _CHANGEABLE:  # where `kubectl annotate` can change it
+            draft.annotations.setdefault(PREFIX + key, value)
+        elif value is not None:
             draft.set_default(container, key, value)
+    parse_settings(settings | draft.values(container), "")
     if request.memory:
         draft.limits[container][MEMORY_RESOURCE] = request.memory
     if draft.kinds[container] == "init":

@@ -20,7 +20,7 @@ from fairslice.core.scheduling.demand import Demand, demand_of
 from fairslice.core.scheduling.gang_successes import GangSuccesses
 from fairslice.core.scheduling.loads import Expected, loads
 from fairslice.core.scheduling.objects import CHANGING_API, STAND_IN, NodeInfo, PodInfo
-from fairslice.core.scheduling.pod_index import PodIndex
+from fairslice.core.scheduling.pod_index import ClaimUsers, PodIndex
 from fairslice.core.scheduling.profile_store import ProfileStore
 from fairslice.core.scheduling.replicas import Replicas
 from fairslice.core.units import SECOND
@@ -40,11 +40,12 @@ class SchedulerCache:
         self.cards = Counter[GpuType]()  # all that are reported
         self.injections: dict[str, str] = {}  # by node that has GPUs
         self.nvlink_domains: dict[str, str] = {}  # by node that is in one
+        self.dra_nodes: set[str] = set()
         self.changing_api: set[str] = set()  # the nodes that take claims, but no pod with limits yet
         self.plans: dict[str, PodPlan] = {}  # of the pods that are bound, or being bound
         self.placements: dict[str, Placements] = {}  # the same; of pods with no plan too
         self.healthy_ppm = Counter[str]()  # by model
-        self.index = PodIndex()
+        self.index, self.claim_users = PodIndex(), ClaimUsers()
         # What has changed since `Snapshots` last emptied these.
         self.changed_pods: set[str] = set()
         self.changed_reports: set[str] = set()
@@ -63,7 +64,10 @@ class SchedulerCache:
 
     def set_host(self, name: str, host: NodeInfo | None) -> None:
         self.changed_hosts.add(name)
+        self.dra_nodes.discard(name)
         self.changing_api.discard(name)
+        if host and host.uses_dra:
+            self.dra_nodes.add(name)
         if host and CHANGING_API in host.taints:
             self.changing_api.add(name)
         if host:
@@ -103,6 +107,7 @@ class SchedulerCache:
         self._demands.pop(uid, None)
         self.index.note(uid, workload)
         self.changed_pods.add(uid)
+        self.changed_pods |= self.claim_users.note(uid, former, workload)
         if former and former.node in self._gpu_pods_on:
             self._gpu_pods_on[former.node].discard(uid)
             if not self._gpu_pods_on[former.node]:

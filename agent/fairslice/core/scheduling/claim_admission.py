@@ -1,14 +1,13 @@
 """What the webhook makes of a pod that has ResourceClaims for our GPUs. It is judged as if it had limits."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 from fairslice.core.dra import requests
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.pool_specs.policy import PoolPolicy
 from fairslice.core.requests.mutable_pod import MutablePod
-from fairslice.core.requests.pods import ClaimUse
-from fairslice.core.requests.request import API, CLAIMS, CLAIMS_SCHEDULER, RESOURCE, SCHEDULER
+from fairslice.core.requests.request import CLAIMS, CLAIMS_SCHEDULER, RESOURCE, SCHEDULER
 from fairslice.core.requests.selectors import Json
 from fairslice.core.scheduling import access
 from fairslice.core.scheduling.admission import admit
@@ -17,15 +16,13 @@ from fairslice.core.scheduling.cache import SchedulerCache
 
 def admit_claims(
     draft: MutablePod,
-    uses: Mapping[str, Sequence[ClaimUse]],
+    containers: Collection[str],
     specs: Mapping[str, Json],
     cache: SchedulerCache,
     policy: PoolPolicy,
     taken_over: Collection[str],
-) -> bool:
-    """Returns False, and changes nothing, if none of the claims is ours. See `requests.translate`."""
-    if not (containers := requests.translate(draft, uses, specs)):
-        return False
+) -> None:
+    """After `requests.translate`, which has given these containers limits in place of their claims."""
     if draft.node:
         raise InputError("with spec.nodeName, nobody would allocate the pod's claim: use a nodeSelector")
     if draft.scheduler == CLAIMS_SCHEDULER:
@@ -39,12 +36,8 @@ def admit_claims(
     access.restrict(draft, cache.injections)
     counts = {name: int(draft.limits[name].pop(RESOURCE)) for name in containers}
     for name in (name for name, limits in draft.limits.items() if RESOURCE in limits):
-        raise InputError(
-            f"the pod has a claim for a GPU, and container {name} has a fraction too: use one way"
-        )
+        raise InputError(f"the pod has a claim for a GPU, and container {name} asks for one too: use one way")
     draft.annotations[CLAIMS] = json.dumps(counts)
-    draft.node_selector[API] = "dra"
     # Only the scheduler can allocate other drivers' claims. It then allocates ours too, and we correct that.
     if all(requests.read_requests(name, spec) for name, spec in specs.items()):
         draft.scheduler = CLAIMS_SCHEDULER
-    return True

@@ -44,7 +44,7 @@ class SchedulingCycle:
 
     def nodes(self, names: Sequence[str]) -> list[str]:
         placer, (first, *others) = self.cache.placer, self._parts()
-        if barred := self._barred():
+        if barred := self._barred(names):
             names = [name for name in names if name not in barred]
         with self.cache.without(self.uid):
             columns = placer.cluster.columns(names)
@@ -76,7 +76,7 @@ class SchedulingCycle:
 
     def place(self, name: str) -> Placements:
         """Empty if it does not fit."""
-        if name in self._barred():
+        if self._barred([name]):
             return ()
         with self.cache.without(self.uid):
             return self._fit(name) or (self.promised if self.home == name else ())
@@ -98,12 +98,18 @@ class SchedulingCycle:
         texts = {key: _describe(key[0], refusal) for key, refusal in closest.items()}
         together = "node(s) had GPU room for each container, but not for all together"
         found = {n: texts[refusals[n][0], refusals[n][1].lack] if n in refusals else together for n in names}
-        changing = "node(s) were changing their GPUs to DRA, and took only claims meanwhile"
-        return found | dict.fromkeys(self._barred().intersection(names), changing)
+        return found | self._barred(names)
 
-    def _barred(self) -> set[str]:
-        workload = self.cache.pods[self.uid]
-        return self.cache.changing_api if workload.uses_gpu and not workload.pod.is_claimed else set()
+    def _barred(self, names: Sequence[str]) -> dict[str, str]:
+        """The nodes whose API cannot serve it, and why."""
+        cache, workload = self.cache, self.cache.pods[self.uid]
+        if workload.pod.is_claimed:
+            others = (name for name in names if name not in cache.dra_nodes)
+            return dict.fromkeys(others, "node(s) did not offer their GPUs through DRA")
+        if not (cache.changing_api and workload.uses_gpu):
+            return {}
+        cause = "node(s) were changing their GPUs to DRA, and took only claims meanwhile"
+        return dict.fromkeys(cache.changing_api.intersection(names), cause)
 
     def _rank(self, columns: Ints) -> Ranking:
         cache = self.cache

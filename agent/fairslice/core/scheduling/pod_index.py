@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from fairslice.core.requests.request import GPU_POD
+from fairslice.core.requests.request import CLAIMS, GPU_POD
 from fairslice.core.scheduling.objects import STAND_IN, PodInfo
 
 
@@ -29,6 +29,36 @@ class PodIndex:
                 members.add(uid)
             else:
                 members.discard(uid)
+
+
+class ClaimUsers:
+    """The pods that name each ResourceClaim, among those whose GPUs come from one."""
+
+    def __init__(self) -> None:
+        self._users: dict[tuple[str, str], set[str]] = defaultdict(set)  # by namespace and name
+
+    def note(self, uid: str, former: PodInfo | None, workload: PodInfo | None) -> set[str]:
+        """Returns the pods that share a claim with it, or did."""
+        old, new = _claims_of(former), _claims_of(workload)
+        for key in old - new:
+            self._users[key].discard(uid)
+            if not self._users[key]:
+                del self._users[key]
+        for key in new:
+            self._users[key].add(uid)
+        return {each for key in old | new for each in self._users.get(key, ())}
+
+    def of(self, workload: PodInfo) -> list[tuple[str, str]]:
+        """Each of its claims' names, with the UID of each other pod that names it."""
+        return [
+            (key[1], uid) for key in _claims_of(workload) for uid in self._users[key] if uid != workload.uid
+        ]
+
+
+def _claims_of(workload: PodInfo | None) -> set[tuple[str, str]]:
+    if not workload or workload.pod.ended or CLAIMS not in workload.pod.annotations:
+        return set()
+    return {(workload.pod.namespace, name) for name in workload.pod.claim_names}
 
 
 class Rollouts:

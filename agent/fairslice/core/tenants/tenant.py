@@ -38,6 +38,7 @@ class ClaimPart:
 
     claim_uid: str
     claim_name: str
+    first_pod_uid: str  # for which it was prepared
     number: int  # among the claim's parts
     containers: tuple[str, ...]
     time_share: float | None = None  # what its allocation booked; None if it asked for no time

@@ -10,7 +10,9 @@ from fairslice.core.dra import claims, devices, preparation
 from fairslice.core.dra.preparation import AllocatedDevice, NoRoomError, WantedTenant
 from fairslice.core.errors import InputError
 from fairslice.core.requests.pods import Pod
-from fairslice.core.tenants.violations import FILES_LOST
+from fairslice.core.requests.request import API
+from fairslice.core.tenants.tenant import Owner
+from fairslice.core.tenants.violations import FILES_LOST, WarningEvent
 from fairslice.kube.api import ApiError, Object
 from fairslice.kube.own_node import OwnNode
 from fairslice.kubelet.dra_plugin import ClaimRef, DraPlugin
@@ -48,6 +50,7 @@ class DraFrontend:
         self._tenants = tenants = ClaimTenants(table, inventory, store, config, warn)
         self._wake = asyncio.Event()
         self._rebuilding = asyncio.Lock()
+        self._sound_joiners, self._evicting = set[str](), set[str]()
         # The claims whose CDI files name tenants that have no record, with the names by part.
         names = {uid: tenants.files.tenant_names(uid) for uid in tenants.files.claims()}
         self._lost = {
@@ -63,17 +66,24 @@ class DraFrontend:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.publisher.run(lambda: self.plugin.registered))
-            if self._is_needed():
-                self._tenants.repair_files()
-                serving = tasks.create_task(self.plugin.serve())
-                await self._follow_pods()
-                serving.cancel()
-                await asyncio.wait([serving])
-            with contextlib.suppress(OSError):
-                self.plugin.socket_path.unlink()
+            while True:
+                if self._is_needed():
+                    self._tenants.repair_files()
+                    serving = tasks.create_task(self.plugin.serve())
+                    await self._follow_pods()
+                    serving.cancel()
+                    await asyncio.wait([serving])
+                with contextlib.suppress(OSError):
+                    self.plugin.socket_path.unlink()
+                while not self._is_needed():
+                    await asyncio.sleep(INTERVAL_S)
 
     def _is_needed(self) -> bool:
-        return self._config.api == "dra" or bool(self._lost or self._tenants.by_claim())
+        """The kubelet also unprepares a claim that was refused, and its pod cannot end until then."""
+        if self._config.api == "dra" or self._lost or self._tenants.by_claim():
+            return True
+        had_dra = self._node.facts and API in self._node.facts.labels
+        return bool(had_dra) and any(pod.claim_names for pod in self._source.pods.values())
 
     async def _follow_pods(self) -> None:
         followed: object = None
@@ -86,12 +96,44 @@ class DraFrontend:
                 self._tenants.follow(self._source.pods)
             if self._source.synced:
                 await self._tenants.release_overdue()
+                await self._check_joiners()
             self._tenants.repair_files()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(INTERVAL_S):
                     await self._wake.wait()
             await asyncio.sleep(SETTLE_S)
             self._wake.clear()
+
+    async def _check_joiners(self) -> None:
+        """Evicts a pod that has come to a prepared claim, if Prepare would not have given it those GPUs."""
+        self._sound_joiners &= self._tenants.joiners.keys()
+        for pod, name in [
+            each for uid, each in self._tenants.joiners.items() if uid not in self._sound_joiners
+        ]:
+            try:
+                claim = await self._read(pod.namespace, name)
+            except InputError:
+                continue
+            try:
+                if claim and preparation.allocated_devices(claim):
+                    self._check_joiner(claim, pod)
+                    self._sound_joiners.add(pod.uid)
+            except InputError as error:
+                owner = Owner(pod.namespace, pod.name, "", pod.uid)
+                if pod.uid not in self._evicting:
+                    self._warn(
+                        owner, WarningEvent("GPUEviction", f"evicting the pod for its claim {name}: {error}")
+                    )
+                self._evicting.add(pod.uid)
+                self._source.evict(owner)
+        self._evicting &= self._tenants.joiners.keys()
+
+    def _check_joiner(self, claim: Object, pod: Pod) -> None:
+        wanted = list(preparation.wanted_tenants(claim, pod, self._inventory.cards))
+        if self._tenants.has_other_gpus(claim["metadata"]["uid"], wanted):
+            raise InputError("the node had prepared it for an earlier pod, with other GPUs")
+        if self._config.mode == "controller":
+            preparation.check_planned(wanted, pod)
 
     async def _rebuild_lost(self) -> None:
         """Raises InputError while it cannot."""
@@ -181,6 +223,10 @@ class DraFrontend:
             await asyncio.sleep(LOOK_AGAIN_S)
 
     async def _admit(self, uid: str, wanted: Sequence[WantedTenant], pod: Pod, deadline_s: float) -> None:
+        if self._tenants.has_other_gpus(uid, wanted):
+            if self._tenants.is_running(uid):
+                raise InputError("the processes of its last pod have not ended yet")
+            await self._tenants.release(uid)
         while True:
             if uid not in self._tenants.by_claim():
                 if self._config.api != "dra":
@@ -197,7 +243,8 @@ class DraFrontend:
 
     async def unprepare(self, claim: ClaimRef) -> None:
         deadline_s = time.monotonic() + PROCESSES_PATIENCE_S
-        while self._tenants.is_running(claim.uid):
+        # Not `is_running`: a stranger's process on a whole GPU would keep the pod for ever.
+        while any(self._store.user_pids(each.name) for each in self._tenants.by_claim().get(claim.uid, ())):
             if time.monotonic() > deadline_s:
                 raise InputError("its containers' processes have not ended yet")
             await asyncio.sleep(SETTLE_S)

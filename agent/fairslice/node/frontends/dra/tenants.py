@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from fairslice.core.allocation.plans import PodPlan
-from fairslice.core.allocation.slices import grants_of
+from fairslice.core.allocation.slices import count_by_gpu, grants_of
 from fairslice.core.dra import claims, preparation
 from fairslice.core.dra.preparation import WantedTenant
 from fairslice.core.errors import InputError
@@ -26,8 +26,9 @@ LINGER_S = 10.0
 
 _NOT_PREPARED = WarningEvent(
     "GPUNotPrepared",
-    f"the pod runs with no GPU, since this node uses DRA. A pod that asks for {RESOURCE} here must go "
-    "through fairslice's scheduler, and the kubelet needs the feature gate DRAExtendedResource",
+    "fairslice has given this pod no GPU and no quota, since the node uses DRA. A pod that asks for "
+    f"{RESOURCE} here must go through fairslice's scheduler, and the kubelet needs the feature gate "
+    "DRAExtendedResource",
 )
 
 
@@ -39,7 +40,9 @@ class ClaimTenants:
     ) -> None:
         self.files = ClaimFiles(inventory, store, config)
         self.over_since_s: dict[str, float] = {}  # of the claims whose pods have ended
-        self._table, self._inventory, self._store, self._config = table, inventory, store, config
+        # The pods that have joined a claim with no word from the kubelet, by UID. Each has the claim's name.
+        self.joiners: dict[str, tuple[Pod, str]] = {}
+        self._table, self._inventory, self._config = table, inventory, config
         self._warn = warn
         self._told: set[tuple[Owner, WarningEvent]] = set()
         self._served: set[str | None] = set()  # the pods that have or had a tenant
@@ -80,7 +83,13 @@ class ClaimTenants:
         return PodPlan.of(pod) if self._config.mode == "controller" else None
 
     def is_running(self, uid: str) -> bool:
-        return any(self._store.user_pids(tenant.name) for tenant in self.by_claim().get(uid, ()))
+        return any(self._table.is_running(tenant.name) for tenant in self.by_claim().get(uid, ()))
+
+    def has_other_gpus(self, uid: str, wanted: Sequence[WantedTenant]) -> bool:
+        """A claim that outlives its pod is allocated anew for the next."""
+        asked = {each.part.number: each.slices_by_gpu for each in wanted}
+        tenants = self.by_claim().get(uid, ())
+        return any(t.claim and asked.get(t.claim.number) != count_by_gpu(t.slices) for t in tenants)
 
     async def release(self, uid: str) -> None:
         await self._table.release([tenant.name for tenant in self.by_claim().get(uid, ())])
@@ -116,6 +125,7 @@ class ClaimTenants:
         for pod in (each for each in pods.values() if not each.ended):
             for name in pod.claim_names:
                 users[pod.namespace, name].append(pod)
+        self.joiners = {}
         by_age = sorted(self._table.tenants.values(), key=lambda each: each.serial)
         latest = {
             (t.owner.namespace, t.claim.claim_name): t.claim.claim_uid for t in by_age if t.owner and t.claim
@@ -130,6 +140,9 @@ class ClaimTenants:
                 over.add(uid)
             elif found[0].uid != owner.pod_uid:
                 self._hand_over(tenants, found[0])
+            self.joiners |= {
+                pod.uid: (pod, part.claim_name) for pod in found if pod.uid != part.first_pod_uid
+            }
             for pod in found[1:]:
                 message = str(claims.shared_claim(part.claim_name, (found[0].name, pod.name)))
                 yield Owner(pod.namespace, pod.name, "", pod.uid), WarningEvent("GPUClaimShared", message)
