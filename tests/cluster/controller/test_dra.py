@@ -1,5 +1,6 @@
 """The chart's defaults but for `api: dra`, with a real kubelet, runtime and driver container."""
 
+import dataclasses
 import json
 
 import pytest
@@ -11,7 +12,7 @@ from tests import manual
 from tests.cluster.claims import booked, claiming, request, template
 from tests.cluster.explaining import User
 from tests.cluster.observe import Ledger, assert_metric_becomes
-from tests.cluster.pods import MIB, container, filled, pod
+from tests.cluster.pods import MIB, PROGRAM, container, filled, pod
 from tests.cluster.restarts import replace, restart_kubelet
 from tests.core.pools.objects import pool
 
@@ -129,3 +130,22 @@ def test_pods_come_back_from_a_power_cut_with_their_quotas(cluster, agent, names
 
     assert [namespace.report(name, number=1) for name in ("claimed", "plain")] == [filled(4), filled(8)]
     Ledger(agent, namespace).assert_limits({"claimed": 0.3})
+
+
+@pytest.mark.in_full
+def test_pods_of_both_kinds_outlast_a_change_back_to_the_plugin(cluster, agent, namespace):
+    namespace.kubectl.apply(template("small", request(memory="1Gi")))
+    namespace.start(
+        claiming(pod("claimed", container(0, "wait")), "small"), pod("plain", container(8, "wait"))
+    )
+    before = namespace.container_ids()
+    agent.install(dataclasses.replace(agent.setup, config={}))
+    restart_kubelet(cluster)
+    agent.wait_until_serving()
+    namespace.kubectl.apply(pod("new", container(4, "fill wait")))
+    namespace.warning("new", "0/1 nodes")
+
+    assert (namespace.container_ids(), namespace.undisturbed()) == (before, {"claimed", "plain"})
+    assert [namespace.execute(name, *PROGRAM, "fill") for name in before] == [filled(4), filled(8)]
+    namespace.delete("claimed", "plain")
+    assert namespace.report("new") == filled(4)

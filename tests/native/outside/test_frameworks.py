@@ -22,7 +22,7 @@ FRAMEWORKS = {
 # Their kernels are long enough that the GPU, not the host, sets their pace.
 GPU_BOUND = [
     ("tinygrad", "train"),
-    ("tinygrad-without-graphs", "train"),
+    pytest.param("tinygrad-without-graphs", "train", marks=pytest.mark.in_full),
     ("numba", "solve 512"),
     ("pycuda", "solve 1024"),
 ]
