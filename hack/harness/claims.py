@@ -80,6 +80,10 @@ class DraManager:
         self._task: asyncio.Task[None] | None = None
         self._socket.parent.mkdir(parents=True, exist_ok=True)
 
+    @property
+    def has_driver(self) -> bool:
+        return bool(self._channel)
+
     async def start(self) -> None:
         self._task = asyncio.create_task(self._run())
 

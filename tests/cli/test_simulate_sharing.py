@@ -69,6 +69,7 @@ def test_the_hybrid_keeps_every_guarantee_and_matches_any_half_that_does(mix):
 
 
 @pytest.mark.slow
+@pytest.mark.in_full
 def test_every_policy_runs_on_the_simulated_gpu(tmp_path, monkeypatch):
     """How closely it follows the model is a benchmark. These bounds hold however slow the machine is."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")  # the user's choice among real GPUs does not apply

@@ -153,6 +153,7 @@ def test_no_gpu_is_on_offer_through_both_apis_while_a_node_changes_over_and_back
     restart()
     wait_until("the slice has gone", lambda: not rig.api.objects("resourceslices"))
     assert (rig.offer(), new.poll()) == ([SLICES, 0], None)
+    wait_until("the driver serves the claim that remains", lambda: rig.dra.has_driver)
     with pytest.raises(KubeletError, match="no longer uses DRA"):
         prepare(rig, refused := rig.create_claim("late", {rig.machine.uuids[1]: 4}))
     new.end()

@@ -53,7 +53,7 @@ class Node:
     def start(self, **settings):
         config = AgentConfig.model_validate({"version": "1", "kubeletRoot": self.folder, **settings})
         self.agent = Agent(config, self.store, self.api)
-        self.front, self.table = self.agent._frontend, self.agent._table
+        self.front, self.table = self.agent._frontend._plugin, self.agent._table
         self.reconciler = self.front._reconciler
         self.inventory = self.agent._inventory
 

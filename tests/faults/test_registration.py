@@ -24,7 +24,9 @@ def test_the_socket_is_made_again_for_each_new_kubelet_even_if_it_was_deleted_at
 
     async def restart(root):
         kubelet = Kubelet(root)
-        plugin = DevicePlugin(SimpleNamespace(health=lambda: OFFER), RESOURCE, root, False)
+        plugin = DevicePlugin(
+            SimpleNamespace(health=lambda: OFFER, numa_node=lambda _: None), RESOURCE, root, False
+        )
         serving = asyncio.create_task(plugin.run(on_rival=lambda: None))
         for at_once in (False, False, True):
             await kubelet.start()

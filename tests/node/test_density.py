@@ -38,7 +38,7 @@ class Node:
         self.kubelet, self.free = Kubelet(folder), slice_ids(GPU, slice_count)
         self.api = SimpleNamespace(synced=True, pods={})
         agent = Agent(AgentConfig(version="1", kubeletRoot=folder), Store(folder / "state"), self.api)
-        self.front, self.table, self.observer = agent._frontend, agent._table, agent._report_builder
+        self.front, self.table, self.observer = agent._frontend._plugin, agent._table, agent._report_builder
         self.usage, self.inventory, self.store = agent._usage, agent._inventory, agent._store
         self.reconciler = self.front._reconciler
         card = Gpu(GPU, 0, 0, "model", slice_count * SLICE_BYTES, processes={}, sensors=Sensors(0))

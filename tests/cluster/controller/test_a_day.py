@@ -76,6 +76,7 @@ def work_through_the_day(serving, batch, research):
     wait_until("the server has gone", lambda: not serving.kubectl.list("pods"))
 
 
+@pytest.mark.in_full
 def test_all_the_work_finishes_and_the_report_adds_up(cluster, agent_on, tmp_path):
     agent = agent_on(CARDS, mode="controller", config=SCRAPING, values=VALUES)
     with ExitStack() as stack:

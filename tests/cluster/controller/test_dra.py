@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import time
 
 import pytest
 
@@ -20,17 +21,24 @@ pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")
-def agent(cluster, agent_on):
-    values = {"controller": {"replicas": 1, "config": {"pools": {"minimumRunSeconds": 0}}}}
-    agent = agent_on("1x16Gi", by_operator=True, mode="controller", config={"api": "dra"}, values=values)
-
+def agent(cluster, installer, agent_on):
     def lists_slices():
         return SLICES in cluster.kubectl.get("node", cluster.node.name)["status"]["capacity"]
 
+    if installer.setup:
+        installer.stop()
     if lists_slices():
         cluster.node.forget_device_plugins()
+    values = {"controller": {"replicas": 1, "config": {"pools": {"minimumRunSeconds": 0}}}}
+    agent = agent_on("1x16Gi", by_operator=True, mode="controller", config={"api": "dra"}, values=values)
     wait_until("the node has only DRA", lambda: not lists_slices() and agent.offered_devices())
     return agent
+
+
+@pytest.fixture(autouse=True)
+def _controller_is_back(agent):
+    """A kubelet that restarts takes its pods for unready at first."""
+    agent.wait_for_controller()
 
 
 def test_the_tutorials_pods_share_a_gpu_by_claims_beside_a_pod_with_limits(cluster, agent, namespace):
@@ -142,6 +150,8 @@ def test_pods_of_both_kinds_outlast_a_change_back_to_the_plugin(cluster, agent, 
     agent.install(dataclasses.replace(agent.setup, config={}))
     restart_kubelet(cluster)
     agent.wait_until_serving()
+    time.sleep(5)  # for the kubelet to admit its pods again, or fail them
+    agent.wait_for_controller()
     namespace.kubectl.apply(pod("new", container(4, "fill wait")))
     namespace.warning("new", "0/1 nodes")
 

@@ -105,7 +105,8 @@ def test_two_pools_that_both_want_everything_get_their_guarantees_and_the_rest_b
 
 
 @pytest.mark.parametrize(
-    ("a_firm", "b_firm", "asker", "asked"), [(30, 30, "b", 4), (25, 35, "a", 5), (25, 35, "b", 5)]
+    ("a_firm", "b_firm", "asker", "asked"),
+    [(30, 30, "b", 4), (25, 35, "a", 5), pytest.param(25, 35, "b", 5, marks=pytest.mark.in_full)],
 )
 def test_firm_work_takes_its_room_from_preemptible_work_and_preemptible_work_waits(
     plane, a_firm, b_firm, asker, asked

@@ -52,6 +52,7 @@ def test_fifty_pods_created_at_once_each_get_their_own_quota_settings_and_card(a
 
 
 @pytest.mark.parametrize(("count", "size_gib"), [(8, 141), (16, 288)])
+@pytest.mark.in_full
 def test_a_large_node_offers_all_its_slices_and_names_every_pod_when_fully_booked(
     agent_on, namespace, count, size_gib, in_full
 ):

@@ -358,6 +358,7 @@ def test_an_idle_pod_is_warned_reprieved_when_it_works_and_evicted_when_it_does_
     plane.wait_for_bound({})
 
 
+@pytest.mark.in_full
 def test_the_manuals_deployment_scales_on_its_share(plane):
     """The autoscaler is Kubernetes' own. tests/daemonset/test_rules.py runs the adapter's query."""
     examples, sandbox, port = CHECKOUT / "docs/examples", plane.plane.sandbox, 9800

@@ -140,6 +140,7 @@ def test_a_planned_share_above_the_memory_part_holds_and_cannot_be_raised_afterw
     assert_metric_becomes(agent, namespace, "time_share_ratio", {"filler": 1, "small": 0.75, "large": 0.25})
 
 
+@pytest.mark.in_full
 def test_after_restarts_in_any_order_plans_hold_and_no_room_is_lost_or_booked_twice(
     cluster, agent, namespace, order
 ):

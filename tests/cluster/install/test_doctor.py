@@ -17,6 +17,7 @@ def agent(agent_on):
     return agent_on("1x16Gi", config={"enforcement": "observe"})
 
 
+@pytest.mark.in_full
 def test_the_canary_finds_that_limits_do_not_hold_and_leaves_no_pod(cluster, agent):
     troubles, _ = User.administrator(cluster).troubles()
     assert {name: each["verdict"] for name, each in troubles.items()} == {

@@ -44,6 +44,8 @@ def test_the_agent_may_read_and_evict_pods_and_write_events_nodes_and_its_report
         "nodes": {"get", "list", "watch", "patch"},
         "gpunodes": {"get", "create", "patch", "update"},
         "gpupods": {"create", "patch"},
+        "resourceslices": {"list", "watch", "create", "update", "delete"},
+        "resourceclaims": {"get"},
     }
 
 

@@ -9,6 +9,7 @@ from tests.cluster.pods import SLICE_MIB, container, filled, pod
 pytestmark = pytest.mark.cluster
 
 
+@pytest.mark.in_full
 def test_pods_get_mps_ceilings_and_mig_instances_and_outlive_the_agents_pod(agent_on, namespace):
     # GPU 0 has 13 slices beside its MPS server. The instances have 20 and 80.
     agent = agent_on("4Gi,40Gi:1g.5Gi+3g.20Gi", config={"mig": True, "mps": "all"})

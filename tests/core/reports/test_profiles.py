@@ -179,6 +179,7 @@ while True:
 
 
 @pytest.mark.slow
+@pytest.mark.in_full
 def test_real_programs_that_share_gpus_get_their_categories(node):
     where, spin = f"--agent=127.0.0.1:{node.port}", (*WORKLOAD, "--kernel-us=5000")
     programs = {
