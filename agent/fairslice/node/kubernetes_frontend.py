@@ -52,9 +52,8 @@ class KubernetesFrontend:
             self._dra = DraFrontend(table, inventory, store, config, source, node, self.warn)
 
     def conditions(self) -> dict[str, bool]:
-        is_registered = (
-            self._dra.plugin.registered if self._dra and self._uses_dra else self._plugin.registered
-        )
+        by_dra = self._uses_dra or not self._plugin.is_needed
+        is_registered = self._dra.plugin.registered if self._dra and by_dra else self._plugin.registered
         return {"kubelet": is_registered or self._inventory.is_idle, "api_server": self._source.synced}
 
     def on_offer_changed(self) -> None:
@@ -109,4 +108,6 @@ class KubernetesFrontend:
     def _keep_apis_apart(self) -> None:
         """Kubernetes keeps an account for each API, and never compares them."""
         others = (each for each in self._table.tenants.values() if bool(each.claim) != self._uses_dra)
-        self._inventory.leave_to_other_api(frozenset(gpu for each in others for gpu in each.quota_bytes))
+        gpus = frozenset(gpu for each in others for gpu in each.quota_bytes)
+        can_offer = self._uses_dra or self._plugin.is_needed
+        self._inventory.leave_to_other_api(gpus if can_offer else frozenset(self._inventory.cards))

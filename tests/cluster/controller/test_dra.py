@@ -147,9 +147,10 @@ def test_pods_of_both_kinds_outlast_a_change_back_to_the_plugin(cluster, agent, 
         claiming(pod("claimed", container(0, "wait")), "small"), pod("plain", container(8, "wait"))
     )
     before = namespace.container_ids()
-    agent.install(dataclasses.replace(agent.setup, config={}))
+    agent.setup = dataclasses.replace(agent.setup, config={})
+    cluster.helm.install(agent.setup.all_values())
+    wait_until("it has changed", lambda: cluster.kubectl.list("gpunodes")[0]["status"]["api"] != "dra")
     restart_kubelet(cluster)
-    agent.wait_until_serving()
     time.sleep(5)  # for the kubelet to admit its pods again, or fail them
     agent.wait_for_controller()
     namespace.kubectl.apply(pod("new", container(4, "fill wait")))

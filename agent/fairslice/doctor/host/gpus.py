@@ -30,7 +30,7 @@ NEWEST_SINGLE_USER_MPS = (
 )
 
 _FIXES = {
-    "api": "Wait for the pods on that GPU to end, or delete them.",
+    "api": "Wait for the pods from before the change to end, or delete them.",
     "hardware": "Drain the card and reset it, or replace it.",
     "cordon": "Remove it from that annotation when it is ready.",
     "driver": "Bring the driver back.",

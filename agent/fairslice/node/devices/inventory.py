@@ -258,7 +258,7 @@ class Inventory:
         if problem := self._store.disk.problem:
             return "disk", problem
         if card.uuid in self._of_other_api:
-            return "api", "the node has changed its API, and this GPU waits for its containers to end"
+            return "api", "the node has changed its API, and waits for containers of the old one to end"
         return None, None
 
 

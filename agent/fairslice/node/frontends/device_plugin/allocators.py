@@ -57,7 +57,7 @@ class SliceAllocator:
     def health(self) -> dict[str, bool]:
         """A living pod's slices stay healthy on any card. The kubelet goes on counting its request against
         the healthy ones, so it would otherwise take as many away from the cards that are well."""
-        counted = {name for name, t in self._table.tenants.items() if not t.claim or t.claim.is_extended}
+        counted = {name for name, t in self._table.tenants.items() if not t.claim}
         held, takes_none = self._slices_of(counted.difference(self._over)), self._config.api == "dra"
         barred, cards = self._slices_of(self._lingering), self._inventory.cards
         for gpu, count in self._inventory.withheld_slices.items():

@@ -96,18 +96,24 @@ class DevicePluginFrontend:
             tasks.create_task(self._serve())
             await self._reconciler.run()
 
+    @property
+    def is_needed(self) -> bool:
+        """On a DRA node, only while containers have slices: a kubelet that restarts asks for them again.
+
+        And not while a claim stands for a pod's limits. Once the Node lists slices, a kubelet of 1.34 that
+        restarts would fail that pod for want of them.
+        """
+        claims = [each.claim for each in self._table.tenants.values()]
+        is_barred = self._config.api == "dra" or any(each and each.is_extended for each in claims)
+        return not (is_barred and all(claims))
+
     async def _serve(self) -> None:
-        """On a DRA node, only while containers have slices: a kubelet that restarts asks for them again."""
-
-        def is_needed() -> bool:
-            return self._config.api != "dra" or not all(each.claim for each in self._table.tenants.values())
-
         async with asyncio.TaskGroup() as tasks:
             while True:
-                while not is_needed():
+                while not self.is_needed:
                     await asyncio.sleep(LOOK_AGAIN_S)
                 serving = tasks.create_task(self._plugin.run(lambda: self._warn(None, _SECOND_AGENT)))
-                while is_needed():
+                while self.is_needed:
                     await asyncio.sleep(LOOK_AGAIN_S)
                 serving.cancel()
 
