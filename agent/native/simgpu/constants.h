@@ -45,3 +45,10 @@ enum {
 
 #define MODULE_LOAD_NS (1 * MS)
 #define KERNEL_LOAD_NS (2 * MS) /* at its first launch in each context */
+
+/* Checkpoints. The speeds are those reported for 23 GB on an RTX 4090; the times, for an RTX PRO 6000. */
+
+#define CHECKPOINT_LATENCY_NS (300 * MS) /* each way */
+#define CHECKPOINT_BYTES_PER_US 4600
+#define RESTORE_BYTES_PER_US 7000
+#define CHECKPOINT_NVML_LAG_NS SECOND /* for which NVML still lists a checkpointed process */

@@ -13,7 +13,7 @@
 #endif
 
 #define LEDGER_MAGIC UINT64_C(0x5550474d49535346) /* "FSSIMGPU" */
-#define LEDGER_VERSION 6                          /* of every struct in the file */
+#define LEDGER_VERSION 7                          /* of every struct in the file */
 #define FIRST_DRIVER_VERSION "620.00"
 
 enum {
@@ -56,6 +56,19 @@ struct cgroup_limit {
     char path[480];
 };
 
+/* These three are mirrored in sim/machine/ledger.py. */
+enum checkpoint_call { CALL_LOCK, CALL_CHECKPOINT, CALL_RESTORE, CALL_UNLOCK, CHECKPOINT_CALLS };
+enum checkpoint_fault { FAULT_NONE, FAULT_FAIL, FAULT_HANG, FAULT_CRASH, FAULT_CORRUPT };
+struct checkpoint_costs {
+    uint64_t latency_ns, out_bytes_per_us, in_bytes_per_us, nvml_lag_ns;
+    uint64_t touches_pages; /* the copy takes real host memory */
+};
+
+/* Of the lane that has this serial. Only its own process writes it. */
+struct checkpoint_record {
+    _Atomic uint64_t serial, host_bytes, listed_until_ns, is_copying;
+};
+
 struct card {
     struct card_spec spec;
 
@@ -68,6 +81,10 @@ struct card {
     _Atomic uint64_t xids[XID_HISTORY]; /* ordinal, from 1 << 32 | MIG instance << 16 | Xid */
     struct nvml_fault nvml_faults[MAX_NVML_FAULTS];
     struct cgroup_limit cgroup_limits[MAX_CGROUP_LIMITS];
+
+    _Atomic uint32_t checkpoint_faults[CHECKPOINT_CALLS];
+    _Atomic uint64_t bus_free_ns, failed_restores;
+    struct checkpoint_record checkpoints[MAX_LANES]; /* by seat */
 
     _Atomic uint32_t meeting_seats; /* no seat from this one up has ever queued a kernel that waits */
     _Atomic uint64_t swept_ns;      /* when someone last looked for dead processes */
@@ -89,6 +106,7 @@ struct ledger_file {
     _Atomic uint32_t xids_raised; /* on any card; a futex */
     _Atomic uint32_t driver_state;
     char driver_version[28]; /* empty for the first; changed only while the driver is unloaded */
+    struct checkpoint_costs checkpoint_costs;
     struct card cards[];
 };
 
@@ -108,6 +126,11 @@ static inline uint64_t card_usable_bytes(const struct card *card) {
 
 static inline uint32_t card_multiprocessors(const struct card *card) {
     return card->spec.instance_id ? card->spec.sevenths * (MULTIPROCESSORS / 7u) : MULTIPROCESSORS;
+}
+
+static inline struct checkpoint_record *lane_checkpoint(struct card *card, const struct lane *lane) {
+    struct checkpoint_record *record = &card->checkpoints[lane->seat % MAX_LANES];
+    return record->serial == lane->serial ? record : NULL;
 }
 
 /* A whole card is its own parent. */

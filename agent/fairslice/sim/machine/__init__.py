@@ -43,6 +43,8 @@ class ProcessUse(NamedTuple):
     longest_wait_ns: int  # the longest that its queued work waited for a slice
     stalled_ns: int  # slices burnt by its kernels while they waited for their peers or for the host
     calls: int  # into the driver, up to its last launch on this card
+    host_bytes: int  # that a checkpoint has moved to the host
+    is_copying: int  # 1 during a checkpoint or a restore
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Snapshot:
     busy_ns: int  # useful time, without the cost of switching
     used_bytes: int  # without the driver's reserve
     processes: list[ProcessUse]  # the last 256 to die, then the living
+    failed_restores: int
 
     def process(self, pid: int) -> ProcessUse:
         """The latest process with this PID. Raises KeyError if none has used the card."""
@@ -94,7 +97,7 @@ class Machine:
         known = self._pids_by_serial.get(gpu, {})
         pids = self._pids_by_serial[gpu] = {row[0]: row[1] or known.get(row[0], 0) for row in rows}
         processes = [ProcessUse(pids[row[0]], bool(row[2]), *row[3:]) for row in rows]
-        return Snapshot(report.now_ns, report.busy_ns, report.used_bytes, processes)
+        return Snapshot(report.now_ns, report.busy_ns, report.used_bytes, processes, report.failed_restores)
 
     def cgroup_limits(self, gpu: int = 0) -> dict[Path, CgroupLimit]:
         """The limits that were set through NVML, by the path that was given."""
@@ -166,6 +169,22 @@ class Machine:
     def set_nvml_delay(self, seconds: float) -> None:
         """Makes NVML calls hang for this long. Setting 0 also frees those that are hanging."""
         self._ledger.call("delay_nvml", _unsigned(round(seconds * 1e9)))
+
+    def set_checkpoint_costs(self, **costs: int) -> None:
+        """Changes any fields of `ledger.CheckpointCosts`."""
+        stored = self._ledger.call("checkpoint_costs").contents
+        for name, value in costs.items():
+            if not hasattr(stored, name) or (name.endswith("per_us") and not value):
+                raise InputError(f"a checkpoint cannot have {name} of {value}")
+            setattr(stored, name, _unsigned(value))
+
+    def fail_checkpoints(self, gpu: int, call: str, fault: str | None) -> None:
+        """Makes this checkpoint call fail, hang, crash its process or corrupt its bytes, until it gets
+        None."""
+        if call not in ledger.CHECKPOINT_CALLS or fault not in ledger.CHECKPOINT_FAULTS:
+            raise InputError(f"the checkpoint call {call!r} has no fault {fault!r}")
+        codes = ledger.CHECKPOINT_CALLS.index(call), ledger.CHECKPOINT_FAULTS.index(fault)
+        self._ledger.call("fail_checkpoints", self._checked(gpu), *codes)
 
     def _checked(self, gpu: int) -> int:
         if not 0 <= gpu < len(self.uuids):

@@ -18,8 +18,10 @@ LIBRARIES = Path(__file__).resolve().parents[2] / "_native/simgpu"
 MAX_CARDS = 16
 MAX_NAME_BYTES = 63
 READINGS = ("celsius", "milliwatts", "busy_percent", "memory_percent")
+CHECKPOINT_CALLS = ("lock", "checkpoint", "restore", "unlock")
+CHECKPOINT_FAULTS = (None, "fail", "hang", "crash", "corrupt")
 _MAX_CGROUP_LIMITS = 128
-_PROCESS_FIELDS = 11  # a serial, then those of a ProcessUse
+_PROCESS_FIELDS = 13  # a serial, then those of a ProcessUse
 _MAX_REPORTED_PROCESSES = 256 + 1024  # the departed and the living
 
 
@@ -43,11 +45,22 @@ class CardSpec(ctypes.Structure):
     )
 
 
+class CheckpointCosts(ctypes.Structure):
+    _fields_ = (
+        ("latency_ns", c_uint64),
+        ("out_bytes_per_us", c_uint64),
+        ("in_bytes_per_us", c_uint64),
+        ("nvml_lag_ns", c_uint64),
+        ("touches_pages", c_uint64),
+    )
+
+
 class CardReport(ctypes.Structure):
     _fields_ = (
         ("now_ns", c_uint64),
         ("busy_ns", c_uint64),
         ("used_bytes", c_uint64),
+        ("failed_restores", c_uint64),
         ("process_count", c_uint64),
         ("processes", c_uint64 * (_PROCESS_FIELDS * _MAX_REPORTED_PROCESSES)),
     )
@@ -79,6 +92,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "fail_allocations": (None, c_void_p, c_uint32, c_uint32),
     "delay_allocations": (None, c_void_p, c_uint64),
     "delay_nvml": (None, c_void_p, c_uint64),
+    "checkpoint_costs": (ctypes.POINTER(CheckpointCosts), c_void_p),
+    "fail_checkpoints": (None, c_void_p, c_uint32, c_uint32, c_uint32),
 }
 
 

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <limits.h>
 #include <linux/futex.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,10 +20,11 @@ struct process_report {
     uint64_t serial, pid, alive;
     uint64_t memory_bytes, peak_memory_bytes;
     uint64_t busy_ns, kernels_done, queued_ns, longest_wait_ns, stalled_ns, calls;
+    uint64_t host_bytes, is_copying;
 };
 
 struct card_report {
-    uint64_t now_ns, busy_ns, used_bytes, process_count;
+    uint64_t now_ns, busy_ns, used_bytes, failed_restores, process_count;
     struct process_report processes[REMEMBERED_DEPARTURES + MAX_LANES];
 };
 
@@ -30,6 +32,10 @@ struct card_report {
 EXPORT int simgpu_format(int fd, const struct card_spec *specs, uint32_t count) {
     struct ledger_header header = {.magic = LEDGER_MAGIC, .version = LEDGER_VERSION, .card_count = count};
     if (ftruncate(fd, (off_t)ledger_size(count)) != 0 || pwrite(fd, &header, sizeof header, 0) < 0)
+        return errno;
+    struct checkpoint_costs costs = {CHECKPOINT_LATENCY_NS, CHECKPOINT_BYTES_PER_US, RESTORE_BYTES_PER_US,
+                                     CHECKPOINT_NVML_LAG_NS, false};
+    if (pwrite(fd, &costs, sizeof costs, offsetof(struct ledger_file, checkpoint_costs)) < 0)
         return errno;
     for (uint32_t i = 0; i < count; i++)
         if (pwrite(fd, &specs[i], sizeof specs[i], (off_t)ledger_size(i)) < 0)
@@ -65,7 +71,9 @@ EXPORT uint32_t simgpu_describe(const struct ledger *ledger, struct card_spec sp
     return ledger->card_count;
 }
 
-static void report_lane(struct card_report *report, const struct lane *lane, pid_t pid, bool alive) {
+static void report_lane(struct card_report *report, struct card *card, const struct lane *lane, pid_t pid,
+                        bool alive) {
+    const struct checkpoint_record *checkpoint = alive ? lane_checkpoint(card, lane) : NULL;
     report->processes[report->process_count++] = (struct process_report){
         .serial = lane->serial,
         .pid = pid > 0 ? (uint64_t)pid : 0,
@@ -78,6 +86,8 @@ static void report_lane(struct card_report *report, const struct lane *lane, pid
         .longest_wait_ns = lane->longest_wait_ns,
         .stalled_ns = lane->stalled_ns,
         .calls = lane->calls,
+        .host_bytes = checkpoint ? checkpoint->host_bytes : 0,
+        .is_copying = checkpoint && checkpoint->is_copying,
     };
 }
 
@@ -95,6 +105,7 @@ EXPORT bool simgpu_snapshot(struct ledger *ledger, uint32_t gpu, struct card_rep
     report->now_ns = view->now_ns;
     report->busy_ns = view->busy_ns;
     report->used_bytes = view->used_bytes;
+    report->failed_restores = card->failed_restores;
     report->process_count = 0;
 
     uint32_t pid_namespace = own_pid_namespace();
@@ -102,12 +113,12 @@ EXPORT bool simgpu_snapshot(struct ledger *ledger, uint32_t gpu, struct card_rep
     for (uint64_t ordinal = forgotten + 1; ordinal <= view->departures; ordinal++) {
         const struct departure *record = &card->journal.departed[ordinal % REMEMBERED_DEPARTURES];
         if (record->ordinal == ordinal)
-            report_lane(report, &record->lane, remembered_pid(&record->lane, pid_namespace), false);
+            report_lane(report, card, &record->lane, remembered_pid(&record->lane, pid_namespace), false);
     }
     for (uint32_t i = 0; i < view->lane_count; i++) {
         pid_t pid = lane_pid(ledger, &view->lanes[i]);
-        report_lane(report, &view->lanes[i], pid < 0 ? remembered_pid(&view->lanes[i], pid_namespace) : pid,
-                    true);
+        report_lane(report, card, &view->lanes[i],
+                    pid < 0 ? remembered_pid(&view->lanes[i], pid_namespace) : pid, true);
     }
     return true;
 }
@@ -227,4 +238,12 @@ EXPORT void simgpu_delay_allocations(struct ledger *ledger, uint64_t delay_ns) {
 
 EXPORT void simgpu_delay_nvml(struct ledger *ledger, uint64_t delay_ns) {
     ledger->file->nvml_delay_ns = delay_ns;
+}
+
+EXPORT struct checkpoint_costs *simgpu_checkpoint_costs(struct ledger *ledger) {
+    return &ledger->file->checkpoint_costs;
+}
+
+EXPORT void simgpu_fail_checkpoints(struct ledger *ledger, uint32_t gpu, uint32_t call, uint32_t fault) {
+    ledger->file->cards[gpu].checkpoint_faults[call] = fault;
 }

@@ -34,7 +34,8 @@
 #define ENTER_THREAD(cost_ns)                                                                                \
     driver_spend(cost_ns);                                                                                   \
     CUresult entered __attribute__((cleanup(driver_leave))) = driver_enter();                                \
-    TRY(entered)
+    TRY(entered);                                                                                            \
+    TRY(checkpoint_await_unlock())
 
 /* Also waits for the lock of the context that the handle belongs to, or else of the current one. */
 #define ENTER_FOR(handle, cost_ns)                                                                           \
@@ -72,6 +73,7 @@ CUresult driver_sleep(uint64_t duration_ns);
 /* The same, until the condition is signalled. */
 CUresult driver_wait(pthread_cond_t *condition);
 CUresult context_await_lock(const void *handle);
+CUresult checkpoint_await_unlock(void);
 /* Never 0, and never reused. */
 uint64_t driver_thread_id(void);
 

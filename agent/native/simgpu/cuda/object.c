@@ -59,6 +59,13 @@ void *object_find(enum kind kind, const void *handle) {
     return object && object->kind == kind ? object : NULL;
 }
 
+bool object_any(enum kind kind, bool (*visit)(void *object)) {
+    for (uint32_t i = 0; i < slot_count; i++)
+        if (slots[i].object && slots[i].object->kind == kind && visit(slots[i].object))
+            return true;
+    return false;
+}
+
 void object_destroy_children(struct object *object) {
     while (!LIST_EMPTY(&object->children))
         object_destroy(LIST_FIRST(&object->children));

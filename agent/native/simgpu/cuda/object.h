@@ -46,6 +46,8 @@ void *object_create(enum kind kind, size_t size, struct object *owner);
 /* NULL unless the handle is that of a live object of this kind. */
 void *object_find(enum kind kind, const void *handle);
 struct object *object_find_any(const void *handle);
+/* Whether `visit` returns true for any object of this kind. It is called for each until then. */
+bool object_any(enum kind kind, bool (*visit)(void *object));
 void object_destroy_children(struct object *object);
 void object_destroy(struct object *object);
 

@@ -22,13 +22,26 @@ static unsigned unless_set(const struct card *card, enum reading reading, unsign
     return set ? (unsigned)(set - 1) : modelled;
 }
 
+/* What NVML still shows of a process that has just been checkpointed. */
+static uint64_t lagging_bytes(struct card *card, const struct lane *lane) {
+    const struct checkpoint_record *record = lane_checkpoint(card, lane);
+    return record && monotonic_ns() < record->listed_until_ns ? record->host_bytes : 0;
+}
+
+static uint64_t shown_bytes(struct card *card, const struct timeline *view) {
+    uint64_t bytes = view->used_bytes;
+    for (uint32_t i = 0; i < view->lane_count; i++)
+        bytes += lagging_bytes(card, &view->lanes[i]);
+    return min_u64(bytes, card_usable_bytes(card));
+}
+
 /* In the first version, `used` includes the driver's reserve. */
 nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) {
     ENTER_UNDIVIDED(device);
     REQUIRE(memory);
     OBSERVE(card);
     memory->total = card->spec.memory_bytes;
-    memory->used = card->spec.reserved_bytes + view->used_bytes;
+    memory->used = card->spec.reserved_bytes + shown_bytes(card, view);
     memory->free = memory->total - memory->used;
     return NVML_SUCCESS;
 }
@@ -41,8 +54,8 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *me
     OBSERVE(card);
     memory->total = card->spec.memory_bytes;
     memory->reserved = card->spec.reserved_bytes;
-    memory->used = view->used_bytes;
-    memory->free = card_usable_bytes(card) - view->used_bytes;
+    memory->used = shown_bytes(card, view);
+    memory->free = card_usable_bytes(card) - memory->used;
     return NVML_SUCCESS;
 }
 
@@ -56,12 +69,12 @@ static nvmlReturn_t list_processes(struct card *card, bool clients, unsigned *co
     *count = 0;
     for (const struct lane *lane = view->lanes; lane < view->lanes + view->lane_count; lane++) {
         pid_t pid = lane_pid(&session.ledger, lane);
-        if (pid <= 0 || (lane->mps.server != 0) != clients ||
-            (lane->contexts == 0 && lane->memory_bytes == 0))
+        uint64_t bytes = lane->memory_bytes + lagging_bytes(card, lane);
+        if (pid <= 0 || (lane->mps.server != 0) != clients || (lane->contexts == 0 && bytes == 0))
             continue;
         if (*count < room)
             infos[*count] = (nvmlProcessInfo_t){.pid = (unsigned)pid,
-                                                .usedGpuMemory = lane->memory_bytes,
+                                                .usedGpuMemory = bytes,
                                                 .gpuInstanceId = instance_id ? instance_id : NO_INSTANCE,
                                                 .computeInstanceId = instance_id ? 0 : NO_INSTANCE};
         ++*count;

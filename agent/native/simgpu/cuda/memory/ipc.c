@@ -37,8 +37,9 @@ static void finalize(void *import) {
 CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr address) {
     ENTER();
     CURRENT_CONTEXT();
-    const struct range *range = range_find(address, 1);
+    struct range *range = range_find(address, 1);
     REQUIRE(handle && range && range->use == RANGE_PLAIN);
+    range->is_exported = true;
     struct description description = {LEDGER_MAGIC, this_process(), range->id, range->bytes, {0}};
     memcpy(description.card_uuid, range->device->card->spec.uuid, sizeof description.card_uuid);
     memset(handle, 0, sizeof *handle);

@@ -3,6 +3,8 @@
 #include <search.h>
 #include <stdlib.h>
 
+#include "contents.h"
+
 /* Linux puts nothing of a process's here: programs lie below and above, and mappings grow down from the top.
  */
 #define FIRST_ADDRESS (UINT64_C(1) << 44)
@@ -66,6 +68,7 @@ static void finalize(void *object) {
     struct range *range = object;
     if (range->finalize)
         range->finalize(range);
+    contents_forget(range);
     tdelete(range, tree_for(range->use), compare);
     if (range->owns_address)
         return_address(range->address, range->bytes);

@@ -27,6 +27,8 @@ struct range {
     uint64_t bytes;
     struct device *device; /* NULL on the host */
     bool owns_address;
+    bool is_exported; /* by cuIpcGetMemHandle */
+    struct contents *contents;
     void (*finalize)(void *range); /* optional */
 };
 

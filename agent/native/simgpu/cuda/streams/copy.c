@@ -1,5 +1,5 @@
-/* Copies and sets. They run in their streams like kernels, and move no data. */
-#include "../memory/range.h"
+/* Copies and sets. They run in their streams like kernels, and few move any data: see contents.h. */
+#include "../memory/contents.h"
 #include "stream.h"
 
 enum path { OVER_BUS = BUS_BYTES_PER_NS, ON_CARD = CARD_BYTES_PER_NS };
@@ -34,12 +34,22 @@ static CUresult transfer(const CUdeviceptr *to, const CUdeviceptr *from, uint64_
 static CUresult to_device(CUdeviceptr to, const void *from, size_t bytes, enum manner manner,
                           CUstream stream) {
     REQUIRE(from || bytes == 0);
-    return transfer(&to, NULL, bytes, OVER_BUS, manner, stream);
+    TRY(transfer(&to, NULL, bytes, OVER_BUS, manner, stream));
+    if (manner == BLOCKING && bytes) {
+        ENTER_THREAD(0);
+        contents_write(to, from, bytes);
+    }
+    return CUDA_SUCCESS;
 }
 
 static CUresult to_host(void *to, CUdeviceptr from, size_t bytes, enum manner manner, CUstream stream) {
     REQUIRE(to || bytes == 0);
-    return transfer(NULL, &from, bytes, OVER_BUS, manner, stream);
+    TRY(transfer(NULL, &from, bytes, OVER_BUS, manner, stream));
+    if (manner == BLOCKING) {
+        ENTER_THREAD(0);
+        contents_read(to, from, bytes);
+    }
+    return CUDA_SUCCESS;
 }
 
 /* Even the blocking forms of device-to-device copies and of sets return without waiting. */
