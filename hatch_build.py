@@ -6,9 +6,11 @@ pip runs this as a hatchling hook. In a checkout, `python hatch_build.py [PART..
 
 import os
 import platform
+import re
 import shlex
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from importlib.metadata import distribution
 from pathlib import Path
@@ -53,16 +55,38 @@ def link_library(cc: Sequence[str], output: Path, sources: Iterable[Path], *flag
     draft.replace(output)
 
 
-def build_interposer(cc: Sequence[str] = (), folder: Path = NATIVE) -> None:
+def build_interposer(
+    cc: Sequence[str] = (), folder: Path = NATIVE, name: str = "libfairslice.so", *flags: str
+) -> None:
     link_library(
         cc,
-        folder / "libfairslice.so",
+        folder / name,
         (SOURCES / "interposer").glob("*/*.c"),
         f"-I{SOURCES}/interposer",
         "-Wl,-z,nodelete",
         "-Wl,-Bsymbolic",
         f"-Wl,--version-script={SOURCES}/interposer/exports/versions.map",
+        *flags,
     )
+
+
+def driver_symbols() -> set[str]:
+    """Each name under which NVIDIA's headers declare a call of the driver."""
+    text = "".join(path.read_text() for path in Path(nvidia_includes()[1]).glob("cuda*.h"))
+    symbols = set(re.findall(r"CUresult\s+CUDAAPI\s+(cu[A-Z]\w+)\s*\(", text))
+    for mode, symbol in re.findall(r"#\s*define\s+cu[A-Z]\w+\s+(?:__CUDA_API_(PT..)\()?(cu[A-Z]\w+)", text):
+        symbols |= {symbol, f"{symbol}_{mode.lower()}" if mode else symbol}
+    return symbols | {"cuProfilerStart", "cuProfilerStop"}
+
+
+def build_elastic_interposer(cc: Sequence[str] = (), folder: Path = NATIVE) -> None:
+    """The build for containers that may be suspended, which wraps every call."""
+    table = (SOURCES / "interposer/base/hooks.def").read_text()
+    rows = re.findall(r"^(?:HOOK|PER_THREAD)\((\w+), (\w*), \d+(?:, (\w+))?\)", table, re.MULTILINE)
+    unhooked = sorted(driver_symbols() - set(map("".join, rows)))
+    with tempfile.TemporaryDirectory() as generated:
+        Path(generated, "unhooked_calls.def").write_text("".join(f"CALL({name})\n" for name in unhooked))
+        build_interposer(cc, folder, "libfairslice-elastic.so", "-DWRAPS_EVERY_CALL", f"-I{generated}")
 
 
 def build_simgpu(cc: Sequence[str] = (), folder: Path = NATIVE / "simgpu") -> None:
@@ -93,6 +117,7 @@ def build_protos() -> None:
 PARTS: dict[str, Callable[[], None]] = {
     "protos": build_protos,
     "interposer": build_interposer,
+    "elastic-interposer": build_elastic_interposer,
     "preload-hook": build_preload_hook,
     "simgpu": build_simgpu,
 }

@@ -227,6 +227,7 @@ spec:
                 reportedAt: {type: string, format: date-time}
                 driverVersion: {type: string}
                 driverProblem: {type: string, description: 'Why NVML does not start, or empty.'}
+                resizes: {type: boolean, description: Its agent lets running containers grow.}
                 api: {type: string, description: 'How the node offers its GPUs: device-plugin or dra.'}
                 injection: {type: string, description: The way in which GPUs reach containers on this node.}
                 injectionNote: {type: string, description: "Why that is not the agent's own CDI file, or empty."}
@@ -390,6 +391,24 @@ spec:
                           density: {type: number, description: The part of a burst in which a kernel runs.}
                           slowdown: {type: number, description: How many times as long its bursts take as with no neighbour.}
                           sideBySideSlowdown: {type: number, description: 'The same, had it never waited for a turn.'}
+                      resizable: {type: boolean, description: Its node would let it grow into free memory.}
+                      memory:
+                        description: Its resizes and loans, if it has had any.
+                        type: object
+                        properties:
+                          wantedBytes: {type: integer, format: int64, description: What its latest resize asks for.}
+                          resize: {type: string, description: 'done, waiting or refused.'}
+                          resizeNote: {type: string}
+                          limitBytes: {type: integer, format: int64}
+                          ceilingBytes: {type: integer, format: int64, description: The most that it may hold now.}
+                          loanProblem: {type: string, description: Why it cannot borrow.}
+                          state: {type: string, description: 'awake, suspending, suspended or waking.'}
+                          borrowedBytes: {type: integer, format: int64}
+                          suspendedBytes: {type: integer, format: int64, description: What it has on the host.}
+                          lentBytes: {type: integer, format: int64, description: What borrowers still hold of its guarantee.}
+                          suspensions: {type: integer, format: int64}
+                          wakeSeconds: {type: number, description: For which its calls have waited.}
+                          wokenBy: {type: string, description: The call that last woke it.}
                       gpus:
                         type: array
                         items:
@@ -820,7 +839,7 @@ spec:
             - name: POD_UID
               valueFrom:
                 fieldRef: {fieldPath: metadata.uid}
-            # NVIDIA's runtime then shows the agent every GPU, through NVML only.
+            # NVIDIA's runtime then shows the agent every GPU, through NVML only. The self-test of loans needs CUDA too.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
           # So that its last words are in the pod's status, where `fairslice doctor` finds them.
@@ -1204,6 +1223,9 @@ spec:
       reason: Forbidden
     - expression: variables.new[?'fairslice.io/promise'] == variables.old[?'fairslice.io/promise']
       message: only fairslice's controller may write the annotation fairslice.io/promise; leave it out, or as it is
+      reason: Forbidden
+    - expression: variables.new[?'fairslice.io/granted'] == variables.old[?'fairslice.io/granted']
+      message: only fairslice's controller may write the annotation fairslice.io/granted; leave it out, or as it is
       reason: Forbidden
     # The webhook writes this one, and the pools count by it.
     - expression: oldObject == null || variables.new[?'fairslice.io/claims'] == variables.old[?'fairslice.io/claims']

@@ -37,7 +37,7 @@ agent:
   # A CPU limit is refused: a throttled arbiter would leave the GPU idle between turns.
   resources:
     requests: {cpu: 100m, memory: 256Mi}
-    limits: {memory: 1Gi}
+    limits: {memory: 1Gi} # with config.elastic.gpus, 1Gi becomes 3Gi
   # Other settings for some nodes. Each key of `groups` is a value of the node label `groupLabel`, and holds
   # any of the settings above.
   groupLabel: ""

@@ -15,7 +15,7 @@ MARK = "<!-- All below is written by `python -m hack.generate.metrics_reference`
 SECTIONS: dict[str, list[Table[Any]]] = {
     "Containers": [agent.CONTAINERS, agent.CONTAINER_TOTALS, agent.LIVE_CONTAINER_TOTALS],
     "GPUs": [agent.GPU_NAMES, agent.GPUS, agent.SKIPPED, agent.UNENFORCED],
-    "Chargeback": [agent.BILLS, controller.BILLS],
+    "Chargeback": [agent.BILLS, agent.LOAN_BILLS, controller.BILLS],
     "Pools": [controller.POOLS, controller.EVICTIONS],
     "The agent": [agent.AGENT_VERSIONS, agent.AGENT],
     "The controller": [controller.CONTROLLER, controller.REVIEWS],

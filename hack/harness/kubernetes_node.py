@@ -136,4 +136,5 @@ class KubernetesNode(Node):
         self.api.remove("pods", name, NAMESPACE)
 
     def container(self, folder: Path, gpu: str, *command: str) -> Program:
-        return self.bare(*command, LD_PRELOAD=str(folder / store.LIBRARY), CUDA_VISIBLE_DEVICES=gpu)
+        library = Path((folder / store.PRELOAD).read_text().strip()).name or store.LIBRARY
+        return self.bare(*command, LD_PRELOAD=str(folder / library), CUDA_VISIBLE_DEVICES=gpu)

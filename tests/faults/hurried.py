@@ -6,8 +6,10 @@ from pathlib import Path
 
 from fairslice import cli
 from fairslice.core.allocation import owners
+from fairslice.core.elastic import lending
 from fairslice.kube import informer, pods
 from fairslice.node.devices import inventory, sampler_supervisor
+from fairslice.node.elastic import manager
 from fairslice.node.frontends.device_plugin import conflicts, reconciler
 from fairslice.node.frontends.dra import frontend as dra
 from fairslice.node.frontends.dra import publisher
@@ -25,6 +27,7 @@ gpu_faults.PATIENCE_S, gpu_faults.SILENT_S = {}, 0.9
 reconciler.RELAXED_S, reconciler.LINGER_S, owners.UNCLAIMED_S = 0.2, 0.1, UNCLAIMED_S
 usage_collector.FLUSH_INTERVAL_S = table.REPAIR_INTERVAL_S = 0.5
 disk.RETRY_S, conflicts.HURRIED_S = 0.1, 0.1
+manager.INTERVAL_S, lending.GRACE_S = 0.1, 0.5
 dra.INTERVAL_S = publisher.INTERVAL_S = 0.2
 claim_tenants.LINGER_S = 1
 informer.FIRST_RETRY_S, informer.LONGEST_RETRY_S, pods.WRITE_INTERVAL_S = 0.1, 0.3, 0.01

@@ -7,7 +7,6 @@ import select
 import socket
 import time
 from collections.abc import Callable, Collection
-from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,6 +14,7 @@ from fairslice.arbiter import wire
 from fairslice.arbiter.session import Connection, TenantSession
 from fairslice.core.arbitration.cpu_budget import PART_OF_A_CORE
 from fairslice.core.arbitration.turns import ArbiterSettings, Turns
+from fairslice.core.elastic.processes import ProcessMemory
 from fairslice.core.shares import Share
 from fairslice.core.tenants.usage import Usage
 from fairslice.core.units import SECOND, US
@@ -109,6 +109,8 @@ class Arbiter:
             "drop": self._drop,
             "usage": self._usage,
             "observed": self._observed,
+            "limits": self._announce_limits,
+            "memory": self._memory,
         }
         return operations[op](**arguments)
 
@@ -121,8 +123,8 @@ class Arbiter:
             self._drop(name)  # its processes will connect again
         if name not in self._tenants:
             try:
-                turns, on_refusal = self._queue_for(gpus, now_ns), partial(self._news.add, "refused")
-                tenant = self._tenants[name] = TenantSession(name, Path(folder), gpus, turns, on_refusal)
+                turns = self._queue_for(gpus, now_ns)
+                tenant = self._tenants[name] = TenantSession(name, Path(folder), gpus, turns, self._news.add)
             except OSError as error:
                 log.error("tenant %s gets no turns and will pace itself: %s", name, error)
                 return
@@ -164,11 +166,20 @@ class Arbiter:
             if gpu in tenant.gpus:
                 tenant.pass_on(tenant.gpus.index(gpu), bytes_by_pid)
 
+    def _announce_limits(self, name: str) -> None:
+        if name in self._tenants:
+            self._tenants[name].announce_limits()
+
+    def _memory(self, names: Collection[str]) -> list[list[ProcessMemory]]:
+        self._news.discard("memory")
+        self._told.discard("memory")
+        return [self._tenants[name].memory() if name in self._tenants else [] for name in names]
+
     def _usage(self, also: Collection[str] = ()) -> dict[str, list[dict[str, Any]]]:
         """Leaves out the tenants that have done nothing and hold what they held, but for those in `also`."""
         news, served_ns = {}, time.monotonic_ns()
-        self._news.clear()
-        self._told.clear()
+        self._news.intersection_update({"memory"})
+        self._told.intersection_update({"memory"})
         for name, tenant in self._tenants.items():
             if (now_ns := time.monotonic_ns()) - served_ns > LONGEST_COLLECTING_NS:
                 self._serve_tenants(0)

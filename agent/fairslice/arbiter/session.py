@@ -22,6 +22,7 @@ from fairslice.core.arbitration.cpu_budget import CpuBudget
 from fairslice.core.arbitration.protocol import KernelTotals, Progress
 from fairslice.core.arbitration.split import GpuSplit
 from fairslice.core.arbitration.turns import Turns
+from fairslice.core.elastic.processes import ProcessMemory
 from fairslice.core.shares import Share
 from fairslice.core.tenants.mps_limits import ceiling_percent, outside_mps
 from fairslice.core.tenants.usage import Usage
@@ -47,6 +48,7 @@ class Connection:
     tenant: "TenantSession"
     status: wire.StatusPage | None = None  # None until it has said hello
     mps_client: bool = False
+    version: int = 1  # the latest that it speaks
     joined: bool = False  # its queue knows of it
 
     @property
@@ -74,6 +76,10 @@ class Connection:
         except OSError:  # gone, or so far behind that it had better reconnect
             self.tenant.disconnect(self)
 
+    def announce_limits(self) -> None:
+        if self.version >= 2:
+            self.send(wire.LIMITS)
+
     def close(self) -> None:
         self.sock.close()
         if self.status:
@@ -82,7 +88,7 @@ class Connection:
 
 class TenantSession:
     def __init__(
-        self, name: str, folder: Path, gpus: list[str], turns: Turns, on_refusal: Callable[[], None]
+        self, name: str, folder: Path, gpus: list[str], turns: Turns, on_news: Callable[[str], None]
     ) -> None:
         self.name = name
         self.gpus = gpus
@@ -92,7 +98,7 @@ class TenantSession:
         self._ceiling = 1.0
         self.cpu_budget = CpuBudget()
         self._connections: dict[int, Connection] = {}  # by descriptor
-        self._on_refusal = on_refusal
+        self._on_news = on_news
         self._socket_path = folder / wire.SOCKET_NAME
         self._listener: socket.socket | None = None
         self._poller = select.epoll()
@@ -151,7 +157,7 @@ class TenantSession:
             last = self._collect(connection.status)
             self._departed = list(map(Usage.beside, self._departed, map(Usage.ended, last)))
             if any(each.refusals or each.driver_refusals for each in last):
-                self._on_refusal()
+                self._on_news("refused")
         connection.close()
 
     def pass_on(self, gpu: int, bytes_by_pid: Mapping[str, int]) -> None:
@@ -159,6 +165,14 @@ class TenantSession:
         self._observed_bytes[gpu] = bytes_by_pid
         for connection in list(self._connections.values()):
             connection.send(wire.pack_observed(gpu, bytes_by_pid.get(str(connection.pid), 0)))
+
+    def announce_limits(self) -> None:
+        for connection in list(self._connections.values()):
+            connection.announce_limits()
+
+    def memory(self) -> list[ProcessMemory]:
+        connections = self._connections.values()
+        return [c.status.memory(c.pid, len(self.gpus), c.version) for c in connections if c.status]
 
     def warn(self, message: str, *arguments: object, cause: Exception | None = None) -> None:
         """With a `cause`, it is an error of ours, and its traceback is logged."""
@@ -243,7 +257,7 @@ class TenantSession:
         try:
             if not data:
                 raise EOFError
-            connection.mps_client = wire.parse_hello(data)
+            connection.mps_client, connection.version = wire.parse_hello(data)
             if len(fds) != 1:
                 raise wire.ProtocolError("a hello without one status page")
             connection.status = wire.StatusPage(fds[0])
@@ -258,6 +272,7 @@ class TenantSession:
         self._counted_to_ns -= longer_ns
         connection.turns.join(self.name, connection, time.monotonic_ns())
         connection.joined = True
+        connection.announce_limits()
         # Figures stop when they come to rest. One that missed the last would stay charged for an older one.
         for gpu, bytes_by_pid in self._observed_bytes.items():
             if connection.status.unseen_bytes(gpu):
@@ -271,7 +286,7 @@ class TenantSession:
         if message.report:
             connection.turns.report(self.name, connection, message.report, time.monotonic_ns())
         else:
-            self._on_refusal()
+            self._on_news("memory" if message.is_of_memory else "refused")
         if message.ping:
             connection.sock.send(wire.ALIVE)
 

@@ -5,19 +5,20 @@ import fcntl
 import math
 import operator
 import os
+import re
 import struct
 from dataclasses import dataclass
 
 from fairslice.core.arbitration.protocol import KernelTotals, Order, ProcessReport, Progress
+from fairslice.core.elastic.processes import ProcessMemory
 from fairslice.core.requests.request import MAX_GPUS_PER_CONTAINER
 from fairslice.core.tenants.usage import KERNEL_BOUNDS_NS, NO_DURATIONS, NO_TRAITS, Histogram, Traits, Usage
 from fairslice.core.units import SECOND
 from fairslice.service import linux
 
 SOCKET_NAME = "arbiter.sock"
-VERSION = 1
 
-_HELLO, _REPORT, _ORDER, _ALIVE, _OBSERVED, _REFUSED = range(1, 7)
+_HELLO, _REPORT, _ORDER, _ALIVE, _OBSERVED, _REFUSED, _LIMITS, _MEMORY = range(1, 9)
 _WANTS, _BUSY, _PING, _STUCK = 1, 2, 4, 8
 _SHARED = 0x100
 _MPS_CLIENT = 1
@@ -36,9 +37,20 @@ _PEAK_CONTEXTS_AT = _GPUS_AT + MAX_GPUS_PER_CONTAINER * _LEVELS.size
 _WORKED = struct.Struct(f"={MAX_GPUS_PER_CONTAINER}Q")
 _WORKED_AT = _PEAK_CONTEXTS_AT + _PEAK_CONTEXTS.size
 _BY_DRIVER_AT = _WORKED_AT + _WORKED.size
+_ELASTIC = struct.Struct("=QQqIII52s")
+_ELASTIC_AT = _BY_DRIVER_AT + MAX_GPUS_PER_CONTAINER
+
+
+def _version_of(kind: int) -> int:
+    return 1 if kind < _LIMITS else 2
+
+
+def _pack(kind: int, state: int = 0, serial: int = 0, amount: int = 0, idle_ns: int = 0) -> bytes:
+    return _MESSAGE.pack(_version_of(kind), kind, state, serial, amount, idle_ns)
+
 
 MESSAGE_BYTES = _MESSAGE.size
-ALIVE = _MESSAGE.pack(VERSION, _ALIVE, 0, 0, 0, 0)
+ALIVE, LIMITS = _pack(_ALIVE), _pack(_LIMITS)
 
 
 class ProtocolError(Exception):
@@ -47,28 +59,30 @@ class ProtocolError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class ProcessMessage:
-    report: ProcessReport | None = None  # None: the process only says that it was refused memory
+    report: ProcessReport | None = None
     ping: bool = False
+    is_of_memory: bool = False  # with neither this nor a report, it says that it was refused memory
 
 
 def _fields(data: bytes, *kinds: int) -> tuple[int, int, int, int, int]:
     if len(data) != MESSAGE_BYTES:
         raise ProtocolError(f"a message of {len(data)} bytes")
     version, kind, state, serial, amount, idle_ns = _MESSAGE.unpack(data)
-    if version != VERSION or kind not in kinds:
+    if version != _version_of(kind) or kind not in kinds:
         raise ProtocolError(f"a message of version {version} and kind {kind}")
     return kind, state, serial, amount, idle_ns
 
 
-def parse_hello(data: bytes) -> bool:
-    """Whether the process is an MPS client."""
-    return bool(_fields(data, _HELLO)[1] & _MPS_CLIENT)
+def parse_hello(data: bytes) -> tuple[bool, int]:
+    """Whether the process is an MPS client, and the latest version that it speaks."""
+    _, flags, version, *_ = _fields(data, _HELLO)
+    return bool(flags & _MPS_CLIENT), max(version, 1)
 
 
 def parse(data: bytes) -> ProcessMessage:
-    kind, flags, serial, work_ns, idle_ns = _fields(data, _REPORT, _REFUSED)
-    if kind == _REFUSED:
-        return ProcessMessage()
+    kind, flags, serial, work_ns, idle_ns = _fields(data, _REPORT, _REFUSED, _MEMORY)
+    if kind != _REPORT:
+        return ProcessMessage(is_of_memory=kind == _MEMORY)
     remaining_ns = min(max(work_ns, 0), 3600 * SECOND)
     wants, busy, stuck = bool(flags & _WANTS), bool(flags & _BUSY), bool(flags & _STUCK)
     return ProcessMessage(
@@ -78,11 +92,11 @@ def parse(data: bytes) -> ProcessMessage:
 
 def pack_order(order: Order) -> bytes:
     state = order.gate | _SHARED * order.shared
-    return _MESSAGE.pack(VERSION, _ORDER, state, order.serial, order.window_ns, order.idle_ns)
+    return _pack(_ORDER, state, order.serial, order.window_ns, order.idle_ns)
 
 
 def pack_observed(gpu: int, used_bytes: int) -> bytes:
-    return _MESSAGE.pack(VERSION, _OBSERVED, gpu, 0, min(used_bytes, 2**63 - 1), 0)
+    return _pack(_OBSERVED, gpu, 0, min(used_bytes, 2**63 - 1), 0)
 
 
 class StatusPage:
@@ -145,6 +159,16 @@ class StatusPage:
                 _LEVELS.iter_unpack(page[_GPUS_AT : _GPUS_AT + gpu_count * _LEVELS.size])
             )
         ]
+
+    def memory(self, pid: int, gpu_count: int, version: int) -> ProcessMemory:
+        """The state is read first: what it had taken by a revision is then among its bytes."""
+        *numbers, name = _ELASTIC.unpack_from(self._read(_ELASTIC_AT + _ELASTIC.size), _ELASTIC_AT)
+        levels = _LEVELS.iter_unpack(self._read(_GPUS_AT + gpu_count * _LEVELS.size)[_GPUS_AT:])
+        process = ProcessMemory(pid, tuple(used + unseen for used, _, unseen, *_ in levels))
+        if version < 2:
+            return process
+        call = re.match(rb"[\w ]+", name)  # the tenant can write anything there
+        return ProcessMemory._make((*process[:2], *numbers, call[0].decode() if call else ""))
 
     def take_work_ns(self) -> list[float]:
         """Its work on each GPU since the last call. A page that is too short to say sets no bound."""

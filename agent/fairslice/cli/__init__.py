@@ -73,6 +73,7 @@ class LazyGroup(click.Group):
         "policy": "Check files of Pools.",
         "queue": "Show a namespace's pools, its pods that wait, and what it could start.",
         "report": "Add up the GPU-hours and costs of a period, from Prometheus.",
+        "resize": "Change the GPU memory of a running container.",
         "run": "Run a command as a tenant of a standalone agent.",
         "simulate": "Try a policy on a model before it is live.",
         "top": "Show what GPUs, pools and containers reserve and use.",

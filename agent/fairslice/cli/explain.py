@@ -70,6 +70,8 @@ def _lines(found: Explanation, now: datetime) -> Iterator[str]:
         yield _paragraph(suggestion.basis)
         for key, value in suggestion.request.items():
             yield f"    {key} {value}" if key.startswith("--") else f'    {key}: "{value}"'
+        if suggestion.command:
+            yield f"  Or, with no restart:\n    {printable(suggestion.command)}"
     for container in found.containers:
         yield "\n" + _heading("Figures", _whose(found, container.name))
         yield from map(_paragraph, _figures(container))
@@ -90,6 +92,12 @@ def _figures(container: ContainerReport) -> Iterator[str]:
         yield (
             f"GPU {gpu.index} ({gpu.model}): quota {format_bytes(gpu.quota_bytes)}, {used}"
             f"peak {format_bytes(gpu.peak_bytes)}"
+        )
+    if (memory := container.memory) and memory.limit_bytes:
+        yield (
+            f"Loans: limit {format_bytes(memory.limit_bytes)}, of which it may have "
+            f"{format_bytes(memory.ceiling_bytes)} now; suspensions {memory.suspensions}; waited "
+            f"{memory.wake_seconds:.1f} s for wakes"
         )
     if len(container.gpus) > 1:
         groups = {gpu.nvlink_group for gpu in container.gpus}

@@ -6,7 +6,9 @@ import re
 import shutil
 import signal
 import struct
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
 import grpc
@@ -16,6 +18,7 @@ from fairslice._proto.agent_pb2_grpc import AgentStub
 from fairslice.cli import state_dir_option
 from fairslice.core.devices import visible_devices
 from fairslice.core.errors import InputError, quoted
+from fairslice.core.requests.memory import LIMIT, SHOWN, parse_size
 from fairslice.core.requests.request import parse_settings
 from fairslice.core.tenants.edits import prepend_paths
 from fairslice.core.units import parse_bytes
@@ -30,6 +33,14 @@ LOWEST_LOCK_FD = 200
 @click.command("run", context_settings={"allow_interspersed_args": False})
 @state_dir_option
 @click.option("--memory", required=True, metavar="2Gi", help="The quota, rounded up to slices of 256Mi.")
+@click.option(
+    "--memory-limit", metavar="8Gi", help="Borrow idle memory up to this, and be suspended to give it back."
+)
+@click.option(
+    "--memory-shown",
+    type=click.Choice(["guarantee", "limit"]),
+    help="What size queries show.  [default: guarantee]",
+)
 @click.option("--time-share", metavar="0.3", help="Guaranteed part of the time.  [default: that of memory]")
 @click.option("--time-limit", metavar="0.5", help="The most it may use, even of an idle GPU.")
 @click.option("--latency-sensitive", is_flag=True, help="Go first while within the share.")
@@ -44,6 +55,8 @@ LOWEST_LOCK_FD = 200
 def command(
     state_dir: Path,
     memory: str,
+    memory_limit: str | None,
+    memory_shown: str | None,
     time_share: str | None,
     time_limit: str | None,
     latency_sensitive: bool,
@@ -56,6 +69,11 @@ def command(
     This process becomes the command, so signals, output and exit status are the command's own.
     """
     given = {"time-share": time_share, "time-limit": time_limit, "latency-sensitive": str(latency_sensitive)}
+    if memory_limit is not None:
+        parse_size("--memory-limit", memory_limit)
+    elif memory_shown == "limit":
+        raise InputError("--memory-shown is limit, but there is none: give --memory-limit")
+    given |= {LIMIT: memory_limit, SHOWN: memory_shown}
     settings = {key: value for key, value in given.items() if value is not None}
     parse_settings(settings, "--")  # so that a mistake is named even with no agent running
     memory_bytes = min(parse_bytes(memory), 2**63)
@@ -92,7 +110,12 @@ def _admit_from_child(state_dir: Path, request: pb.AdmitRequest) -> pb.AdmitResp
     reader_fd, writer_fd = os.pipe()
     if (child := os.fork()) == 0:
         try:
-            answer, status = _admit(state_dir, request).SerializeToString(), 0
+            answer, status = (
+                ask_standalone(
+                    state_dir, lambda agent: agent.Admit(request, timeout=TIMEOUT_S)
+                ).SerializeToString(),
+                0,
+            )
         except BaseException as error:
             answer, status = str(error).encode(errors="replace"), 2
         os.write(writer_fd, answer)
@@ -105,14 +128,15 @@ def _admit_from_child(state_dir: Path, request: pb.AdmitRequest) -> pb.AdmitResp
     return pb.AdmitResponse.FromString(answer)
 
 
-def _admit(state_dir: Path, request: pb.AdmitRequest) -> pb.AdmitResponse:
+def ask_standalone(state_dir: Path, call: Callable[[AgentStub], Any]) -> Any:
     try:
         with short_path(state_dir / AGENT_SOCKET) as path, grpc.insecure_channel(f"unix:{path}") as channel:
-            response: pb.AdmitResponse = AgentStub(channel).Admit(request, timeout=TIMEOUT_S)
-            return response
+            return call(AgentStub(channel))
     except (OSError, grpc.RpcError) as error:
         if isinstance(error, grpc.RpcError) and error.code() is grpc.StatusCode.INVALID_ARGUMENT:
             raise InputError(error.details()) from None
+        if isinstance(error, grpc.RpcError) and error.code() is grpc.StatusCode.UNIMPLEMENTED:
+            raise InputError("the agent is of an earlier release, which cannot do that: restart it") from None
         raise InputError(
             f"no agent answers in {state_dir}: start `fairslice agent --standalone` as this user, "
             "with the same --state-dir"

@@ -11,6 +11,7 @@ from rich.text import Text
 from fairslice.cli.terminal import printable
 from fairslice.core.explain.running import HINDERED
 from fairslice.core.reports.overview import ContainerLine, GpuLine, Line, Overview, PoolLine
+from fairslice.core.reports.pod_reports import ElasticMemory
 from fairslice.core.units import GIB, format_bytes, format_duration
 
 # For each kind of cell: its letter, the same in ASCII, and its colour.
@@ -63,6 +64,10 @@ def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
+def _holds_idly(line: ContainerLine) -> bool:
+    return bool(line.idle_since) and not (line.memory and line.memory.suspended_bytes)
+
+
 def _title(found: Overview) -> Text:
     containers = {(c.namespace, c.pod, c.container, c.node): c for c in found.containers}
     parts = [
@@ -75,8 +80,8 @@ def _title(found: Overview) -> Text:
         if found.namespace:
             parts[-1] += " (-A shows all)"
     title = _text(", ".join(parts), "bold")
-    if idle_bytes := sum(each.reserved_bytes for each in found.containers if each.idle_since):
-        idle = sum(bool(each.idle_since) for each in containers.values())
+    if idle_bytes := sum(each.reserved_bytes for each in found.containers if _holds_idly(each)):
+        idle = sum(map(_holds_idly, containers.values()))
         title.append(f"  {idle} idle, holding {format_bytes(idle_bytes)}", _IDLE)
     return title
 
@@ -150,6 +155,8 @@ def _container_notes(line: ContainerLine, now: datetime) -> Iterator[tuple[str, 
         yield "old figures", _TROUBLE
     if not line.enforced:
         yield "not enforced", _TROUBLE
+    if line.memory:
+        yield from _memory_notes(line.memory)
     if line.idle_since:
         yield f"IDLE {_age(line.idle_since, now)}", _IDLE
     if line.refusals:
@@ -158,6 +165,19 @@ def _container_notes(line: ContainerLine, now: datetime) -> Iterator[tuple[str, 
         yield f"at limit {line.time_limit:.0%}", ""
     if line.profile and not line.idle_since:
         yield line.profile.category, "dim"
+
+
+def _memory_notes(memory: ElasticMemory) -> Iterator[tuple[str, str]]:
+    if memory.suspended_bytes:
+        yield f"suspended {format_bytes(memory.suspended_bytes)}", "cyan"
+    if memory.borrowed_bytes:
+        yield f"borrows {format_bytes(memory.borrowed_bytes)}", "cyan"
+    if memory.wake_seconds:
+        yield f"wakes took {memory.wake_seconds:.0f}s", "dim"
+    if memory.lent_bytes:
+        yield f"waits for {format_bytes(memory.lent_bytes)}", _TROUBLE
+    if memory.resize != "done":
+        yield f"resize {memory.resize}", _TROUBLE if memory.resize == "refused" else ""
 
 
 def _lay_out(rows: Sequence[_Row], width: int | None, ascii_only: bool) -> list[Text]:

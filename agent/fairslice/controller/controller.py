@@ -17,6 +17,7 @@ from fairslice.controller.metrics import ControllerCollector
 from fairslice.controller.pool_views import PoolViewController
 from fairslice.controller.pools import PoolController
 from fairslice.controller.profiles import ProfileController
+from fairslice.controller.resizes import ResizeController
 from fairslice.controller.stand_ins import StandInController
 from fairslice.controller.stranded_pods import StrandedPods
 from fairslice.controller.webhook import Webhook
@@ -53,6 +54,7 @@ class Controller:
         self._webhook = Webhook(api, config, self._cluster)
         self._stand_ins = StandInController(api, cache, self._pools, self._extender, self._election, config)
         self._stranded = StrandedPods(api, cache, config)
+        self._resizes = ResizeController(api, self._cluster, self._pools)
         self._views = PoolViewController(api, self._cluster, self._pools, config)
         self._certificates = Certificates(api, namespace)
         self._metrics = CollectorRegistry(auto_describe=False)
@@ -80,6 +82,7 @@ class Controller:
                 tasks.create_task(self._stand_ins.writer.run())
                 tasks.create_task(self._stranded.writer.run())
                 tasks.create_task(self._extender.claims.writer.run())
+                tasks.create_task(self._resizes.writer.run())
                 tasks.create_task(self._applier.run())
                 tasks.create_task(self._views.run())
                 tasks.create_task(self._profiles.run(self._api, self._may_act))
@@ -92,6 +95,7 @@ class Controller:
             await servers.enter_async_context(serving(routes, addresses.webhook, "--webhook-address", tls))
 
     def _after_pass(self) -> None:
+        self._resizes.catch_up(self._may_act())
         self._applier.catch_up(self._may_act())
         self._stand_ins.catch_up(self._may_act())
         self._stranded.catch_up(self._may_act())

@@ -7,6 +7,7 @@ from fairslice.core.devices.injection import NO_DEVICES, VISIBLE_DEVICES
 from fairslice.core.requests.mutable_pod import DEFAULT_SCHEDULER, ContainerAccess, MutablePod
 from fairslice.core.requests.request import OUR_SCHEDULERS, POOL
 from fairslice.core.scheduling.constraints import REQUIRED
+from fairslice.core.units import parse_quantity
 from fairslice.kube.api import Object
 from fairslice.kube.pods import containers_of
 
@@ -26,11 +27,18 @@ def read_draft(namespace: str, pod: Object) -> MutablePod:
         spec.get("nodeName", ""),
         gated={"name": POOL} in spec.get("schedulingGates", []),
         access={name: _read_access(container) for name, container, _ in containers},
+        host_memory_bytes={name: _host_memory_bytes(container) for name, container, _ in containers},
         has_user_namespace=spec.get("hostUsers") is False,
         priority_class=spec.get("priorityClassName", ""),
         node_selector=dict(spec.get("nodeSelector", {})),
         node_terms=copy.deepcopy(_required_affinity(spec).get("nodeSelectorTerms", [])),
     )
+
+
+def _host_memory_bytes(container: Object) -> int:
+    resources = container.get("resources") or {}
+    amounts = (resources.get("limits") or {}) | (resources.get("requests") or {})
+    return int(parse_quantity(amounts.get("memory", 0)))
 
 
 def write_spec(draft: MutablePod, spec: Object) -> None:

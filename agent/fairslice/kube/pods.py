@@ -61,8 +61,8 @@ class NodePods:
             else events.about_node(node)
         )
         if len(self._events) < MAX_WAITING_EVENTS:  # the agent's log has the message too
-            reason, message = warning.reason, warning.message
-            self._events.append(lambda: events.write_event(self._api, about, reason, message, host=node))
+            words = warning.reason, warning.message, warning.kind
+            self._events.append(lambda: events.write_event(self._api, about, *words, host=node))
             self._wake.set()
 
     def evict(self, owner: Owner) -> None:

@@ -17,6 +17,7 @@ from fairslice.core.tenants.violations import WarningEvent
 from fairslice.gpu.driver_files import DriverMismatchError
 from fairslice.node.config import AgentConfig
 from fairslice.node.devices.inventory import Inventory
+from fairslice.node.elastic.manager import MemoryManager
 from fairslice.node.frontends.standalone import StandaloneFrontend
 from fairslice.node.kubernetes_frontend import KubernetesFrontend
 from fairslice.node.monitors.enforcement import EnforcementMonitor
@@ -56,10 +57,11 @@ class Agent:
         self._inventory = inventory = Inventory(config, store)
         self._table = table = TenantTable(store, inventory, Clock.resume(stored.clock, store.boot_id), config)
         self._usage = usage = UsageCollector(table, store, inventory, stored, config)
+        self._memory = memory = MemoryManager(table, usage, inventory, store, config, pods)
         self._frontend: Frontend = (
             KubernetesFrontend(table, usage, inventory, store, config, pods, node)
             if pods
-            else StandaloneFrontend(table, usage, inventory, store)
+            else StandaloneFrontend(table, usage, inventory, store, memory)
         )
         self._follows_upgrades = config.follow_driver_upgrades
         self._keeps_busy_node = config.keep_busy_node and config.mode != "kai"
@@ -75,13 +77,14 @@ class Agent:
             table,
             usage,
             inventory,
+            memory,
             node.name if node else socket.gethostname(),
             config.mode if pods else "standalone",
             config.api if pods else "",
         )
         self._enforcement = EnforcementMonitor(table, usage, inventory, store, self._frontend, config)
         self._metrics = CollectorRegistry(auto_describe=False)
-        self._metrics.register(NodeCollector(table, usage, inventory, self._conditions))
+        self._metrics.register(NodeCollector(table, usage, inventory, memory, self._conditions))
         ProcessCollector(registry=self._metrics)
 
     def _conditions(self) -> dict[str, bool]:
@@ -119,6 +122,7 @@ class Agent:
             return
         self._gpu_faults.review()
         self._mps.review()
+        self._memory.on_sample()
         self._enforcement.sampled.set()
 
     def _on_node_changed(self) -> None:
@@ -152,7 +156,7 @@ class Agent:
 
     def _parts(self) -> Iterator[Coroutine[Any, Any, None]]:
         yield from (self._table.arbiter.run(), self._store.disk.run(), self._usage.run())
-        yield self._table.run(self._frontend.warn)
+        yield from (self._table.run(self._frontend.warn), self._memory.run(self._frontend))
         yield self._inventory.run(self._on_sample, self._frontend.on_offer_changed)
         yield from (self._frontend.run(), self._enforcement.run(), self._report_builder.run())
         if self._mps_supervisor:

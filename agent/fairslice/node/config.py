@@ -3,14 +3,15 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
 
 from fairslice.core.accounting.bills import LONGEST_SCRAPE_INTERVAL_S, USUAL_SCRAPE_INTERVAL_S
 from fairslice.core.arbitration.gates import DEFAULT_WINDOW_NS
 from fairslice.core.arbitration.turns import ArbiterSettings
 from fairslice.core.devices.gpus import INTEGRATED_FRACTION, Gpu, Sharing, is_named, parse_name
+from fairslice.core.errors import InputError
 from fairslice.core.tenants.tenant import Enforcement
-from fairslice.core.units import MS
+from fairslice.core.units import MS, parse_bytes
 from fairslice.files.config_files import Section, Version
 
 
@@ -43,6 +44,27 @@ class EvictionConfig(Section):
     over_quota_seconds: float | None = Field(default=None, ge=1)
     kernel_seconds: float | None = Field(default=None, ge=1)
     gpu_fault_seconds: float | None = Field(default=None, ge=1)
+    recall_seconds: float | None = Field(default=None, ge=1)
+
+
+def _size(value: object) -> int:
+    try:
+        return parse_bytes(str(value))
+    except InputError as error:
+        raise ValueError(str(error)) from None
+
+
+class ElasticConfig(Section):
+    resize: bool = True
+    gpus: GpuList = ()
+    max_ratio: float = Field(default=4, ge=1, le=1000)
+    idle_seconds: float = Field(default=10, ge=0.5)
+    recall_seconds: float = Field(default=30, ge=1, le=3600)
+    wake_seconds: float = Field(default=600, ge=1, le=86_400)
+    host_memory: Annotated[int, BeforeValidator(_size), WithJsonSchema({"type": "string"})] | None = None
+
+    def lends(self, card: Gpu) -> bool:
+        return self.gpus == "all" or is_named(card.index, card.whole_uuid, self.gpus)
 
 
 class AgentConfig(Section):
@@ -64,6 +86,7 @@ class AgentConfig(Section):
     mig: bool = False
     mps: GpuList = ()
     hybrid: GpuList = ()
+    elastic: ElasticConfig = ElasticConfig()
     kubelet_root: HostPath = Path("/var/lib/kubelet")
     cgroup_root: HostPath | None = None
     config_drive: HostPath | None = None
@@ -96,6 +119,12 @@ class AgentConfig(Section):
         return self
 
     @model_validator(mode="after")
+    def _kai_books_the_memory(self) -> Self:
+        if self.mode == "kai" and self.elastic.gpus:
+            raise ValueError("elastic.gpus does not work in mode kai, where KAI books the memory: remove it")
+        return self
+
+    @model_validator(mode="after")
     def _dra_gives_gpus_by_itself(self) -> Self:
         if self.api == "dra" and self.mode == "kai":
             raise ValueError("api: dra does not work in mode kai, where KAI gives the GPU: remove it")
@@ -119,7 +148,7 @@ class AgentConfig(Section):
 
     @property
     def named_gpus(self) -> set[int | str]:
-        lists = self.gpus.include or (), self.gpus.exclude, self.mps, self.hybrid
+        lists = self.gpus.include or (), self.gpus.exclude, self.mps, self.hybrid, self.elastic.gpus
         return {name for names in lists if names != "all" for name in names}
 
     def sharing_of(self, card: Gpu) -> Sharing:

@@ -58,6 +58,7 @@ class KubernetesFrontend:
 
     def on_offer_changed(self) -> None:
         self._plugin.on_offer_changed()
+        self._plugin.wake()  # a resize also changes the limit of a cgroup
         if self._dra:
             self._dra.publisher.wake.set()
 
@@ -74,7 +75,12 @@ class KubernetesFrontend:
         return cgroups.is_in_container(pid)
 
     def warn(self, owner: Owner | None, warning: WarningEvent) -> None:
-        log.warning("%s: %s", owner or "this node", warning.message)
+        log.log(
+            logging.INFO if warning.kind == "Normal" else logging.WARNING,
+            "%s: %s",
+            owner or "this node",
+            warning.message,
+        )
         self._source.warn(owner, warning)
 
     def evict(self, owner: Owner) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import get_args
 
-from fairslice.core.accounting.bills import Item, Payer
+from fairslice.core.accounting.bills import GpuItem, Item, Payer
 from fairslice.core.chargeback.model import MOMENTS, ContainerKey, ContainerUse, Moment, Observations
 from fairslice.prometheus.client import PrometheusClient
 
@@ -41,7 +41,7 @@ class _Queries:
     async def gpu_hours(self) -> dict[Payer, dict[Item, float]]:
         found: dict[Payer, dict[Item, float]] = defaultdict(dict)
         for item in get_args(Item):
-            grown = self._growth(f"pool_{item}_gpu_seconds_total")
+            grown = self._growth(f"pool_{item}{'_gpu' * (item in get_args(GpuItem))}_seconds_total")
             for labels, seconds in await self._client.at(
                 f"sum by ({','.join(Payer._fields)}) ({grown})", self._end_s
             ):

@@ -86,9 +86,9 @@ spec:
             - name: POD_UID
               valueFrom:
                 fieldRef: {fieldPath: metadata.uid}
-            # NVIDIA's runtime then shows the agent every GPU, through NVML only.
+            # NVIDIA's runtime then shows the agent every GPU, through NVML only. The self-test of loans needs CUDA too.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
-            - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: {{ if dig "elastic" "gpus" false $agent.config }}"compute,utility"{{ else }}utility{{ end }}}
             {{- if $agent.config.mig }}
             # And every MIG instance, which it grants only to a privileged container.
             - {name: NVIDIA_MIG_MONITOR_DEVICES, value: all}
@@ -98,8 +98,13 @@ spec:
           ports:
             - {name: metrics, containerPort: 9410}
           {{- include "fairslice.probes" "metrics" | nindent 10 }}
+          {{- $resources := deepCopy $agent.resources }}
+          {{- if and (dig "elastic" "gpus" false $agent.config) (eq (dig "limits" "memory" "" $resources | toString) "1Gi") }}
+          # The self-test of loans copies up to 2Gi of GPU memory into this container's own.
+          {{- $_ := set $resources.limits "memory" "3Gi" }}
+          {{- end }}
           resources:
-            {{- toYaml $agent.resources | nindent 12 }}
+            {{- toYaml $resources | nindent 12 }}
           securityContext:
             # The kubelet's sockets belong to root. Owning them takes no capability.
             runAsUser: 0

@@ -120,7 +120,7 @@ spec:
     - name: old
       expression: "oldObject == null ? {} : oldObject.metadata.?annotations.orValue({})"
   validations:
-    {{- range list "plan" "promise" }}
+    {{- range list "plan" "promise" "granted" }}
     - expression: variables.new[?'fairslice.io/{{ . }}'] == variables.old[?'fairslice.io/{{ . }}']
       message: only fairslice's controller may write the annotation fairslice.io/{{ . }}; leave it out, or as it is
       reason: Forbidden

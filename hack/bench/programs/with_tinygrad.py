@@ -1,14 +1,18 @@
-"""A small transformer in tinygrad: `train` takes steps, `decode` makes tokens, `fill` runs out of memory.
+"""A small transformer in tinygrad: `train` takes steps, `decode` makes tokens, `fill` runs out of memory, and
+`notebook` runs cells.
 
 tinygrad reads its own settings from the environment: DEV=CUDA, and JIT=2 to do without CUDA graphs.
 """
 
+import ctypes
 import itertools
 import sys
+import time
 
 from tinygrad import Context, Tensor, TinyJit, UOp, Variable, nn
 
 from hack.bench.programs.steps import fill, repeat
+from hack.harness import notebook
 
 LAYERS, WIDTH, HEADS, VOCABULARY = 4, 512, 8, 2048
 BATCH, CONTEXT = 16, 256
@@ -86,5 +90,39 @@ def fill_memory() -> None:
     sys.stdin.read()
 
 
+class Notebook:
+    """As `hack.harness.notebook.Notebook`. tinygrad's copies move no bytes on the simulated GPU, so the
+    driver writes and reads the samples in its tensors."""
+
+    def __init__(self) -> None:
+        self._tensors: list[Tensor] = []
+        self._weights = Tensor.ones(2048, 2048).contiguous().realize()
+        self._samples = notebook.Notebook.__new__(notebook.Notebook)
+        self._samples.library, self._samples.blocks = ctypes.CDLL("libcuda.so.1"), {}
+
+    def take(self, size_mib: int) -> bool:
+        try:
+            for _ in range(size_mib // 256):
+                self._tensors.append(Tensor.ones(64 << 20).contiguous().realize())
+                self._samples.mark(self._tensors[-1].uop.base.buffer._buf.value)
+        except MemoryError:
+            return False
+        return True
+
+    def drop(self) -> None:
+        self._tensors, self._samples.blocks = [], {}
+
+    def intact(self) -> bool:
+        return self._samples.intact()
+
+    def work(self, seconds: float) -> float:
+        until_s = time.monotonic() + seconds
+        while (self._weights @ self._weights).sum().item() is not None and time.monotonic() < until_s:
+            time.sleep(0.2)
+        return 0
+
+
 if __name__ == "__main__":
-    {"train": train, "decode": decode, "fill": fill_memory}[sys.argv[1]]()
+    {"train": train, "decode": decode, "fill": fill_memory, "notebook": lambda: notebook.serve(Notebook())}[
+        sys.argv[1]
+    ]()

@@ -53,7 +53,7 @@ def prepare(item, its_pod, tenants=()):
     for each, ids in preparation.choose_slices(wanted, its_pod, CARDS, tenants, {}):
         owner = Owner("ns", its_pod.name, each.part.containers[0], its_pod.uid)
         tenant = Tenant(str(owner), 0, 0, tuple(ids), 0, Share.of_time(0), owner=owner, claim=each.part)
-        made.append(tenant.resized(grants_of(ids), CARDS, in_slices=True))
+        made.append(tenant.with_grants(grants_of(ids), CARDS, in_slices=True))
     return made
 
 

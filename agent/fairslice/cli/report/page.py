@@ -3,7 +3,15 @@
 from collections.abc import Iterator
 from html import escape
 
-from fairslice.cli.report.tables import SAVINGS_TITLE, Cells, saving_cells, title, usage_cells
+from fairslice.cli.report.tables import (
+    LOANS_TITLE,
+    SAVINGS_TITLE,
+    Cells,
+    loan_cells,
+    saving_cells,
+    title,
+    usage_cells,
+)
 from fairslice.cli.terminal import printable
 from fairslice.core.chargeback.model import MOMENTS, UsageReport
 from fairslice.core.chargeback.report import NAMES
@@ -33,6 +41,8 @@ def as_html(report: UsageReport) -> str:
         parts += ["<h2>GPUs over time</h2>", LEGEND, *_timeline(report)]
     if report.lines:
         parts += [f"<h2>By {report.by}</h2>", LEGEND, *_bars(report), *_table(usage_cells(report))]
+    if loans := loan_cells(report):
+        parts += [f"<h2>{LOANS_TITLE}</h2>", *_table(loans)]
     if report.savings:
         parts += [f"<h2>{SAVINGS_TITLE}</h2>", *_table(saving_cells(report))]
     return "\n".join([*parts, "</html>"])

@@ -12,6 +12,8 @@ from fairslice.core.units import format_bytes
 
 HOURS = ("reserved_gpu_hours", "used_gpu_hours", "borrowed_gpu_hours", "wasted_gpu_hours")
 COSTS = ("cost", "wasted_cost")
+LOANS = ("borrowed_memory_gib_hours", "suspended_hours", "wake_hours")
+LOANS_TITLE = "Memory loans"
 SAVINGS_TITLE = "Requests most worth lowering"
 
 
@@ -37,6 +39,20 @@ def usage_cells(report: UsageReport) -> Cells:
     return Cells([headings, *map(row, report.lines), total], len(names))
 
 
+def loan_cells(report: UsageReport) -> Cells | None:
+    names = NAMES[report.by]
+    rows = [
+        [
+            *(getattr(line, name) or "-" for name in names),
+            *map(_number, (line.borrowed_memory_gib_hours, line.suspended_hours, line.wake_hours * 3600)),
+        ]
+        for line in report.lines
+        if any(getattr(line, each) for each in LOANS)
+    ]
+    headings = [*map(str.capitalize, names), "Borrowed GiB-hours", "Hours suspended", "Seconds waking"]
+    return Cells([headings, *rows], len(names)) if rows else None
+
+
 def saving_cells(report: UsageReport) -> Cells:
     rows = [["Namespace", "Workload", "Container", "Memory", "Time share", "Saves GPU-hours", "Saves cost"]]
     rows += [
@@ -59,6 +75,8 @@ def as_text(report: UsageReport) -> str:
         return columns([[each.upper() for each in cells.rows[0]], *cells.rows[1:]], cells.numbers_from)
 
     lines = [title(report), "", *table(usage_cells(report))]
+    if loans := loan_cells(report):
+        lines += ["", LOANS_TITLE, "", *table(loans)]
     if report.savings:
         lines += ["", SAVINGS_TITLE, "", *table(saving_cells(report))]
     return "\n".join(lines + [f"\n{printable(note)}" for note in report.notes])
@@ -68,9 +86,9 @@ def as_csv(report: UsageReport) -> str:
     """It has no total, so that a column can be summed."""
     names, text = NAMES[report.by], io.StringIO()
     writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow([*names, *HOURS, *COSTS])
+    writer.writerow([*names, *HOURS, *COSTS, *LOANS])
     for line in report.lines:
-        figures = [getattr(line, each) for each in (*HOURS, *COSTS)]
+        figures = [getattr(line, each) for each in (*HOURS, *COSTS, *LOANS)]
         cells = [_never_a_formula(getattr(line, name)) for name in names]
         writer.writerow([*cells, *(each and round(each, 6) for each in figures)])
     return text.getvalue().removesuffix("\n")

@@ -11,7 +11,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-Item = Literal["reserved", "used", "borrowed"]
+GpuItem = Literal["reserved", "used", "borrowed"]
+LoanItem = Literal["borrowed_memory_byte", "suspended", "wake"]  # of memory loans; these too are seconds
+Item = Literal[GpuItem, LoanItem]
 
 USUAL_SCRAPE_INTERVAL_S, LONGEST_SCRAPE_INTERVAL_S = 60, 300  # Prometheus's default, and when it forgets
 # Prometheus stretches a series that ends by half a scrape interval. Over this long, that is at most 0.2%.

@@ -65,6 +65,11 @@ class Meter:
         self.hand_overs[gpu] = self.hand_overs[gpu].plus(usage.hand_overs)
         self.kernels[gpu] = self.kernels[gpu].plus(usage.kernels)
 
+    def add(self, tenant: Tenant, gpu: str, sums: Usage) -> None:
+        """For what the agent counts by itself. The levels stay."""
+        self.changes += 1
+        self._live[tenant.name, gpu] = self.latest(tenant, gpu).beside(sums)
+
     def latest(self, tenant: Tenant, gpu: str) -> Usage:
         return self._live.get((tenant.name, gpu), _NOTHING)
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from fairslice.core.accounting.attribution import Attribution
-from fairslice.core.accounting.bills import Bills, Entry, Payer
+from fairslice.core.accounting.bills import Bills, Entry, LoanItem, Payer
 from fairslice.core.accounting.fairness import Fairness
 from fairslice.core.accounting.meter import Meter, UsageAccount
 from fairslice.core.devices.gpus import Gpu, is_instance
@@ -88,6 +88,10 @@ class Accounting:
             self.attributions[card.uuid].update(card.busy_ns, charge_ns, running_ns[card.uuid], now_s)
         self._updated_s = now_s
 
+    def add(self, tenant: Tenant, gpu: str, item: LoanItem, seconds: float) -> None:
+        if _has_payer(tenant):
+            self.bills.add([Entry(self._payer(tenant, gpu), item, seconds)])
+
     def _payer(self, tenant: Tenant, gpu: str) -> Payer:
         assert tenant.owner
         return Payer(tenant.owner.namespace, tenant.pool, self._models.get(gpu, ""), tenant.billed_workload)
@@ -108,7 +112,7 @@ class Accounting:
                 kept_s = (len(tenant.slices) - len(ends_s)) * max(0, end_s - start_s)
                 held_s = (kept_s + sum(max(0, each_s - start_s) for each_s in ends_s)) / len(tenant.slices)
                 for gpu in tenant.quota_bytes:
-                    gpus = max(tenant.memory_part, tenant.share.guarantee) * _size_gpus(gpu, sizes_gpus)
+                    gpus = max(tenant.booked_part(gpu), tenant.share.guarantee) * _size_gpus(gpu, sizes_gpus)
                     yield Entry(self._payer(tenant, gpu), "reserved", gpus * held_s)
             later |= tenant.slice_set
             given_again_s |= dict.fromkeys(tenant.slice_set, tenant.admitted_s)

@@ -9,13 +9,16 @@ pod was never known.
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from fairslice.core.allocation.granted import Granted
 from fairslice.core.allocation.plans import PodPlan
 from fairslice.core.errors import InputError
+from fairslice.core.requests.memory import MemoryRequest, memory_request_of
 from fairslice.core.requests.pods import Pod
-from fairslice.core.requests.request import PREFIX, parse_annotations, stated_limit
+from fairslice.core.requests.request import GANG, PREFIX, parse_annotations, stated_limit
 from fairslice.core.shares import Share
 from fairslice.core.tenants.tenant import Owner, Tenant
 from fairslice.core.tenants.violations import WarningEvent
+from fairslice.core.units import SLICE_BYTES
 
 # How long a tenant whose pod is unknown is kept, in case the pod is only slow to appear.
 # It exceeds the time for which a dead watch can pass for a live one.
@@ -113,6 +116,7 @@ def apply_settings(
     part = tenant.memory_part
     try:
         request = parse_annotations(pod.annotations, container, pod.containers)
+        tenant = _with_memory_request(tenant, pod, container, memory_request_of(pod, container))
     except InputError as error:
         outcome = "keeps its last good settings"
         if not tenant.configured:
@@ -140,6 +144,17 @@ def apply_settings(
             "for processes that start from now on: restart the container",
         )
     return updated, None
+
+
+def _with_memory_request(tenant: Tenant, pod: Pod, container: str, request: MemoryRequest) -> Tenant:
+    granted, consents = Granted.of(pod), tenant.elasticity.consents or bool(request.limit_bytes)
+    return tenant.with_elasticity(
+        request=request,
+        consents=consents,
+        in_gang=consents and (tenant.elasticity.in_gang or GANG in pod.labels),
+        booked_bytes=granted.slices.get(container, 0) * SLICE_BYTES,
+        booking_refusal=granted.refusals.get(container, ""),
+    )
 
 
 def superseded(tenants: Collection[Tenant]) -> set[str]:

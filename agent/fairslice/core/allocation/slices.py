@@ -38,12 +38,20 @@ def free_ids(card: Gpu, tenants: Iterable[Tenant]) -> list[str]:
 
 
 def count_unnamed(gpu: str, tenant: Tenant) -> int:
-    """The slices of its quota that have no IDs: all of a ticket's, and some of a fraction's on a large
-    GPU."""
+    """The slices of its quota that have no IDs: all of a ticket's, some of a fraction's on a large
+    GPU, and what a resize has added."""
     named = len(tenant.slices) if gpu_of(tenant.slices[0]) in tenant.quota_bytes else 0
     if named and len(tenant.quota_bytes) > 1:
         named = count_by_gpu(tenant.slices)[gpu]
     return max(slices_for(tenant.quota_bytes.get(gpu, 0)) - named, 0)
+
+
+def count_growth(tenants: Iterable[Tenant]) -> Counter[str]:
+    """By GPU, the slices that resizes have added."""
+    growth = Counter[str]()
+    for tenant in (each for each in tenants if each.elasticity.resized_bytes):
+        growth.update({gpu: slices_for(tenant.growth_bytes(gpu)) for gpu in tenant.quota_bytes})
+    return +growth
 
 
 def grants_of_fraction(ids: Iterable[str], fraction_ppm: int, cards: Mapping[str, Gpu]) -> tuple[Grant, ...]:
@@ -60,7 +68,7 @@ def with_fraction(
     """For a tenant that was admitted before its plan was known. It grows only into free slices."""
     if not tenant.quota_bytes.keys() <= cards.keys():
         return tenant
-    grown = tenant.resized(grants_of_fraction(tenant.slices, fraction_ppm, cards), cards, in_slices=True)
+    grown = tenant.with_grants(grants_of_fraction(tenant.slices, fraction_ppm, cards), cards, in_slices=True)
     fits = all(count_reserved(gpu, [*others, grown]) <= cards[gpu].slice_count for gpu in grown.quota_bytes)
     return grown if fits else tenant
 

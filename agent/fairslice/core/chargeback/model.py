@@ -70,6 +70,10 @@ class UsageLine(Message):
     wasted_gpu_hours: float
     cost: float | None  # None: no price is known
     wasted_cost: float | None
+    # Memory loans, which have no price.
+    borrowed_memory_gib_hours: float = 0
+    suspended_hours: float = 0
+    wake_hours: float = 0
 
 
 class Saving(Message):

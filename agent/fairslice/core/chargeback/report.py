@@ -15,7 +15,7 @@ from fairslice.core.chargeback.model import (
     UsageReport,
 )
 from fairslice.core.explain.advice import HEADROOM, WORTHWHILE, share_for
-from fairslice.core.units import SLICE_BYTES, slices_for
+from fairslice.core.units import GIB, SLICE_BYTES, slices_for
 
 MOST_SAVINGS = 10
 LEAST_SLICES = 3  # a CUDA context alone may take more than two
@@ -61,6 +61,9 @@ def _line(names: Mapping[str, str], bills: _Bills, prices: Prices | None) -> Usa
         wasted_gpu_hours=sum(wasted.values()),
         cost=_cost(reserved, prices),
         wasted_cost=_cost(wasted, prices),
+        borrowed_memory_gib_hours=sum(hours.get("borrowed_memory_byte", 0) for hours in bills.values()) / GIB,
+        suspended_hours=sum(hours.get("suspended", 0) for hours in bills.values()),
+        wake_hours=sum(hours.get("wake", 0) for hours in bills.values()),
     )
 
 

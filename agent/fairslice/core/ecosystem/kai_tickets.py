@@ -39,7 +39,7 @@ def redeem(
         Grant(gpu, min(request.memory_bytes or int((request.fraction or 0) * size), size))
         for gpu, size in sizes_bytes.items()
     ]
-    return in_queue(tenant, pod).resized(grants, cards, in_slices=False)
+    return in_queue(tenant, pod).with_grants(grants, cards, in_slices=False)
 
 
 def in_queue(tenant: Tenant, pod: Pod) -> Tenant:

@@ -34,7 +34,10 @@ def share_for(demand: float) -> float:
     return max(1, math.ceil(demand * HEADROOM / SHARE_STEP)) * SHARE_STEP
 
 
-def suggest(container: ContainerReport, mode: Mode, has_succeeded: bool) -> Suggestion | None:
+def suggest(
+    container: ContainerReport, mode: Mode, has_succeeded: bool, resize_command: str = ""
+) -> Suggestion | None:
+    """`resize_command` is how a resize of this container would begin, if it is running."""
     gpus = container.gpus
     if not any(gpu.peak_bytes or gpu.refusal for gpu in gpus) or any(gpu.unenforced_bytes for gpu in gpus):
         return None
@@ -50,7 +53,10 @@ def suggest(container: ContainerReport, mode: Mode, has_succeeded: bool) -> Sugg
         else:
             wanted = min(wanted, card_slices)
         request = _memory(wanted, container, mode)
-        return Suggestion(container=container.name, request=request, basis=basis) if wanted > slices else None
+        can_resize = resize_command and container.resizable and wanted <= card_slices
+        command = f"{resize_command} {format_bytes(wanted * SLICE_BYTES)}" if can_resize else None
+        suggestion = Suggestion(container=container.name, request=request, basis=basis, command=command)
+        return suggestion if wanted > slices else None
 
     if not (has_succeeded or container.observed_seconds >= KNOWN_S):
         return None
@@ -58,7 +64,7 @@ def suggest(container: ContainerReport, mode: Mode, has_succeeded: bool) -> Sugg
     share = min(container.time_share, share_for(demand))
     if container.ceiling < 1:  # fewer multiprocessors would slow it, however seldom it works
         share = container.time_share
-    wanted = slices_for(math.ceil(peak_bytes * HEADROOM))
+    wanted = min(slices, slices_for(math.ceil(peak_bytes * HEADROOM)))
     if mode in ("node", "kai") and not container.claim:  # there, no share exceeds the part of the memory
         wanted = max(wanted, math.ceil(round(share * card_slices, 3)))
     # In mode node, several GPUs can only be had whole.

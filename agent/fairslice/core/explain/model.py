@@ -25,6 +25,12 @@ CauseName = Literal[
     "NoFigures",
     "OutOfMemory",
     "OutOfHostMemory",
+    "Resizing",
+    "ResizeRefused",
+    "WaitingForMemory",
+    "Suspended",
+    "Borrowing",
+    "CannotBorrow",
     "NotEnforced",
     "FaultyCard",
     "SlowedCard",
@@ -89,6 +95,7 @@ class Suggestion(Message):
     container: str
     request: dict[str, str]  # as its owner would write it, in the agent's mode
     basis: str
+    command: str | None = None  # that has the same effect with no restart
 
 
 class Remembered(Message):

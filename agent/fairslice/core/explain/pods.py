@@ -1,5 +1,6 @@
 """Joins what Kubernetes and the agent know of a pod into an explanation."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 
@@ -16,7 +17,7 @@ def explain(pod: PodState, report: PodReport | None, now: datetime) -> Explanati
     if report and (report.pod_uid, report.node) != (pod.uid, pod.node):
         report = None  # it is of an earlier pod with this name
     containers = report.containers if report else ()
-    suggestions = [_suggest(each, _state(pod, each.name), report.mode, now) for each in containers if report]
+    suggestions = [_suggest(each, pod, report.mode, now) for each in containers if report]
     causes = list(_causes(pod, report, now)) or [_remaining_cause(pod)]
     return Explanation(
         namespace=pod.namespace,
@@ -62,11 +63,16 @@ def _state(pod: PodState, container: str) -> ContainerState:
     return pod.containers.get(container, ContainerState("waiting"))
 
 
-def _suggest(figures: ContainerReport, state: ContainerState, mode: Mode, now: datetime) -> Suggestion | None:
+def _suggest(figures: ContainerReport, pod: PodState, mode: Mode, now: datetime) -> Suggestion | None:
+    state = _state(pod, figures.name)
     has_succeeded = state.exit_status == 0
     if has_succeeded or (state.state == "running" and state.exit_status is None):
         figures = advice.without_old_refusals(figures, now)
-    return advice.suggest(figures, mode, has_succeeded)
+    where = ["--standalone"] if mode == "standalone" else ["-n", pod.namespace]
+    where += ["-c", figures.name] if len(pod.gpu_containers) > 1 else []
+    # A container that Kubernetes is about to start again gets the new size too.
+    command = shlex.join(["fairslice", "resize", *where, pod.name]) if pod.phase == "Running" else ""
+    return advice.suggest(figures, mode, has_succeeded, command)
 
 
 def _causes(pod: PodState, report: PodReport | None, now: datetime) -> Iterator[Cause]:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from datetime import datetime
 
+from fairslice.core.explain import elastic
 from fairslice.core.explain.model import Cause, CauseName
-from fairslice.core.reports.pod_reports import ContainerReport, GpuUsage, Pace
+from fairslice.core.reports.pod_reports import ContainerReport, ElasticMemory, GpuUsage, Pace
 from fairslice.core.tenants.violations import SLACK_BYTES
 from fairslice.core.units import format_bytes, format_duration
 
@@ -26,7 +27,9 @@ _SLOWDOWNS = {
 
 
 def causes(container: ContainerReport, is_running: bool, now: datetime) -> Iterator[Cause]:
-    findings = [each for gpu in container.gpus for each in _of_gpu(gpu, is_running, now)]
+    findings = [each for gpu in container.gpus for each in _of_gpu(gpu, container.memory, is_running, now)]
+    if is_running and container.memory:
+        findings += elastic.findings(container.memory)
     if is_running and container.enforcement != "enforce":
         summary = f"The node's agent has `enforcement: {container.enforcement}`, so no quota or share holds."
         findings.append(("NotEnforced", summary, "Only an administrator can change that."))
@@ -40,8 +43,11 @@ def causes(container: ContainerReport, is_running: bool, now: datetime) -> Itera
         yield Cause(name=name, container=container.name, summary=summary, cure=cure)
 
 
-def _of_gpu(gpu: GpuUsage, is_running: bool, now: datetime) -> Iterator[_Finding]:
+def _of_gpu(
+    gpu: GpuUsage, memory: ElasticMemory | None, is_running: bool, now: datetime
+) -> Iterator[_Finding]:
     card, quota = f"GPU {gpu.index}", format_bytes(gpu.quota_bytes)
+    lent_bytes = memory.borrowed_bytes + memory.suspended_bytes if memory else 0
     if refusal := gpu.refusal:
         when = f", {format_duration((now - refusal.at).total_seconds())} ago" if refusal.at else ""
         past = f"Its peak was {format_bytes(gpu.peak_bytes)}, of which CUDA contexts took "
@@ -66,7 +72,11 @@ def _of_gpu(gpu: GpuUsage, is_running: bool, now: datetime) -> Iterator[_Finding
             f"It uses {format_bytes(gpu.unenforced_bytes)} of {card} without having asked for any.",
             "Ask for GPU memory in its limits, and drop its privilege or NVIDIA_VISIBLE_DEVICES.",
         )
-    elif is_running and gpu.used_bytes > gpu.quota_bytes + SLACK_BYTES and gpu.quota_bytes < gpu.card_bytes:
+    elif (
+        is_running
+        and gpu.used_bytes - lent_bytes > gpu.quota_bytes + SLACK_BYTES
+        and gpu.quota_bytes < gpu.card_bytes
+    ):
         yield (
             "NotEnforced",
             f"It holds {format_bytes(gpu.used_bytes)} of {card}, over its quota of {quota}: modules, stacks "
@@ -126,7 +136,12 @@ def _of_time(container: ContainerReport, pace: Pace, now: datetime) -> list[_Fin
         found.append(("FairContention", summary, "For more, ask for a larger time-share."))
     if container.idle_since:
         idle = format_duration((now - container.idle_since).total_seconds())
-        summary = f"It has given the GPU no work for {idle}. Its time is lent out, but its memory is not."
+        summary = (
+            f"It has given the GPU no work for {idle}. Its time is lent out, but its guaranteed memory is "
+            "not."
+        )
+        if container.memory and container.memory.suspended_bytes:
+            summary = f"It has given the GPU no work for {idle}."
         found.append(("NotSubmitting", summary, "Look at what the program waits for, or end it."))
     elif not (found and container.ceiling < 1) and pace.demand < SUPPLIED * container.ceiling:
         summary = f"It had work for the GPU for only {pace.demand / container.ceiling:.0%} of the time."

@@ -135,6 +135,13 @@ class Cluster:
         """Of the CPU that is reserved on nodes with GPUs, the part that other schedulers have placed."""
         return self._others_cpu_milli / max(self._reserved_cpu_milli, 1)
 
+    def free_slices_on(self, name: str) -> dict[str, int]:
+        """By GPU of this node."""
+        node = self.nodes[column := self._columns.get(name, NOWHERE)]
+        return {
+            gpu.uuid: self.free_slices.item(row, column) for row, gpu in enumerate(node.gpus if node else ())
+        }
+
     def reserve(self, key: Hashable, placement: Placement, by_another_scheduler: bool = False) -> None:
         """Book a placement, in place of any that `key` had.
 

@@ -105,6 +105,7 @@ class NodeReport(Message):
     driver_version: str = ""
     driver_problem: str = ""
     api: str = ""  # device-plugin or dra. An agent that does not say uses the first.
+    resizes: bool = False
     injection: str = ""  # an `Injection`, or one of a later release
     injection_note: str = ""
     gpus: tuple[GpuReport, ...] = ()
@@ -116,7 +117,7 @@ class NodeReport(Message):
 
     def facts(self) -> object:
         driver = self.driver_version, self.driver_problem, self.injection, self.injection_note
-        return driver, self.api, self.skipped, [gpu.facts() for gpu in self.gpus]
+        return driver, self.api, self.resizes, self.skipped, [gpu.facts() for gpu in self.gpus]
 
     def summary(self) -> dict[str, str]:
         """The columns of `kubectl get gpunodes`."""

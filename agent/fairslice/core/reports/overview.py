@@ -6,7 +6,7 @@ from datetime import datetime
 from fairslice.core.devices.links import Links
 from fairslice.core.messages import Message
 from fairslice.core.reports.node_reports import NodeReport
-from fairslice.core.reports.pod_reports import Pace, PodReport
+from fairslice.core.reports.pod_reports import ElasticMemory, Pace, PodReport
 from fairslice.core.reports.profiles import Profile
 from fairslice.core.units import SLICE_BYTES
 
@@ -63,6 +63,7 @@ class ContainerLine(Line):
     idle_since: datetime | None
     enforced: bool
     profile: Profile | None
+    memory: ElasticMemory | None
 
 
 class Overview(Message):
@@ -147,7 +148,7 @@ def _container_lines(pod: PodReport, stale: bool) -> list[ContainerLine]:
             sharing=gpu.sharing,
             card_bytes=gpu.card_bytes,
             reserved_bytes=gpu.quota_bytes,
-            used_bytes=gpu.used_bytes,
+            used_bytes=max(gpu.used_bytes - (container.memory.suspended_bytes if container.memory else 0), 0),
             refusals=gpu.refusal.count if gpu.refusal else 0,
             time_share=container.time_share,
             time_limit=container.time_limit,
@@ -160,6 +161,7 @@ def _container_lines(pod: PodReport, stale: bool) -> list[ContainerLine]:
             else container.idle_since,
             enforced=container.enforcement == "enforce" and not gpu.unenforced_bytes,
             profile=container.profile,
+            memory=container.memory,
             reported_at=pod.reported_at,
             stale=stale,
         )

@@ -64,6 +64,28 @@ class GpuUsage(Message):
     refusal: MemoryRefusal | None = None
 
 
+class ElasticMemory(Message):
+    """Of a container that has asked for a resize or has a limit, or whose guarantee was lent out."""
+
+    wanted_bytes: int = 0  # by its latest resize
+    resize: str = "done"  # or waiting, or refused
+    resize_note: str | None = None
+    limit_bytes: int = 0
+    ceiling_bytes: int = 0  # the most that it may hold now
+    loan_problem: str | None = None
+    state: str = "awake"  # or suspending, suspended or waking
+    borrowed_bytes: int = 0
+    suspended_bytes: int = 0
+    lent_bytes: int = 0  # of its guarantee, what borrowers have yet to give back
+    suspensions: int = 0
+    wake_seconds: float = 0  # for which its calls have waited
+    woken_by: str | None = None
+
+    def facts(self) -> object:
+        sizes = self.borrowed_bytes, self.suspended_bytes, self.lent_bytes
+        return self.wanted_bytes, self.resize, self.limit_bytes, self.loan_problem, [*map(bool, sizes)]
+
+
 class ContainerReport(Message):
     name: str
     ended: bool = False
@@ -81,6 +103,8 @@ class ContainerReport(Message):
     observed_seconds: int = 0
     profile: Profile | None = None
     gpus: tuple[GpuUsage, ...] = ()
+    resizable: bool = False
+    memory: ElasticMemory | None = None
 
     def facts(self) -> object:
         gpus = [
@@ -88,7 +112,7 @@ class ContainerReport(Message):
             for gpu in self.gpus
         ]
         settings = self.enforcement, self.time_share, self.time_limit
-        return self.name, self.ended, self.arbiter_down, settings, gpus
+        return self.name, self.ended, self.arbiter_down, settings, gpus, self.memory and self.memory.facts()
 
     def use(self) -> list[float]:
         pace = self.recent or Pace()

@@ -43,6 +43,7 @@ class MutablePod:
     gated: bool = False
     warnings: list[str] = field(default_factory=list)
     access: dict[str, ContainerAccess] = field(default_factory=dict)
+    host_memory_bytes: dict[str, int] = field(default_factory=dict)  # that each container requests
     has_quota: bool = False  # a ResourceQuota in its namespace counts slices
     has_user_namespace: bool = False
     exists: bool = False  # it is being updated, and its request was settled when it was made

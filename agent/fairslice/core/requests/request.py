@@ -1,4 +1,4 @@
-"""What a container asks for: the one parser of pods' annotations and of `fairslice run`'s flags."""
+"""What a container asks for: the parser of pods' annotations and of `fairslice run`'s flags."""
 
 import difflib
 import json
@@ -37,11 +37,12 @@ LOWEST_LIMIT = 0.001
 _TIME_KEYS = ("time-share", "time-limit", "latency-sensitive")
 # These decide where a pod goes. They are valid, and have had their effect by the time a node sees them.
 _PLACEMENT_KEYS = ("fraction", "gpus", "gpu-model", "nvlink")
-_CONTAINER_KEYS = _TIME_KEYS + _PLACEMENT_KEYS
+_MEMORY_KEYS = ("gpu-memory-resize", "gpu-memory-limit", "gpu-memory-shown")  # memory.py reads these
+_CONTAINER_KEYS = _TIME_KEYS + _PLACEMENT_KEYS + _MEMORY_KEYS
 # These are about a pod as a whole. The controller writes all but the first three.
 POD_WIDE_KEYS = (
     *("gang-size", "progress", "checkpoint-time"),
-    *("plan", "promise", "retried-at", "profile", "claims"),
+    *("plan", "promise", "retried-at", "profile", "claims", "granted"),
 )
 _POD_KEYS = (*_CONTAINER_KEYS, "containers", *POD_WIDE_KEYS)
 _BELONGS_IN = dict.fromkeys(("slices", "gpu-memory"), "limits") | dict.fromkeys(

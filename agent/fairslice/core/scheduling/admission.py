@@ -8,6 +8,7 @@ from fairslice.core.ecosystem import kai
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.placement.model import WHOLE_PPM, GpuType, Request
 from fairslice.core.pool_specs.policy import PoolPolicy
+from fairslice.core.requests.memory import LIMIT, RESIZE, parse_memory
 from fairslice.core.requests.mutable_pod import DEFAULT_SCHEDULER, NVIDIA_GPU, MutablePod
 from fairslice.core.requests.pods import Container, Pod
 from fairslice.core.requests.request import (
@@ -67,6 +68,10 @@ def admit(
             return False
     for names, part in zip(demand.containers, demand.parts, strict=False):
         _check_size(draft, names[0], part, cards)
+        for name in names:
+            _check_elastic_memory(
+                draft, name, counts[name] // part.gpus, part.gpus > 1 or bool(gang) or part.latency_sensitive
+            )
     policy.pool_of(draft.namespace, draft.labels.get(POOL))
 
     draft.gated = bool(policy or gang)
@@ -100,6 +105,10 @@ def admit_beneath_kai(draft: MutablePod) -> None:
             )
     for name in draft.limits:
         parse_settings(draft.values(name), PREFIX)
+        if (request := parse_memory(draft.values(name))).size_bytes or request.limit_bytes:
+            raise InputError(
+                f"KAI books the GPUs' memory in this cluster: remove {PREFIX}{RESIZE} and {PREFIX}{LIMIT}"
+            )
     if draft.scheduler != DEFAULT_SCHEDULER:
         kai.add_ticket(draft)
 
@@ -227,6 +236,27 @@ def _check_size(draft: MutablePod, name: str, part: Request, cards: Collection[G
         )
     if not any(part.accepts(card) and card.slices >= part.slices for card in cards):
         draft.warnings.append(f"no node reports a GPU of that model with {size}: the pod will wait for one")
+
+
+def _check_elastic_memory(draft: MutablePod, name: str, slices: int, cannot_sleep: bool) -> None:
+    """The copy of a suspended container's GPU memory counts as its own host memory."""
+    if not (limit_bytes := parse_memory(draft.values(name)).limit_bytes) or draft.kinds[name] == "init":
+        return
+    limit = f"{PREFIX}{LIMIT} of container {name} is {format_bytes(limit_bytes)}"
+    if limit_bytes < slices * SLICE_BYTES:
+        raise InputError(
+            f"{limit}, less than the {format_bytes(slices * SLICE_BYTES)} that it asks for: raise it"
+        )
+    if cannot_sleep:
+        raise InputError(
+            f"{limit}, but a container that has several GPUs, is in a gang or is latency-sensitive is never "
+            "suspended, and so cannot borrow: remove it"
+        )
+    if draft.host_memory_bytes.get(name, 0) <= limit_bytes:
+        raise InputError(
+            f"{limit}, and all that moves to the host when it is suspended: request more `memory` than "
+            "that, with enough for the program too"
+        )
 
 
 def _check_bypass(draft: MutablePod, parts: Collection[Request], cards: Collection[GpuType]) -> None:

@@ -10,12 +10,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
+from fairslice.core.allocation.granted import Granted
 from fairslice.core.allocation.plans import Place, PodPlan
 from fairslice.core.errors import InputError
 from fairslice.core.placement.model import WHOLE_PPM, GpuCapacity, GpuType, Node, Placement, Request
 from fairslice.core.placement.placer import Placer
 from fairslice.core.reports.node_reports import GpuReport, NodeReport
 from fairslice.core.reports.profiles import Profile
+from fairslice.core.scheduling import resizes
 from fairslice.core.scheduling.demand import Demand, demand_of
 from fairslice.core.scheduling.gang_successes import GangSuccesses
 from fairslice.core.scheduling.loads import Expected, loads
@@ -44,6 +46,7 @@ class SchedulerCache:
         self.changing_api: set[str] = set()  # the nodes that take claims, but no pod with limits yet
         self.plans: dict[str, PodPlan] = {}  # of the pods that are bound, or being bound
         self.placements: dict[str, Placements] = {}  # the same; of pods with no plan too
+        self.unseen_grants: dict[str, Granted] = {}  # that are booked, and not yet seen on their pods
         self.healthy_ppm = Counter[str]()  # by model
         self.index, self.claim_users = PodIndex(), ClaimUsers()
         # What has changed since `Snapshots` last emptied these.
@@ -119,6 +122,9 @@ class SchedulerCache:
             self.gang_successes.was_deleted(former)
         elif workload and workload.node:
             self.replicas.set_node(workload, workload.node)
+        unseen = self.unseen_grants.get(uid)
+        if unseen and (not workload or workload.pod.ended or unseen == Granted.of(workload.pod)):
+            del self.unseen_grants[uid]
         if not workload or workload.pod.ended:
             self._held.pop(uid, None)
             self.gang_successes.stopped(uid)
@@ -176,6 +182,24 @@ class SchedulerCache:
         if placements := self.placements.get(uid):
             self._expect(uid, placements[0].node, ())
         self._release(uid)
+
+    def granted(self, uid: str) -> Granted:
+        return self.unseen_grants.get(uid) or Granted.of(self.pods[uid].pod)
+
+    def grant(self, uid: str, granted: Granted | None) -> None:
+        """It lasts until the pod is seen with it. None goes back to what the pod says."""
+        self.unseen_grants.pop(uid, None)
+        if granted and granted != Granted.of(self.pods[uid].pod):
+            self.unseen_grants[uid] = granted
+        self._book_bound(self.pods[uid])
+
+    def places_of(self, uid: str, with_growth: bool = True) -> Sequence[Place]:
+        """Of a bound pod that asks for GPUs."""
+        workload = self.pods[uid]
+        places = self._places(workload, self.plans.get(uid))
+        if not with_growth:
+            return places
+        return resizes.with_growth(workload.pod, places, self.granted(uid), self.reports.get(workload.node))
 
     def hold(self, key: str, placements: Placements) -> None:
         """Keeps places from all but the pod whose UID is `key`, in place of those held before."""
@@ -275,7 +299,7 @@ class SchedulerCache:
         self._release(uid)  # not `unbind`, which would add up the node's loads twice for each of its pods
         if plan:
             self.plans[uid] = plan
-        places = self._places(workload, plan) if workload.uses_gpu else self._reported_places(workload)
+        places = self.places_of(uid) if workload.uses_gpu else self._reported_places(workload)
         placements = [Placement(_request_of(place), node, place.gpus) for place in places]
         first, *rest = placements or [Placement(Request(gpus=0), node, ())]
         request = first.request._replace(

@@ -1,8 +1,11 @@
 """The few pods that a part of the controller looks for, so that it need not go through 100,000 others."""
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 
-from fairslice.core.requests.request import CLAIMS, GPU_POD
+from fairslice.core.allocation.granted import GRANTED
+from fairslice.core.requests.memory import RESIZE
+from fairslice.core.requests.request import CLAIMS, GPU_POD, PREFIX
 from fairslice.core.scheduling.objects import STAND_IN, PodInfo
 
 
@@ -15,6 +18,7 @@ class PodIndex:
         self.stand_ins: set[str] = set()
         self.unlabelled: set[str] = set()  # GPU pods from before the webhook labelled them
         self.ended_with_claims: set[str] = set()  # that the controller made for their limits
+        self.resizing: set[str] = set()  # they may have asked for a resize, or have been granted one
 
     def note(self, uid: str, workload: PodInfo | None) -> None:
         live = workload if workload and not workload.pod.ended else None
@@ -23,12 +27,21 @@ class PodIndex:
             (self.unschedulable, live and live.unschedulable),
             (self.stand_ins, workload and STAND_IN in workload.pod.labels),
             (self.unlabelled, live and GPU_POD not in live.pod.labels and live.uses_gpu),
+            (self.resizing, live and live.node and live.uses_gpu and _may_resize(live.pod.annotations)),
             (self.ended_with_claims, workload and not live and workload.ours and workload.pod.extended_claim),
         ):
             if belongs:
                 members.add(uid)
             else:
                 members.discard(uid)
+
+
+def _may_resize(annotations: Mapping[str, str]) -> bool:
+    return (
+        PREFIX + RESIZE in annotations
+        or GRANTED in annotations
+        or RESIZE in annotations.get(PREFIX + "containers", "")
+    )
 
 
 class ClaimUsers:

@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from fairslice.core.devices.gpus import Gpu, Sharing, is_instance
 from fairslice.core.shares import Share
+from fairslice.core.tenants.elasticity import RIGID, Elasticity
 from fairslice.core.tenants.grants import Grant, memory_part
 from fairslice.core.tenants.mps_limits import ceiling_percent
 
@@ -54,7 +55,7 @@ class Tenant:
     serial: int  # rises with each admission
     admitted_s: float  # Unix time, by a clock that does not jump
     slices: tuple[str, ...]  # the front end's own IDs: slices, or beneath KAI one ticket
-    memory_part: float  # of its GPU's slices; 1 for whole GPUs
+    memory_part: float  # of its GPU's slices, as it was admitted; 1 for whole GPUs
     share: Share
     configured: bool = False  # `share` is what its owner asked for, and not a stand-in
     owner: Owner | None = None
@@ -70,6 +71,7 @@ class Tenant:
     workload: str = ""  # to which its use is booked, such as Deployment/web
     misnumbered: bool = False  # those files have come to mean other GPUs
     claim: ClaimPart | None = None  # if it came through DRA
+    elasticity: Elasticity = RIGID
 
     @cached_property
     def slice_set(self) -> frozenset[str]:
@@ -78,11 +80,28 @@ class Tenant:
 
     @cached_property
     def quota_bytes(self) -> dict[str, int]:
-        """By GPU, in the order that the interposer and the arbiter number them."""
-        return dict(sorted(self.granted_bytes))
+        """Its guarantee by GPU, in the order that the interposer and the arbiter number them."""
+        return {gpu: max(size, self.elasticity.resized_bytes) for gpu, size in sorted(self.granted_bytes)}
 
-    def resized(self, grants: Sequence[Grant], cards: Mapping[str, Gpu], in_slices: bool) -> "Tenant":
-        """The one way in which a quota is set or changed. Its share of the time stays as it is."""
+    def growth_bytes(self, gpu: str) -> int:
+        """What a resize has added to its guarantee."""
+        return self.quota_bytes[gpu] - dict(self.granted_bytes)[gpu] if self.elasticity.resized_bytes else 0
+
+    def booked_part(self, gpu: str) -> float:
+        """`memory_part`, with its growth."""
+        return self.memory_part * self.quota_bytes[gpu] / (self.quota_bytes[gpu] - self.growth_bytes(gpu))
+
+    def allowed_bytes(self, gpu: str) -> int:
+        """Its guarantee, with any loan."""
+        loan = self.elasticity.allowance_on(gpu)
+        return max(self.quota_bytes[gpu], *((loan.size_bytes, loan.held_bytes) if loan else (0,)))
+
+    def with_elasticity(self, **changes: Any) -> "Tenant":
+        elasticity = replace(self.elasticity, **changes)
+        return self if elasticity == self.elasticity else replace(self, elasticity=elasticity)
+
+    def with_grants(self, grants: Sequence[Grant], cards: Mapping[str, Gpu], in_slices: bool) -> "Tenant":
+        """Sets what it is admitted with. Its share of the time stays as it is."""
         return replace(
             self,
             granted_bytes=tuple(grants),

@@ -71,6 +71,8 @@ class Usage:
     refusals: int = 0
     driver_refusals: int = 0  # of memory that the quota allowed, and the GPU did not have
     traits: Traits = NO_TRAITS
+    suspensions: int = 0
+    wake_ns: int = 0  # for which its calls waited while it was suspended
 
     # The latest refusal in the period, and the highest use
     refused_bytes: int = 0
@@ -99,6 +101,8 @@ class Usage:
             self.refusals + other.refusals,
             self.driver_refusals + other.driver_refusals,
             self.traits.plus(other.traits),
+            self.suspensions + other.suspensions,
+            self.wake_ns + other.wake_ns,
             refused.refused_bytes,
             refused.used_at_refusal_bytes,
             max(self.peak_bytes, other.peak_bytes, used_bytes),

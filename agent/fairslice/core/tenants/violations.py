@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from fairslice.core.devices.gpus import Gpu
 from fairslice.core.tenants.tenant import Owner, Tenant
@@ -18,6 +19,7 @@ OVER_QUOTA, LONG_KERNEL = "GPUMemoryOverQuota", "LongGPUKernel"
 class WarningEvent:
     reason: str  # of the Event
     message: str
+    kind: Literal["Warning", "Normal"] = "Warning"
 
 
 FILES_LOST = WarningEvent(
@@ -50,7 +52,7 @@ class UnenforcedProcess:
 
 
 def overdraft_bytes(tenant: Tenant, gpu: str, usage: Usage) -> int:
-    over_bytes = usage.used_bytes - tenant.quota_bytes[gpu]
+    over_bytes = usage.used_bytes - tenant.allowed_bytes(gpu)
     # A whole GPU is a little more than its slices.
     return over_bytes if over_bytes > SLACK_BYTES and not tenant.exempt else 0
 

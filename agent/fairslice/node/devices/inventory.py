@@ -42,6 +42,9 @@ class Inventory:
         self.driver_version = ""
         # By GPU: free slices that are not offered, because memory outside any quota has taken their place.
         self.withheld_slices = Counter[str]()
+        # By GPU: memory that is to be withheld too, for the self-test of loans and for loans that are stuck.
+        self.set_aside_bytes = Counter[str]()
+        self.own_pids: set[int] = set()  # of the agent's processes that use a GPU
         self.sampled_ns = self.heard_ns = time.monotonic_ns()  # the second counts failures too
         self.settled = asyncio.Event()  # the driver has answered, failed, or been silent for too long
         self._choice, self._store = config.gpus, store

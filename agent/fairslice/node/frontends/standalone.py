@@ -16,13 +16,16 @@ from fairslice.core.allocation import standalone
 from fairslice.core.devices import visible_devices
 from fairslice.core.devices.gpus import Gpu
 from fairslice.core.errors import InputError, quoted
-from fairslice.core.requests.request import parse_settings
+from fairslice.core.requests.memory import parse_memory
+from fairslice.core.requests.request import parse_settings, suggest
 from fairslice.core.tenants.edits import can_be_preloaded
 from fairslice.core.tenants.grants import Grant
 from fairslice.core.tenants.tenant import Owner, Runner, Tenant
 from fairslice.core.tenants.violations import WarningEvent
+from fairslice.core.units import SLICE_BYTES, format_bytes, slices_for
 from fairslice.node.devices.inventory import Inventory
-from fairslice.node.state.store import LIBRARY, LOCKS, Store
+from fairslice.node.elastic.manager import MemoryManager
+from fairslice.node.state.store import LOCKS, Store, library_of
 from fairslice.node.tenants.table import TenantTable
 from fairslice.node.tenants.usage_collector import UsageCollector
 from fairslice.service.sockets import AGENT_SOCKET, short_path
@@ -35,14 +38,21 @@ RECOVERED = "recovered"  # the name of a tenant whose own was lost with its reco
 
 
 class StandaloneFrontend(rpc.AgentServicer):
-    def __init__(self, table: TenantTable, usage: UsageCollector, inventory: Inventory, store: Store) -> None:
+    def __init__(
+        self,
+        table: TenantTable,
+        usage: UsageCollector,
+        inventory: Inventory,
+        store: Store,
+        memory: MemoryManager,
+    ) -> None:
         if not can_be_preloaded(store.state_dir):
             raise InputError(
                 f"LD_PRELOAD cannot name {quoted(store.state_dir)}: use no space, : or $ in --state-dir"
             )
         self._table, self._usage, self._inventory, self._store = table, usage, inventory, store
         self._socket_path = store.state_dir / AGENT_SOCKET
-        self._listening = False
+        self._memory, self._listening = memory, False
 
     def conditions(self) -> dict[str, bool]:
         return {"local_api": self._listening}
@@ -57,7 +67,12 @@ class StandaloneFrontend(rpc.AgentServicer):
         return False
 
     def warn(self, owner: Owner | None, warning: WarningEvent) -> None:
-        log.warning("%s: %s", warning.reason, warning.message)
+        log.log(
+            logging.INFO if warning.kind == "Normal" else logging.WARNING,
+            "%s: %s",
+            warning.reason,
+            warning.message,
+        )
 
     def evict(self, owner: Owner) -> None:
         log.warning("%s is left running: only pods can be evicted", owner)
@@ -118,10 +133,32 @@ class StandaloneFrontend(rpc.AgentServicer):
         response = pb.AdmitResponse(locks_path=str(folder / LOCKS), knows_visible_devices=True)
         response.environment[visible_devices.VARIABLE] = ",".join(gpu for gpu, _ in tenant.granted_bytes)
         if tenant.intercepted:
-            response.search_paths["LD_PRELOAD"] = str(folder / LIBRARY)
+            response.search_paths["LD_PRELOAD"] = str(folder / library_of(tenant))
         if driver := self._inventory.driver.files:
             response.search_paths["LD_LIBRARY_PATH"] = str(driver.libraries)
         return response
+
+    async def Resize(
+        self, request: pb.ResizeRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> pb.ResizeResponse:
+        await self._sweep()
+        try:
+            tenant = self._named(request.name)
+            status = await self._memory.resize(tenant.name, slices_for(request.memory_bytes) * SLICE_BYTES)
+        except InputError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        size_bytes = min(self._table.tenants.get(tenant.name, tenant).quota_bytes.values())
+        return pb.ResizeResponse(memory_bytes=size_bytes, is_done=status.state == "done", note=status.note)
+
+    def _named(self, name: str) -> Tenant:
+        tenants = [each for each in self._table.tenants.values() if each.owner and not each.owner.pod]
+        found = [each for each in tenants if each.containers == (name,)]
+        if len(found) > 1:
+            raise InputError(f"{len(found)} commands have the name {quoted(name)}: give each its own --name")
+        if not found:
+            hint = suggest(name, [each.containers[0] for each in tenants][-20:]) if tenants else "it has none"
+            raise InputError(f"the agent knows no tenant {quoted(name)}; {hint}")
+        return found[0]
 
     def _admit(self, request: pb.AdmitRequest) -> Tenant:
         if not (0 < len(request.name) <= LONGEST_NAME and request.name.isprintable()):
@@ -138,10 +175,16 @@ class StandaloneFrontend(rpc.AgentServicer):
         owner, runner = Owner("", "", request.name), _runner(request.pid)
         if runner is None:
             raise InputError("the agent cannot see this process: run both in the same PID namespace")
+        if 0 < (memory := parse_memory(request.settings, "--")).limit_bytes < request.memory_bytes:
+            raise InputError(
+                f"--memory-limit is {format_bytes(memory.limit_bytes)}, below --memory: raise it"
+            )
         return self._table.admit(
             grants,
             self._slice_ids_for(grants),
-            lambda tenant: replace(tenant, share=share, configured=True, owner=owner, runner=runner),
+            lambda tenant: replace(
+                tenant, share=share, configured=True, owner=owner, runner=runner
+            ).with_elasticity(request=memory, consents=bool(memory.limit_bytes)),
         )
 
     def _choices(self, request: pb.AdmitRequest) -> list[list[Gpu]]:
@@ -170,7 +213,7 @@ def _is_inherited(name: str) -> bool:
     """Whether some process still has this tenant in LD_PRELOAD. Launchers close their children's files."""
     for path in (entry / "environ" for entry in Path("/proc").iterdir() if entry.name.isdigit()):
         with contextlib.suppress(OSError):
-            if f"/{name}/{LIBRARY}".encode() in path.read_bytes():
+            if f"/{name}/libfairslice".encode() in path.read_bytes():
                 return True
     return False
 

@@ -82,6 +82,7 @@ class EnforcementMonitor:
             list(self._table.tenants.values()),
             self._usage.unenforced,
             host_bytes,
+            self._inventory.set_aside_bytes,
         )
         return self._judged != before or bool(self._usage.unenforced) or self._throttle.is_waiting
 
@@ -112,6 +113,7 @@ class EnforcementMonitor:
         kept = [process for process in self._usage.unenforced if process.gpu in unread and not process.tenant]
         yield from kept
         seen |= {process.pid for process in kept}
+        seen -= self._inventory.own_pids
         self._enforced &= seen
         if any(self._sightings[pid] < ECHOES for pid in seen - self._enforced):
             self._enforced = seen & {pid for t in tenants for pid in self._store.user_pids(t.name)}
@@ -133,6 +135,7 @@ class EnforcementMonitor:
 
     def _withhold(self) -> None:
         unpromised_bytes = Counter({gpu: card.host_bytes for gpu, card in self._cards.items()})
+        unpromised_bytes.update(self._inventory.set_aside_bytes)
         for process in self._usage.unenforced:
             unpromised_bytes[process.gpu] += 0 if process.tenant else process.used_bytes
         for tenant in self._table.tenants.values():

@@ -7,6 +7,7 @@ from fairslice.core.accounting.attribution import Attribution
 from fairslice.core.accounting.bills import Item, Payer
 from fairslice.core.accounting.meter import UsageAccount
 from fairslice.core.devices.gpus import Gpu, Slowdown
+from fairslice.core.reports.pod_reports import ElasticMemory
 from fairslice.core.tenants.usage import HAND_OVER_BOUNDS_NS, KERNEL_BOUNDS_NS, Histogram, Usage
 from fairslice.core.tenants.violations import UnenforcedProcess
 from fairslice.core.units import SECOND
@@ -21,6 +22,7 @@ class LiveContainer(NamedTuple):
     time_share: float
     time_limit: float
     received_ratio: float | None
+    elastic: Sequence[ElasticMemory]
 
 
 class GpuState(NamedTuple):
@@ -43,6 +45,12 @@ class AgentState(NamedTuple):
 
 def _one(_: object) -> int:
     return 1
+
+
+def _of_loans(container: LiveContainer, field: str) -> float | None:
+    """Only containers that may borrow have these series."""
+    values = [getattr(each, field) for each in container.elastic if each.ceiling_bytes]
+    return sum(values) if values else None
 
 
 def _slowdowns(gpu: GpuState) -> dict[str, bool] | None:
@@ -79,11 +87,18 @@ LIVE_CONTAINER_TOTALS = Table[Usage]("fairslice_container_", UsageAccount._field
 CONTAINERS = Table[LiveContainer]("fairslice_container_", UsageAccount._fields, [
     Row("info", "1. The UID tells a pod from an earlier one of the same name.", lambda c: c.uids, by="uid"),
     Row("workload_info", "1. Its workload, as bills name it.", lambda c: {c.workload: 1}, by="workload"),
-    Row("memory_limit_bytes", "The memory quota.", lambda c: c.limit_bytes),
+    Row("memory_limit_bytes", "The memory quota: its guarantee, without any loan.", lambda c: c.limit_bytes),
     Row("memory_used_bytes", "GPU memory charged to the quota.", lambda c: c.usage.used_bytes),
     Row("memory_unseen_bytes", "The part of the used memory that only NVML shows.",
         lambda c: c.usage.unseen_bytes),
     Row("memory_peak_bytes", "The most memory that it has used.", lambda c: c.usage.peak_bytes),
+    Row("memory_borrowed_bytes", "GPU memory in use beyond the quota. This and the next three need a limit.",
+        lambda c: _of_loans(c, "borrowed_bytes")),
+    Row("memory_suspended_bytes", "The part of the used memory that is on the host while it is suspended.",
+        lambda c: _of_loans(c, "suspended_bytes")),
+    Row("suspensions_total", "Times that it was suspended.", lambda c: _of_loans(c, "suspensions")),
+    Row("wake_seconds_total", "Time for which its calls waited for a wake.",
+        lambda c: _of_loans(c, "wake_seconds")),
     Row("time_share_ratio", "The guaranteed part of the GPU's time.", lambda c: c.time_share),
     Row("time_limit_ratio", "The most of the GPU's time that it may use.", lambda c: c.time_limit),
     Row("time_drift_ratio", "Time received over time entitled, less 1, lately. Absent while it has no work.",
@@ -146,6 +161,14 @@ BILLS = Table[Mapping[Item, float]]("fairslice_pool_", Payer._fields, [
     Row("reserved_gpu_seconds_total", "Time held, times the larger of a container's memory and time parts.",
         lambda bill: bill["reserved"]),
     Row("used_gpu_seconds_total", "The time in which its containers' work ran.", lambda bill: bill["used"]),
+])
+
+LOAN_BILLS = Table[Mapping[Item, float]]("fairslice_pool_", Payer._fields, [
+    Row("borrowed_memory_byte_seconds_total", "GPU memory used beyond quotas, times how long.",
+        lambda bill: bill["borrowed_memory_byte"]),
+    Row("suspended_seconds_total", "Time that its containers were suspended.",
+        lambda bill: bill["suspended"]),
+    Row("wake_seconds_total", "Time for which their calls waited for a wake.", lambda bill: bill["wake"]),
 ])
 
 AGENT_VERSIONS = Table[None]("fairslice_agent_", ["version", "driver_version"], [Row("info", "1.", _one)])

@@ -15,6 +15,7 @@ from fairslice.core.tenants.usage import Usage
 from fairslice.core.tenants.violations import UnenforcedProcess
 from fairslice.core.units import SECOND
 from fairslice.node.devices.inventory import Inventory
+from fairslice.node.elastic.manager import MemoryManager
 from fairslice.node.reporting import metric_tables as tables
 from fairslice.node.reporting.metric_tables import AgentState, GpuState, LiveContainer
 from fairslice.node.tenants.table import TenantTable
@@ -29,10 +30,11 @@ class NodeCollector(Collector):
         table: TenantTable,
         usage: UsageCollector,
         inventory: Inventory,
+        memory: MemoryManager,
         conditions: Callable[[], Mapping[str, bool]],
     ) -> None:
         self._table, self._usage, self._inventory = table, usage, inventory
-        self._conditions = conditions
+        self._memory, self._conditions = memory, conditions
         self._version = version("fairslice")
 
     def collect(self) -> Iterator[Metric]:
@@ -59,7 +61,10 @@ class NodeCollector(Collector):
             {(str(each.index), each.reason): None for each in inventory.skipped}
         )
         yield from tables.UNENFORCED.collect(self._unenforced())
-        yield from tables.BILLS.collect(self._usage.accounting.bills.show(time.monotonic()))
+        bills = self._usage.accounting.bills.show(time.monotonic())
+        yield from tables.BILLS.collect(bills)
+        # A counter must be there from the start of its bill, so all on a node that lends have these.
+        yield from tables.LOAN_BILLS.collect(bills if self._memory.lends else {})
         yield from tables.AGENT_VERSIONS.collect({(self._version, inventory.driver_version): None})
         yield from tables.AGENT.collect({(): self._agent()})
 
@@ -78,13 +83,16 @@ class NodeCollector(Collector):
             sum(tenant.share.guarantee for tenant in present),
             min(1.0, sum(tenant.share.limit for tenant in present)),
             received_ratio,
+            tuple(filter(None, map(self._memory.report, present))),
         )
 
     def _gpus(self, live: Mapping[UsageAccount, LiveContainer]) -> dict[tuple[str], GpuState]:
         meter = self._usage.meter
         charged_bytes = Counter[str]()
         for account, container in live.items():
-            charged_bytes[account.gpu] += container.usage.used_bytes
+            charged_bytes[account.gpu] += container.usage.used_bytes - sum(
+                each.suspended_bytes for each in container.elastic
+            )
         indexes = self._usage.accounting.fairness.indexes()
         return {
             (gpu,): GpuState(

@@ -16,6 +16,7 @@ from fairslice.core.tenants.tenant import Owner, Tenant
 from fairslice.core.tenants.usage import Usage
 from fairslice.core.units import SECOND, SLICE_BYTES, slices_for
 from fairslice.node.devices.inventory import Inventory
+from fairslice.node.elastic.manager import MemoryManager
 from fairslice.node.reporting.history import History, wall_time
 from fairslice.node.tenants.table import TenantTable
 from fairslice.node.tenants.usage_collector import UsageCollector
@@ -39,13 +40,14 @@ class ReportBuilder:
         table: TenantTable,
         usage: UsageCollector,
         inventory: Inventory,
+        memory: MemoryManager,
         node_name: str,
         mode: Mode,
         api: str = "",
     ) -> None:
         self.node_name = node_name
         self._table, self._usage, self._inventory = table, usage, inventory
-        self._mode, self._api = mode, api
+        self._memory, self._mode, self._api = memory, mode, api
         self._history = History(table, usage, inventory)
         # These are by tenant's name or, for a container that uses a GPU without being a tenant, by owner.
         self._non_tenants: dict[Owner, _Entry] = {}
@@ -118,6 +120,7 @@ class ReportBuilder:
             driver_version=inventory.driver_version,
             driver_problem=str(inventory.driver.problem or ""),
             api=self._api,
+            resizes=self._memory.resizes,
             injection=inventory.injection.way or "",
             injection_note=inventory.injection.note,
             gpus=tuple(self._gpu(card, tenants_by_gpu[uuid]) for uuid, card in inventory.cards.items()),
@@ -235,6 +238,8 @@ class ReportBuilder:
             observed_seconds=math.floor(trend.observed_s) if trend else 0,
             profile=self._history.profilers[tenant.name].profile,
             gpus=self._gpu_usages(owner, tenant, busy),
+            resizable=self._memory.resizes and tenant.sharing == "turns" and not tenant.exempt,
+            memory=self._memory.report(tenant),
         )
         return _Entry(owner, tenant.pool, report)
 

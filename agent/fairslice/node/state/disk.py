@@ -24,16 +24,17 @@ class Disk:
         self._probe_path = folder / ".probe"
         # Whoever waits for a write never queues behind an fsync.
         self._urgent, self._patient = (ThreadPoolExecutor(1, name) for name in ("urgent", "patient"))
-        self._waiting: dict[str, Job] = {}
+        self._waiting: dict[str, tuple[Job, Job]] = {}
         self._wake, self._idle = asyncio.Event(), asyncio.Event()
 
     def now(self, job: Job) -> asyncio.Future[bool]:
         """Tells whether it worked. It is tried once, and is over before any later `soon` begins."""
         return asyncio.ensure_future(self._outcome(asyncio.wrap_future(self._urgent.submit(job))))
 
-    def soon(self, key: str, job: Job) -> None:
-        """It takes the place of any job with this key that has not begun."""
-        self._waiting[key] = job
+    def soon(self, key: str, job: Job, on_done: Job = lambda: None) -> None:
+        """It takes the place of any job with this key that has not begun. `on_done` runs in the event
+        loop."""
+        self._waiting[key] = job, on_done
         self._idle.clear()
         self._wake.set()
 
@@ -59,12 +60,13 @@ class Disk:
             self._wake.clear()
             failed = set()
             for key in list(self._waiting):
-                job = self._waiting.pop(key)
+                job, on_done = self._waiting.pop(key)
                 try:
                     await self._in_turn(job)
+                    on_done()
                 except OSError as error:
                     failed.add(key)
-                    self._waiting.setdefault(key, job)
+                    self._waiting.setdefault(key, (job, on_done))
                     if key not in told:
                         log.error("a write has failed, and will be tried again: %s", error)
             told = failed

@@ -13,12 +13,13 @@ from fairslice.core.errors import InputError
 from fairslice.node.state.disk import holds, replace_file
 
 LIBRARY = "libfairslice.so"
+ELASTIC_LIBRARY = "libfairslice-elastic.so"  # for tenants that may be suspended
 
 
 class Libraries:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._content = (resources.files("fairslice") / "_native" / LIBRARY).read_bytes()
+    def __init__(self, folder: Path, name: str = LIBRARY) -> None:
+        self._folder, self._stem = folder, Path(name).stem
+        self._content = (resources.files("fairslice") / "_native" / name).read_bytes()
         self._current = self._path(self._content)
         self._checked = False
         self._lock = threading.RLock()  # both of the disk's threads come here
@@ -55,7 +56,7 @@ class Libraries:
         return holds(link, self._content) and self._current.exists()
 
     def _path(self, content: bytes) -> Path:
-        return self._folder / f"libfairslice-{hashlib.sha256(content).hexdigest()[:16]}.so"
+        return self._folder / f"{self._stem}-{hashlib.sha256(content).hexdigest()[:16]}.so"
 
     def _check(self) -> None:
         """The loader skips a preloaded library that it cannot load, and the program then runs unlimited."""

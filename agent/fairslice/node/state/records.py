@@ -14,6 +14,7 @@ from fairslice.core.devices.gpus import Instance, Sharing
 from fairslice.core.devices.health import Fault
 from fairslice.core.devices.links import NO_LINKS, Links
 from fairslice.core.devices.maintenance import Maintenance
+from fairslice.core.elastic.eligibility import SwapSpeed
 from fairslice.core.tenants.tenant import Tenant
 from fairslice.node.state.clock import Clock
 
@@ -69,6 +70,17 @@ class GpuRecord(Record):
 
     faults: dict[str, Fault] = {}
     maintenance: Maintenance = Maintenance()
+
+
+class SelfTestResult(BaseModel):
+    driver_version: str
+    problem: str = ""  # why the card lends no more
+    speed: SwapSpeed = SwapSpeed()
+
+
+class LoanRecord(Record):
+    FILE = "loans.json"
+    gpus: dict[str, SelfTestResult] = {}
 
 
 class MpsRecord(Record):

@@ -1,17 +1,15 @@
 """The state folder.
 
-    agent.lock                 held by the agent that uses this folder
-    gpus.json, usage.json      the cards and their faults; the counters
-    driver/, merge-preload     links to the node's driver; the hook that the agent's CDI file names
-    mps.json, mps/             the GPUs that need an MPS daemon; their pipes, logs and problems
-    lib/libfairslice-HASH.so   each build of the interposer that a tenant still uses; never changed
-    tenants/NAME/              mounted read-only in the tenant's container
-        record.json            the Tenant; the other files follow from it
-        libfairslice.so        a hard link into lib/
-        limits                 what the interposer enforces
-        locks                  empty: the tenant's processes hold locks on it
-        ld.so.preload          mounted as /etc/ld.so.preload. No container starts without it,
-                               so it is made last and removed first.
+        agent.lock                 held by the agent that uses this folder gpus.json, usage.json      the
+        cards and their faults; the counters loans.json                 how each card did in the self-test of
+        loans driver/, merge-preload     links to the node's driver; the hook that the agent's CDI file names
+        mps.json, mps/             the GPUs that need an MPS daemon; their pipes, logs and problems
+        lib/libfairslice-HASH.so   each build of the interposer that a tenant still uses; never changed
+        tenants/NAME/              mounted read-only in the tenant's container record.json            the
+        Tenant; the other files follow from it libfairslice.so        a hard link into lib/; likewise
+        libfairslice-elastic.so, if the tenant may be suspended limits                 what the interposer
+        enforces locks                  empty: the tenant's processes hold locks on it ld.so.preload
+        mounted as /etc/ld.so.preload. No container starts without it, so it is made last and removed first.
         guard, etc, cdi/       an empty file, a link to /etc and an empty folder: places for mounts
         arbiter.sock           made by the arbiter
 
@@ -26,7 +24,9 @@ import logging
 import os
 import shutil
 import struct
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
@@ -36,8 +36,8 @@ from fairslice.core.errors import InputError
 from fairslice.core.tenants.limits import Limits, limits_text
 from fairslice.core.tenants.tenant import Enforcement, Tenant
 from fairslice.node.state.disk import Disk, holds, replace_file, sync
+from fairslice.node.state.libraries import ELASTIC_LIBRARY, Libraries
 from fairslice.node.state.libraries import LIBRARY as LIBRARY
-from fairslice.node.state.libraries import Libraries
 from fairslice.node.state.mps_paths import pipes_of
 from fairslice.node.state.records import Record, TenantRecord
 
@@ -48,7 +48,8 @@ CONTAINER_FOLDER = Path("/.fairslice")
 
 _LIMITS = "limits"
 _FLOCK = struct.Struct("hhqqi4x")
-_LOCKED_BYTES = 2048  # a byte for each process; see ledger.c
+# A byte for each process that has joined the ledger, and one for each that has started; see ledger.c.
+_JOINED_BYTES, _STARTED_BYTES = (0, 2048), (2048, 3072)
 # These may pass, and the tenants that there are need their turns meanwhile.
 _DISK_TROUBLES = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)
 
@@ -62,6 +63,7 @@ class Store:
         self.disk = Disk(state_dir)
         self.damaged: set[str] = set()  # the tenants whose record cannot be used
         self._tenants, self._libraries = state_dir / "tenants", Libraries(state_dir / "lib")
+        self.on_saved: Callable[[Tenant], None] = lambda tenant: None
         self._lock: int | None = None
         try:
             state_dir.mkdir(parents=True, exist_ok=True)
@@ -78,6 +80,11 @@ class Store:
 
     def folder(self, name: str) -> Path:
         return self._tenants / name
+
+    @cached_property
+    def _elastic_libraries(self) -> Libraries:
+        """Most nodes never need this build, so it is read and installed at its first use."""
+        return Libraries(self.state_dir / "lib", ELASTIC_LIBRARY)
 
     def _folder_text(self, name: str) -> str:
         """For what goes through every tenant: making a Path costs more than the system call."""
@@ -134,11 +141,17 @@ class Store:
 
     def save(self, tenant: Tenant) -> None:
         def save() -> None:
-            folder = self._write_files(tenant)
-            _write(folder, TenantRecord(version=1, tenant=tenant), durable=True)
+            record = TenantRecord(version=1, tenant=tenant)
+            if (
+                tenant.elasticity.revision
+            ):  # no process may read of an allowance that the next agent would not
+                _write(self._make_tenants_folder(tenant), record, durable=True)
+                self._write_files(tenant)
+            else:
+                _write(self._write_files(tenant), record, durable=True)
             sync(self._tenants)
 
-        self.disk.soon(tenant.name, save)
+        self.disk.soon(tenant.name, save, lambda: self.on_saved(tenant))
 
     def remove(self, name: str) -> None:
         def remove() -> None:
@@ -177,11 +190,18 @@ class Store:
 
     def user_pids(self, name: str) -> set[int]:
         """The tenant's live processes, found by their locks. One whose PID cannot be told is 0 or -1."""
+        return self._lock_holders(name, _JOINED_BYTES)
+
+    def started_pids(self, name: str) -> set[int]:
+        """Those of them that may take GPU memory. An interposer of version 1 does not show that."""
+        return self._lock_holders(name, _STARTED_BYTES)
+
+    def _lock_holders(self, name: str, byte_range: tuple[int, int]) -> set[int]:
         try:
             locks = os.open(f"{self._folder_text(name)}/{LOCKS}", os.O_RDONLY)
         except OSError:
             return set()
-        pids, spans = set(), [(0, _LOCKED_BYTES)]
+        pids, spans = set(), [byte_range]
         with contextlib.suppress(OSError):
             while spans:
                 start, end = spans.pop()
@@ -212,6 +232,8 @@ class Store:
         folder = self._make_tenants_folder(tenant)
         replace_file(folder / _LIMITS, limits_text(tenant, self.mps_pipes(tenant)).encode(), 0o644)
         self._libraries.link(folder / LIBRARY)
+        if tenant.elasticity.consents:
+            self._elastic_libraries.link(folder / ELASTIC_LIBRARY)
         _overwrite(folder / LOCKS, b"")
         if tenant.misnumbered:  # then its container cannot start
             (folder / GUARD).unlink(missing_ok=True)
@@ -222,9 +244,15 @@ class Store:
             with contextlib.suppress(FileExistsError):  # both of the disk's threads come here
                 (folder / ETC_LINK).symlink_to("/etc")
         _overwrite(
-            folder / PRELOAD, f"{CONTAINER_FOLDER / LIBRARY}\n".encode() if tenant.intercepted else b""
+            folder / PRELOAD,
+            f"{CONTAINER_FOLDER / library_of(tenant)}\n".encode() if tenant.intercepted else b"",
         )
         return folder
+
+
+def library_of(tenant: Tenant) -> str:
+    """The build of the interposer that its next process loads."""
+    return ELASTIC_LIBRARY if tenant.elasticity.consents else LIBRARY
 
 
 def _write(folder: Path, record: Record, durable: bool = False) -> None:

@@ -10,6 +10,7 @@ from fairslice.core.devices.gpus import Sharing
 from fairslice.core.errors import InputError
 from fairslice.core.requests.request import LOWEST_LIMIT, MAX_GPUS_PER_CONTAINER
 from fairslice.core.shares import Share
+from fairslice.core.tenants.elasticity import RIGID
 from fairslice.core.tenants.grants import Grant
 from fairslice.core.tenants.tenant import Owner, Tenant
 from fairslice.core.tenants.violations import FILES_LOST
@@ -35,6 +36,13 @@ class TenantTable:
         self.newest_serial = max((tenant.serial for tenant in self.tenants.values()), default=0)
         self.before_release: list[Callable[[], Awaitable[None]]] = []
         self.on_release: list[Callable[[Tenant], None]] = []  # the last to be added is called first
+        # Gets a tenant as it was, if it was, and as it is to be. It may change the second's elasticity.
+        self.amend: Callable[[Tenant | None, Tenant], Tenant] = lambda old, new: new
+        self.stored_revisions = {
+            t.name: t.elasticity.revision for t in self.tenants.values() if t.elasticity.revision
+        }
+        self.on_revision: Callable[[], None] = lambda: None  # one has been stored
+        store.on_saved = self._announce
         self._store, self._inventory, self._enforcement = store, inventory, config.enforcement
         self._creations: dict[str, asyncio.Future[bool]] = {}  # by tenant, until they are over
         for name in self.tenants:
@@ -56,7 +64,7 @@ class TenantTable:
         if len(grants) > MAX_GPUS_PER_CONTAINER:
             raise InputError(f"a container can have at most {MAX_GPUS_PER_CONTAINER} GPUs, not {len(grants)}")
         tenant = complete(self._new_tenant(name or secrets.token_hex(12), grants, device_ids, in_slices=True))
-        self._create(tenant)
+        self._create(tenant := self._revised(None, tenant))
         log.info("tenant %s has %s", tenant.name, _describe(grants))
         return tenant
 
@@ -80,14 +88,18 @@ class TenantTable:
         """Takes back a tenant whose record was lost. Until its settings are known again, its limit stays."""
         tenant, limits = self._new_tenant(name, grants, device_ids, in_slices), self._store.limits(name)
         share = Share.of_time(tenant.memory_part, limits.time_limit if limits else tenant.share.limit)
-        self._create(replace(tenant, owner=owner, share=share))
+        tenant = replace(tenant, owner=owner, share=share, elasticity=limits.elasticity if limits else RIGID)
+        self._create(self._revised(tenant, tenant))
         log.warning("tenant %s is rebuilt, with %s", name, _describe(grants))
 
     def update(self, tenant: Tenant) -> None:
-        if tenant == self.tenants[tenant.name]:
+        old = self.tenants[tenant.name]
+        if (tenant := self._revised(old, tenant)) == old:
             return
         self.tenants[tenant.name] = tenant
         self._store.save(tenant)
+        if replace(tenant, elasticity=old.elasticity) == old:
+            return
         self._tell_arbiter(tenant.name)
         share = tenant.share
         log.info(
@@ -128,13 +140,27 @@ class TenantTable:
             for tenant in () if self._store.disk.problem else self._repair():
                 warn(tenant.owner, FILES_LOST)
 
+    def _revised(self, old: Tenant | None, tenant: Tenant) -> Tenant:
+        tenant, before = self.amend(old, tenant), old.elasticity if old else RIGID
+        if replace(tenant.elasticity, revision=before.revision) == before:
+            return tenant.with_elasticity(revision=before.revision)
+        return tenant.with_elasticity(revision=before.revision + 1)
+
+    def _announce(self, tenant: Tenant) -> None:
+        """A change of memory is stored before any process hears of it."""
+        revision = tenant.elasticity.revision
+        if tenant.name in self.tenants and revision != self.stored_revisions.get(tenant.name, 0):
+            self.stored_revisions[tenant.name] = revision
+            self.arbiter.announce_limits(tenant.name)
+            self.on_revision()
+
     def _new_tenant(
         self, name: str, grants: Sequence[Grant], device_ids: Collection[str], in_slices: bool
     ) -> Tenant:
         self.newest_serial += 1
         ids = tuple(device_ids) or (name,)  # bills tell by IDs whether one tenant took over from another
         tenant = Tenant(name, self.newest_serial, self.clock.now_s(), ids, 0, Share.of_time(0))
-        tenant = tenant.resized(grants, self._inventory.cards, in_slices)
+        tenant = tenant.with_grants(grants, self._inventory.cards, in_slices)
         # Its pod may have a limit, so it borrows no time until its settings are known.
         share = Share.of_time(tenant.memory_part, limit=max(tenant.memory_part, LOWEST_LIMIT))
         return replace(tenant, share=share, enforcement=self._enforcement, sharing=self.sharing_of(tenant))
@@ -159,6 +185,7 @@ class TenantTable:
 
     def _drop(self, name: str) -> None:
         if tenant := self.tenants.pop(name, None):
+            self.stored_revisions.pop(name, None)
             self.arbiter.drop(name)
             self._store.remove(name)
             for listener in reversed(self.on_release):

@@ -13,6 +13,12 @@
 #include <stdint.h>
 #include <time.h>
 
+/* The library is built twice. The build for containers that may be suspended sets this (exports/wrappers.h).
+ */
+#ifndef WRAPS_EVERY_CALL
+#define WRAPS_EVERY_CALL 0
+#endif
+
 #define EXPORT __attribute__((visibility("default")))
 /* A preloaded library can use static TLS, which costs one load where the general model costs a call. */
 #define THREAD_LOCAL __thread __attribute__((tls_model("initial-exec")))

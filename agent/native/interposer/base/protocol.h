@@ -1,11 +1,15 @@
 /* What the interposer shares with the arbiter; fairslice/arbiter/wire.py is the other end.
  * A container keeps its library for life, so a released layout only grows at its end: any other
- * change gets a new version. */
+ * change gets a new version.
+ *
+ * A message bears the version that brought its kind. The serial of a hello is the latest version that the
+ * process speaks, or 0 for version 1, and the arbiter sends it nothing later. The process sends nothing of
+ * version 2 until it has heard some. */
 #pragma once
 
 #include "base/base.h"
 
-#define PROTOCOL_VERSION 1
+#define PROTOCOL_VERSION 2
 #define MAX_GPUS 16
 
 enum message_kind {
@@ -15,6 +19,31 @@ enum message_kind {
     MESSAGE_ALIVE = 4,    /* from the arbiter, in answer to REPORT_PING */
     MESSAGE_OBSERVED = 5, /* from the arbiter: the memory that NVML sees this process hold */
     MESSAGE_REFUSED = 6,  /* to the arbiter: the status has new refusals */
+    MESSAGE_LIMITS = 7,   /* version 2, from the arbiter: the limits file may have changed */
+    MESSAGE_MEMORY = 8,   /* version 2, to the arbiter: `memory` in the status has changed */
+};
+
+static inline uint8_t version_of(enum message_kind kind) {
+    return kind < MESSAGE_LIMITS ? 1 : 2;
+}
+
+/* fairslice/core/elastic/processes.py says what each of these means. */
+enum memory_state {
+    MEMORY_AWAKE,
+    MEMORY_LOCKED,
+    MEMORY_SUSPENDED,
+    MEMORY_RESTORING,
+    MEMORY_REFUSED,
+    MEMORY_LOST
+};
+enum obstacle {
+    OBSTACLE_NONE,
+    OBSTACLE_NOT_YET_REHEARSED,
+    OBSTACLE_HOST_MEMORY,
+    OBSTACLE_NOT_WRAPPED, /* this and those after it are for good */
+    OBSTACLE_REHEARSAL,
+    OBSTACLE_SHARED_MEMORY,
+    OBSTACLE_SECOND_DRIVER,
 };
 
 enum hello_flag { HELLO_MPS_CLIENT = 1 };
@@ -69,4 +98,11 @@ struct status {
     _Atomic uint64_t worked_ns[MAX_GPUS];
     /* Whether the latest refusal was the driver's, of memory that the quota allowed. */
     _Atomic uint8_t refused_by_driver[MAX_GPUS];
+    /* Since version 2. `ProcessMemory` in fairslice/core/elastic/processes.py says what these are. */
+    struct {
+        _Atomic uint64_t revision, wanted_bytes;
+        _Atomic int64_t idle_ns;
+        _Atomic uint32_t state, obstacle, waiting_calls;
+        char woken_by[52];
+    } memory;
 };

@@ -1,8 +1,10 @@
 /* Programs that look the driver's functions up at run time, as nearly all do, get the hooks too. */
+#include "base/driver.h"
 #include "base/loader.h"
 #include "exports/entry_points.h"
 #include "exports/rebind.h"
 #include "exports/trampoline.h"
+#include "exports/wrappers.h"
 
 /* The program's own handle stands for the global scope, as the two special ones do. */
 static bool is_global(void *handle) {
@@ -32,6 +34,10 @@ static void *dlsym_hooked(void *handle, const char *symbol) {
     return found && (found == drivers || route == REFUSED_ROUTE) ? hook_entry(hook, route) : found;
 }
 
+static void *dlsym_wrapped(void *handle, const char *symbol) {
+    return wrapper_if_drivers(real_dlsym()(handle, symbol), symbol);
+}
+
 /* Finds the entry point for a caller in another namespace, whose global scope is not ours. Returns NULL if no
  * copy has the symbol. */
 static void *entry_in(Lmid_t namespace, void *handle, const struct hook *hook) {
@@ -59,6 +65,9 @@ __attribute__((used)) dlsym_function dlsym_route(void *handle, const char *symbo
         rebind_if_isolated(handle);
     const struct hook *hook = hook_for(symbol);
     bool hooked = hook && !library_is_named_at(hook->library, caller);
+    /* In the global scope, the loader finds our exported wrapper by itself. */
+    if (!hook && wrapper_is_due(symbol) && !is_global(handle) && !library_is_named_at(&cuda_library, caller))
+        return dlsym_wrapped;
     Lmid_t namespace = rebind_namespace_of(caller);
     if (namespace == LM_ID_BASE)
         return hooked ? dlsym_hooked : real_dlsym();

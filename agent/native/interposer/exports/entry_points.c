@@ -5,6 +5,7 @@
 
 #include "base/driver.h"
 #include "base/nvml_library.h"
+#include "exports/wrappers.h"
 
 #include <string.h>
 
@@ -33,7 +34,7 @@
 #error "the hooks need entry points for this processor"
 #endif
 
-#define ENTRIES(symbol, library, selected)                                                                   \
+#define ENTRIES(symbol, library, selected, prefix)                                                                   \
     extern char entries_##symbol[] __attribute__((visibility("hidden")));                                    \
     __asm__(".pushsection .text\n"                                                                           \
             ".balign " NUMBER(ENTRY_BYTES) "\n"                                                              \
@@ -44,7 +45,7 @@
             "entries_" #symbol ":\n"                                                                         \
             ".set .Lroute, 0\n"                                                                              \
             ".rept " NUMBER(ROUTES) "\n"                                                                     \
-            SELECT_AND_JUMP(#library, #selected, "hook_" #symbol)                                            \
+            SELECT_AND_JUMP(#library, #selected, prefix #symbol)                                            \
             ".balign " NUMBER(ENTRY_BYTES) "\n"                                                              \
             ".set .Lroute, .Lroute + 1\n"                                                                    \
             ".endr\n"                                                                                        \
@@ -52,11 +53,17 @@
             ".popsection\n");
 // clang-format on
 
-#define HOOK(name, suffix, version) ENTRIES(name##suffix, cuda_library, driver_selected)
-#define PER_THREAD(name, suffix, version, mode) ENTRIES(name##suffix##mode, cuda_library, driver_selected)
+#if WRAPS_EVERY_CALL
+#define CUDA_ENTRIES(symbol)                                                                                 \
+    WRAPPER("wrapped_" #symbol, symbol, symbol) ENTRIES(symbol, cuda_library, driver_selected, "wrapped_")
+#else
+#define CUDA_ENTRIES(symbol) ENTRIES(symbol, cuda_library, driver_selected, "hook_")
+#endif
+#define HOOK(name, suffix, version) CUDA_ENTRIES(name##suffix)
+#define PER_THREAD(name, suffix, version, mode) CUDA_ENTRIES(name##suffix##mode)
 #define USES(name, suffix, version)
 #include "base/hooks.def"
-#define NVML_ENTRIES(name) ENTRIES(name, nvml_library, nvml_selected)
+#define NVML_ENTRIES(name) ENTRIES(name, nvml_library, nvml_selected, "hook_")
 NVML_HOOKS(NVML_ENTRIES)
 
 // clang-format off
@@ -102,9 +109,11 @@ static CUresult substitute(CUresult result, const char *name, void **function) {
     for (const struct hook *hook = hooks; hook->library; hook++) {
         if (hook->name && strcmp(hook->name, name) == 0 && drivers_pointer(hook) == *function) {
             *function = hook_entry(hook, driver_route());
-            break;
+            return result;
         }
     }
+    if (WRAPS_EVERY_CALL)
+        *function = wrapper_around(*function, name);
     return result;
 }
 

@@ -4,6 +4,7 @@
 #include "base/nvml_library.h"
 #include "exports/entry_points.h"
 #include "exports/imports.h"
+#include "exports/wrappers.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -43,6 +44,10 @@ static bool is_in_glibc(const void *address) {
 static void *replacement(const struct walk *walk, const struct import *import, const struct hook *hook) {
     bool bound = import_is_bound(import);
     void *target = bound ? *import->slot : loader_symbol(walk->root, import->symbol);
+    if (!hook && wrapper_is_due(import->symbol)) {
+        void *wrapped = wrapper_if_drivers(target, import->symbol);
+        return wrapped == target ? NULL : wrapped;
+    }
     if (!hook)
         return is_in_glibc(target) ? loader_symbol(RTLD_DEFAULT, import->symbol) : NULL;
     int route = library_route_at(hook->library, target);
@@ -56,7 +61,8 @@ static void rebind_import(const struct import *import, void *argument) {
     const struct walk *walk = argument;
     const struct hook *hook = hook_for(import->symbol);
     bool opens = strcmp(import->symbol, "dlopen") == 0 || strcmp(import->symbol, "dlmopen") == 0;
-    bool is_ours = hook || strcmp(import->symbol, "dlsym") == 0 || (opens && walk->namespace == LM_ID_BASE);
+    bool is_ours = hook || wrapper_is_due(import->symbol) || strcmp(import->symbol, "dlsym") == 0 ||
+                   (opens && walk->namespace == LM_ID_BASE);
     void *address = is_ours ? replacement(walk, import, hook) : NULL;
     if (address)
         import_redirect(import, address);

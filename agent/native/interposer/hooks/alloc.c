@@ -37,10 +37,13 @@ CUresult cuMemAllocPitch_v2(CUdeviceptr *pointer, size_t *pitch, size_t width, s
         return block_finish_alloc(result, 0, gpu, expected);
 
     uint64_t bytes = footprint(mul_sat(*pitch, height));
-    if (bytes > expected && (result = quota_reserve(gpu, bytes - expected)) != CUDA_SUCCESS) {
+    if (bytes > expected && !quota_try(gpu, bytes - expected)) {
         driver.cuMemFree_v2(*pointer);
         quota_refund(gpu, expected);
-        return result;
+        if ((result = quota_reserve(gpu, bytes)) != CUDA_SUCCESS)
+            return result;
+        result = driver.cuMemAllocPitch_v2(pointer, pitch, width, height, element_size);
+        return block_finish_alloc(result, result == CUDA_SUCCESS ? *pointer : 0, gpu, bytes);
     }
     quota_refund(gpu, sub_sat(expected, bytes));
     return block_finish_alloc(result, *pointer, gpu, bytes);

@@ -21,6 +21,12 @@ static inline struct grid config_grid(const CUlaunchConfig *config) {
                   : no_grid();
 }
 
+static inline CUresult prepare_graph(CUgraphExec graph, CUstream stream) {
+    return LOAD_RELAXED(graphs_allocate) && (driver.cuGraphLaunch || driver_find())
+               ? graph_await_room(graph, stream)
+               : CUDA_SUCCESS;
+}
+
 static inline CUresult launch_graph(PFN_cuGraphLaunch_v10000 launch, CUgraphExec graph, CUstream stream) {
     return LOAD_RELAXED(graphs_allocate) ? graph_launch_within_quota(launch, graph, stream)
                                          : launch(graph, stream);
@@ -41,9 +47,9 @@ GATED(cuLaunchGridAsync, (CUfunction f, int gx, int gy, CUstream stream), (f, gx
       no_grid(), stream)
 
 GATED_CALL(cuGraphLaunch, (CUgraphExec graph, CUstream stream), (graph, stream), kernel_key(graph, 0),
-           no_grid(), stream, launch_graph(driver.cuGraphLaunch, graph, stream))
+           no_grid(), stream, prepare_graph(graph, stream), launch_graph(driver.cuGraphLaunch, graph, stream))
 GATED_CALL(cuGraphLaunch_ptsz, (CUgraphExec graph, CUstream stream), (graph, stream), kernel_key(graph, 0),
-           no_grid(), per_thread_stream(stream),
+           no_grid(), per_thread_stream(stream), prepare_graph(graph, per_thread_stream(stream)),
            launch_graph(driver.cuGraphLaunch_ptsz, graph, per_thread_stream(stream)))
 // clang-format on
 

@@ -8,20 +8,23 @@
 
 #include "time/gate.h"
 
-#define GATED_CALL(function, parameters, arguments, kernel, grid, stream, call)                              \
+#define GATED_CALL(function, parameters, arguments, kernel, grid, stream, preparation, call)                 \
     static __attribute__((noinline)) CUresult gated_##function parameters {                                  \
         REQUIRE(function);                                                                                   \
         struct admission admission = gate_enter(kernel, grid, stream);                                       \
         return gate_leave(admission, call);                                                                  \
     }                                                                                                        \
     CUresult function parameters {                                                                           \
+        CUresult refusal = preparation;                                                                      \
+        if (refusal != CUDA_SUCCESS)                                                                         \
+            return refusal;                                                                                  \
         if (batch_try_add(kernel, stream) && driver.function)                                                \
             return call;                                                                                     \
         return gated_##function arguments;                                                                   \
     }
 
 #define GATED(function, parameters, arguments, kernel, grid, stream)                                         \
-    GATED_CALL(function, parameters, arguments, kernel, grid, stream, driver.function arguments)
+    GATED_CALL(function, parameters, arguments, kernel, grid, stream, CUDA_SUCCESS, driver.function arguments)
 
 #define GATED_WITH_PTSZ(function, parameters, arguments, kernel, grid, stream)                               \
     GATED(function, parameters, arguments, kernel, grid, stream)                                             \

@@ -3,6 +3,7 @@
 #include "base/table.h"
 #include "memory/cache.h"
 #include "memory/graph_size.h"
+#include "memory/loans.h"
 #include "memory/quota.h"
 
 #include <pthread.h>
@@ -173,8 +174,30 @@ CUresult graph_launch_within_quota(PFN_cuGraphLaunch_v10000 launch, CUgraphExec 
                                            : launch(graph, stream);
 }
 
+CUresult graph_await_room(CUgraphExec graph, CUstream stream) {
+    struct graph_need need;
+    if (!find_need(graph, stream, &need))
+        return CUDA_SUCCESS;
+    for (CUdevice device = 0; device < MAX_DEVICES; device++) {
+        int gpu = need.bytes[device] ? gpu_of_device(device) : NO_GPU;
+        if (!loans_may_come(gpu))
+            continue;
+        CUresult result = CUDA_SUCCESS;
+        int64_t end_ns = 0;
+        if (attempt(&need, NULL, graph, stream, &result) != device)
+            continue;
+        quota_reclaim(gpu);
+        if (!loans_await(gpu, need.bytes[device], &end_ns))
+            return quota_refuse(gpu, need.bytes[device]);
+    }
+    return CUDA_SUCCESS;
+}
+
 CUresult graph_upload_within_quota(CUgraphExec graph, CUstream stream) {
     struct graph_need need;
+    CUresult refusal = graph_await_room(graph, stream);
+    if (refusal != CUDA_SUCCESS)
+        return refusal;
     return find_need(graph, stream, &need) ? upload_and_launch(&need, NULL, graph, stream)
                                            : driver.cuGraphUpload(graph, stream);
 }

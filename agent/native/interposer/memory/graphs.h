@@ -10,6 +10,8 @@ extern atomic_bool graphs_allocate; /* false until the process instantiates a gr
 /* Records how much memory a newly instantiated graph needs. Returns false if the host is out of memory. */
 bool graph_register(CUgraphExec executable, CUgraph graph);
 void graph_unregister(CUgraphExec executable);
+/* Waits for the quota to rise, if the graph needs that. It comes before the gate, so that no turn is held. */
+CUresult graph_await_room(CUgraphExec graph, CUstream stream);
 CUresult graph_launch_within_quota(PFN_cuGraphLaunch_v10000 launch, CUgraphExec graph, CUstream stream);
 CUresult graph_upload_within_quota(CUgraphExec graph, CUstream stream);
 void graphs_note_trim(CUdevice device);

@@ -3,11 +3,14 @@
 #include "base/thread.h"
 #include "memory/block_table.h"
 #include "memory/cache.h"
+#include "memory/loans.h"
 #include "memory/quota.h"
+#include "process/allowance.h"
 #include "process/process.h"
 
 /* A pool grows in steps of about this much. */
 #define STEP_BYTES (32 * MIB)
+#define LOAN_ROUNDS 8 /* other threads may take a loan first */
 
 struct pool {
     struct pool *next;
@@ -15,7 +18,8 @@ struct pool {
     CUmemoryPool handle; /* NULL once destroyed; its memory then goes with its last block */
     struct cache cache;
     uint64_t live_bytes; /* in blocks that the program has not freed, or is being given */
-    bool awaits_gpu;     /* managed memory with no location is charged to the first GPU that uses it */
+    bool is_managed;
+    bool awaits_gpu; /* managed memory with no location is charged to the first GPU that uses it */
     /* A destroyed handle must not be used, so `destroying` waits for `users` and bars new ones. */
     unsigned users;
     bool destroying;
@@ -45,6 +49,7 @@ static struct pool *add(CUmemoryPool handle, int gpu, CUmemAllocationType type) 
                               .copy = driver_current(),
                               .handle = handle,
                               .cache.gpu = gpu,
+                              .is_managed = type == CU_MEM_ALLOCATION_TYPE_MANAGED,
                               .awaits_gpu = gpu == NO_GPU && type == CU_MEM_ALLOCATION_TYPE_MANAGED};
         pools = pool;
     }
@@ -194,6 +199,11 @@ static CUresult allocate_within_quota(struct pool *pool, int gpu, const struct p
      * stream, so we no longer count on it. */
     if (announce(pool, request->size, !tried) && attempt(pool, request, &result))
         return result;
+    int64_t end_ns = 0;
+    for (int round = 0; round < LOAN_ROUNDS && loans_await(gpu, round_up(request->size, STEP_BYTES), &end_ns);
+         round++)
+        if (announce(pool, request->size, false) && attempt(pool, request, &result))
+            return result;
     return quota_refuse(gpu, request->size);
 }
 
@@ -252,7 +262,10 @@ CUresult mempool_allocate(struct pool_request request) {
     if (!pool)
         return forward(&request);
     int gpu = gpu_of_pool(pool, request.stream);
-    result = gpu != NO_GPU ? allocate_within_quota(pool, gpu, &request) : forward(&request);
+    if (WRAPS_EVERY_CALL && pool->is_managed && !allowance_admit_unsuspendable())
+        result = CUDA_ERROR_NOT_SUPPORTED;
+    else
+        result = gpu != NO_GPU ? allocate_within_quota(pool, gpu, &request) : forward(&request);
     release(pool);
     return result;
 }

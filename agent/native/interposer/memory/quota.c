@@ -1,5 +1,7 @@
 #include "memory/quota.h"
 
+#include "memory/loans.h"
+#include "process/allowance.h"
 #include "process/ledger.h"
 #include "process/process.h"
 #include "process/subsystems.h"
@@ -17,17 +19,27 @@ static void count_taken(int gpu, uint64_t bytes) {
 bool quota_try(int gpu, uint64_t bytes) {
     if (gpu == NO_GPU)
         return true;
-    if (gpu == FOREIGN_GPU || !process_start() || !ledger_reserve(gpu, bytes, process_quota_bytes(gpu)))
+    if (gpu == FOREIGN_GPU || !process_start())
+        return false;
+    uint64_t quota_bytes = allowance_bytes(gpu);
+    if (!ledger_reserve(gpu, bytes, quota_bytes))
         return false;
     count_taken(gpu, bytes);
-    return true;
+    /* A lower quota may have been confirmed meanwhile, with these bytes not yet in the status. */
+    if (allowance_bytes(gpu) >= quota_bytes || !quota_is_exceeded(gpu))
+        return true;
+    quota_refund(gpu, bytes);
+    return false;
 }
 
 CUresult quota_reserve(int gpu, uint64_t bytes) {
     if (quota_try(gpu, bytes))
         return CUDA_SUCCESS;
     quota_reclaim(gpu);
-    return quota_try(gpu, bytes) ? CUDA_SUCCESS : quota_refuse(gpu, bytes);
+    for (int64_t end_ns = 0; !quota_try(gpu, bytes);)
+        if (!loans_await(gpu, bytes, &end_ns))
+            return quota_refuse(gpu, bytes);
+    return CUDA_SUCCESS;
 }
 
 void quota_reclaim(int gpu) {
@@ -73,5 +85,5 @@ void quota_refund(int gpu, uint64_t bytes) {
 }
 
 bool quota_is_exceeded(int gpu) {
-    return ledger_used_bytes(gpu) > process_quota_bytes(gpu);
+    return ledger_used_bytes(gpu) > allowance_bytes(gpu);
 }

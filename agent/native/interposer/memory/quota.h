@@ -11,7 +11,8 @@
 
 #include "process/gpus.h"
 
-/* Reserves the bytes, calling `quota_reclaim` if need be. Fails with the standard out-of-memory error. */
+/* Reserves the bytes, if need be after `quota_reclaim` and `loans_await`. Fails with the standard
+ * out-of-memory error. */
 CUresult quota_reserve(int gpu, uint64_t bytes);
 /* Reserves the bytes only if they fit now, and does not count a failure as a refusal. */
 bool quota_try(int gpu, uint64_t bytes);

@@ -6,6 +6,7 @@
  * kernel drops such a lock when its process dies or execs, and a child does not inherit it.
  *
  *     byte SLOT_LOCKS + i       the process in slot i is alive
+ *     byte START_LOCKS + i      it may hold GPU memory, so the agent waits for it to confirm a lower quota
  *     byte SEGMENT_LOCKS + id   a live process uses segment `id`
  *
  * Each process writes only its own slot, one word at a time, and the total is always summed afresh.
@@ -23,7 +24,8 @@
 #include <unistd.h>
 
 #define MAX_PROCESSES 1024
-#define SLOT_LOCKS 1024            /* lower bytes belong to `fairslice run` */
+#define SLOT_LOCKS 1024 /* lower bytes belong to `fairslice run` */
+#define START_LOCKS 2048
 #define COVERAGE_LOCK_NS (20 * US) /* a holder that takes longer has been preempted, or has died */
 #define SEGMENT_LOCKS (INT64_C(1) << 32)
 
@@ -163,6 +165,10 @@ bool ledger_open(void) {
     if (!joined)
         detach();
     return joined;
+}
+
+bool ledger_note_start(void) {
+    return lock_byte(START_LOCKS + own_slot);
 }
 
 void ledger_after_fork(void) {

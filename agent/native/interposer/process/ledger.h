@@ -5,6 +5,8 @@
 
 /* Joins the tenant's other processes. Everything below needs this to have succeeded. */
 bool ledger_open(void);
+/* Shows the agent that this process may take memory. It must read its limits again afterwards. */
+bool ledger_note_start(void);
 void ledger_after_fork(void);
 
 /* Takes `bytes` for this process if the tenant then stays within `quota_bytes`. */

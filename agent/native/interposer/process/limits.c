@@ -41,10 +41,19 @@ bool limits_parse(const char *text, struct limits *limits) {
         sscanf(line, "time-share-ppm %7" SCNu32, &limits->time_share_ppm);
         sscanf(line, "time-limit-ppm %7" SCNu32, &limits->time_limit_ppm);
         sscanf(line, "mps %3" SCNu32 " %255[^\n]", &limits->mps_percent, limits->mps_pipes);
+        sscanf(line, "revision %18" SCNu64, &limits->revision);
+        sscanf(line, "ceiling %18" SCNu64, &limits->ceiling_bytes);
+        sscanf(line, "shown %18" SCNu64, &limits->shown_bytes);
+        sscanf(line, "suspended %1" SCNu32, &limits->suspended);
+        sscanf(line, "rehearsal %1" SCNu32, &limits->rehearsal);
+        sscanf(line, "waits-ms %9" SCNu32 " %9" SCNu32, &limits->allocation_wait_ms, &limits->wake_wait_ms);
         int gpu = limits->gpu_count;
         char digits[19]; /* read as a number, "-1" would be the largest quota of all */
         if (gpu < MAX_GPUS && sscanf(line, "gpu %47s %18[0-9]", limits->gpus[gpu].uuid, digits) == 2)
-            limits->gpus[limits->gpu_count++].quota_bytes = strtoull(digits, NULL, 10);
+            limits->gpus[limits->gpu_count++].guarantee_bytes = limits->gpus[gpu].quota_bytes =
+                strtoull(digits, NULL, 10);
+        if (gpu > 0 && sscanf(line, "guarantee %18[0-9]", digits) == 1) /* of the GPU above it */
+            limits->gpus[gpu - 1].guarantee_bytes = strtoull(digits, NULL, 10);
     }
     return false;
 }

@@ -7,6 +7,9 @@
 
 #include <linux/limits.h>
 
+enum rehearsal { REHEARSAL_NONE, REHEARSAL_DUE, REHEARSAL_AFTER_SELF_TEST };
+
+/* fairslice/core/tenants/limits.py writes these. */
 struct limits {
     uint32_t time_limit_ppm;
     uint32_t time_share_ppm; /* never 0, nor above the limit */
@@ -15,8 +18,15 @@ struct limits {
     int gpu_count;
     struct {
         char uuid[48];
-        uint64_t quota_bytes;
+        uint64_t quota_bytes;     /* what it may hold now */
+        uint64_t guarantee_bytes; /* an allocation within this waits for the quota to rise */
     } gpus[MAX_GPUS];
+
+    uint64_t revision;
+    uint64_t ceiling_bytes; /* an allocation within this asks for a loan */
+    uint64_t shown_bytes;   /* unless it is 0, size queries show this in place of the guarantee */
+    uint32_t suspended, rehearsal;
+    uint32_t allocation_wait_ms, wake_wait_ms;
 };
 
 #define WHOLE_PPM 1000000

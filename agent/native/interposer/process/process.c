@@ -64,7 +64,7 @@ static bool make_status(void) {
 }
 
 static bool start(void) {
-    if ((!process_status && !make_status()) || !subsystems.start(status_fd))
+    if ((!process_status && !make_status()) || !ledger_note_start() || !subsystems.start(status_fd))
         return false;
     started_pid = getpid();
     atexit(stop_at_exit);
@@ -91,6 +91,13 @@ bool process_join(void) {
 void process_pin_driver(void) {
     if (!driver_is_pinned() && library_pin(&cuda_library, driver_route()) && stage == STARTED)
         atexit(stop_at_exit);
+}
+
+bool process_has_several_drivers(void) {
+    int pinned = 0;
+    for (int route = 1; route <= MAX_COPIES; route++)
+        pinned += cuda_library.copies[route].pinned;
+    return pinned > 1;
 }
 
 bool process_start(void) {

@@ -3,21 +3,18 @@
 
 #include "process/limits.h"
 
-/* Valid once `process_join` has succeeded. */
+/* Valid once `process_join` has succeeded. The quotas that are in force are in allowance.h. */
 extern struct limits process_limits;
 extern struct status *process_status;
-
-/* Every check and report of the quota reads it here, so that it could change while the process runs. The
- * exception is the driver's own limit under MPS, which can be set only once (mps.c). */
-static inline uint64_t process_quota_bytes(int gpu) {
-    return process_limits.gpus[gpu].quota_bytes;
-}
 
 /* Reads the limits and joins the ledger. If that fails the process gets no GPU: it never runs unlimited. */
 bool process_join(void);
 
 /* Keeps the selected copy of the driver loaded. The first time, the caller must hold no lock of ours. */
 void process_pin_driver(void);
+
+/* Whether more than one copy is pinned. */
+bool process_has_several_drivers(void);
 
 /* Pins the driver, joins the ledger and connects to the arbiter. A program that only asks for sizes never
  * needs this. */

@@ -16,4 +16,9 @@ extern const struct subsystems {
     void (*refresh_in_background)(void);
     /* Makes every allocator give back the memory that it holds on the GPU but does not use. */
     void (*trim)(int gpu);
+
+    /* Whether all the work that was launched has been seen to finish, so that nothing polls the driver. */
+    bool (*is_drained)(void);
+    /* Tells the arbiter that `memory` in the status has changed. The caller must hold no lock of ours. */
+    void (*report_memory)(void);
 } subsystems;

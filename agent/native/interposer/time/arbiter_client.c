@@ -1,8 +1,10 @@
 #include "time/arbiter_client.h"
 
 #include "base/thread.h"
+#include "process/allowance.h"
 #include "process/mps.h"
 #include "process/process.h"
+#include "process/suspension.h"
 #include "process/unseen.h"
 #include "time/connection.h"
 #include "time/gate_state.h"
@@ -24,6 +26,7 @@
 
 static struct arbiter_client {
     int fd, status_fd;
+    bool speaks_version_2; /* the arbiter does */
     uint32_t serial;
     int64_t idle_ns;
     int64_t gap_ns; /* the idle time after which we closed our own gate, for the next report */
@@ -163,6 +166,18 @@ static void apply_order(const struct message *order, int64_t now) {
     client.answer_ns = owes_answer ? now + (load.remaining_ns < client.idle_ns ? client.idle_ns : 0) : 0;
 }
 
+void arbiter_client_report_memory(void) {
+    if (client.speaks_version_2)
+        connection_send(client.fd, (struct message){.kind = MESSAGE_MEMORY});
+}
+
+static void follow_limits(void) {
+    client.speaks_version_2 = true;
+    allowance_reread();
+    if (process_status->memory.revision) /* it is 0 until the tenant's memory is elastic */
+        arbiter_client_report_memory();
+}
+
 static void receive_messages(int64_t now) {
     struct message message;
     enum connection_result result;
@@ -174,8 +189,10 @@ static void receive_messages(int64_t now) {
         }
         if (message.kind == MESSAGE_ORDER)
             apply_order(&message, now);
+        else if (message.kind == MESSAGE_LIMITS)
+            follow_limits();
         else if (message.kind == MESSAGE_OBSERVED && message.state < process_limits.gpu_count &&
-                 message.amount >= 0)
+                 message.amount >= 0 && !suspension_is_recent())
             unseen_reconcile(message.state, (uint64_t)message.amount);
     }
     if (result == CONNECTION_LOST)
@@ -261,7 +278,8 @@ static int64_t run_once(int64_t now) {
 }
 
 static void do_housekeeping(void) {
-    unseen_recheck();
+    if (!suspension_is_recent())
+        unseen_recheck();
     uint64_t refusals = 0;
     for (int gpu = 0; gpu < process_limits.gpu_count; gpu++)
         refusals += process_status->total.refusals[gpu];

@@ -14,3 +14,4 @@ void arbiter_client_ask_for_turn(int64_t now);
 void arbiter_client_use_permit(int64_t now);
 /* Tells the arbiter if the process has fallen idle or drained. Returns when to call it next. */
 int64_t arbiter_client_check_work(void);
+void arbiter_client_report_memory(void);

@@ -31,8 +31,10 @@ static int connect_socket(int fd) {
 }
 
 static bool send_hello(int fd, int status_fd) {
-    struct message hello = {
-        .version = PROTOCOL_VERSION, .kind = MESSAGE_HELLO, .state = mps_is_client() ? HELLO_MPS_CLIENT : 0};
+    struct message hello = {.version = version_of(MESSAGE_HELLO),
+                            .kind = MESSAGE_HELLO,
+                            .serial = PROTOCOL_VERSION,
+                            .state = mps_is_client() ? HELLO_MPS_CLIENT : 0};
     union {
         struct cmsghdr header;
         char space[CMSG_SPACE(sizeof(int))];
@@ -60,7 +62,7 @@ int connection_open(int status_fd) {
 }
 
 bool connection_send(int fd, struct message message) {
-    message.version = PROTOCOL_VERSION;
+    message.version = version_of(message.kind);
     return send(fd, &message, sizeof message, MSG_NOSIGNAL) == sizeof message;
 }
 
@@ -68,6 +70,6 @@ enum connection_result connection_receive(int fd, struct message *message) {
     ssize_t length = recv(fd, message, sizeof *message, MSG_TRUNC);
     if (length < 0 && (errno == EAGAIN || errno == EINTR))
         return CONNECTION_EMPTY;
-    return length == sizeof *message && message->version == PROTOCOL_VERSION ? CONNECTION_MESSAGE
-                                                                             : CONNECTION_LOST;
+    return length == sizeof *message && message->version == version_of(message->kind) ? CONNECTION_MESSAGE
+                                                                                      : CONNECTION_LOST;
 }

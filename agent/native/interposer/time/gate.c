@@ -275,6 +275,20 @@ void gate_resume_context(CUcontext context, bool ended) {
     pthread_mutex_unlock(&gate.lock);
 }
 
+bool gate_is_drained(void) {
+    pthread_mutex_lock(&gate.lock);
+    pthread_cond_broadcast(&gate.watch);
+    bool is_drained = inflight_is_empty();
+    pthread_mutex_unlock(&gate.lock);
+    return is_drained;
+}
+
+void gate_report_memory(void) {
+    pthread_mutex_lock(&gate.lock);
+    arbiter_client_report_memory();
+    pthread_mutex_unlock(&gate.lock);
+}
+
 bool gate_start(int status_fd) {
     pthread_condattr_t monotonic;
     pthread_condattr_init(&monotonic);

@@ -9,6 +9,9 @@
 bool gate_start(int status_fd);
 void gate_stop(void);
 void gate_after_fork(void);
+/* process/subsystems.h describes these two. */
+bool gate_is_drained(void);
+void gate_report_memory(void);
 
 /* These two go around a call that may destroy the context. The caller must hold no lock. */
 void gate_suspend_context(CUcontext context);

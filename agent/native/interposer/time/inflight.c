@@ -209,6 +209,13 @@ static bool is_blocked(const struct context_state *ctx, int64_t now) {
     return ctx->polling_ns && now - ctx->polling_ns > BLOCKED_NS;
 }
 
+bool inflight_is_empty(void) {
+    const struct context_state *ctx = contexts;
+    while (ctx && !ctx->queues)
+        ctx = ctx->next;
+    return !ctx;
+}
+
 bool inflight_is_watched(void) {
     const struct context_state *ctx = contexts;
     while (ctx && (ctx->polling_ns || ctx->suspended || ctx->watcher_asleep))

@@ -43,6 +43,8 @@ int64_t inflight_poll(struct context_state *ctx, pthread_mutex_t *lock, struct s
                       const int64_t *unarbitrated_until_ns);
 /* Whether some context's watcher is neither blocked nor asleep. */
 bool inflight_is_watched(void);
+/* Whether no marker is left to poll. */
+bool inflight_is_empty(void);
 
 /* All the process's work, as last polled. */
 struct load {

@@ -35,6 +35,7 @@ spec:
                 reportedAt: {type: string, format: date-time}
                 driverVersion: {type: string}
                 driverProblem: {type: string, description: 'Why NVML does not start, or empty.'}
+                resizes: {type: boolean, description: Its agent lets running containers grow.}
                 api: {type: string, description: 'How the node offers its GPUs: device-plugin or dra.'}
                 injection: {type: string, description: The way in which GPUs reach containers on this node.}
                 injectionNote: {type: string, description: "Why that is not the agent's own CDI file, or empty."}

@@ -81,6 +81,24 @@ spec:
                           density: {type: number, description: The part of a burst in which a kernel runs.}
                           slowdown: {type: number, description: How many times as long its bursts take as with no neighbour.}
                           sideBySideSlowdown: {type: number, description: 'The same, had it never waited for a turn.'}
+                      resizable: {type: boolean, description: Its node would let it grow into free memory.}
+                      memory:
+                        description: Its resizes and loans, if it has had any.
+                        type: object
+                        properties:
+                          wantedBytes: {type: integer, format: int64, description: What its latest resize asks for.}
+                          resize: {type: string, description: 'done, waiting or refused.'}
+                          resizeNote: {type: string}
+                          limitBytes: {type: integer, format: int64}
+                          ceilingBytes: {type: integer, format: int64, description: The most that it may hold now.}
+                          loanProblem: {type: string, description: Why it cannot borrow.}
+                          state: {type: string, description: 'awake, suspending, suspended or waking.'}
+                          borrowedBytes: {type: integer, format: int64}
+                          suspendedBytes: {type: integer, format: int64, description: What it has on the host.}
+                          lentBytes: {type: integer, format: int64, description: What borrowers still hold of its guarantee.}
+                          suspensions: {type: integer, format: int64}
+                          wakeSeconds: {type: number, description: For which its calls have waited.}
+                          wokenBy: {type: string, description: The call that last woke it.}
                       gpus:
                         type: array
                         items:

@@ -101,7 +101,9 @@ groups:
           description: The arbiter on {{ or $labels.node $labels.instance }} does not stay up.
       - alert: FairsliceMemoryOverQuota
         # A whole GPU is up to one slice more than its slices.
-        expr: fairslice_container_memory_used_bytes - fairslice_container_memory_limit_bytes > 256 * 2^20
+        expr: >-
+          fairslice_container_memory_used_bytes - fairslice_container_memory_limit_bytes > 256 * 2^20
+          unless fairslice_container_memory_borrowed_bytes + fairslice_container_memory_suspended_bytes > 0
         for: 5m
         labels: {severity: warning}
         annotations:

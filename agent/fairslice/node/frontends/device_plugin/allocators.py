@@ -59,15 +59,23 @@ class SliceAllocator:
         the healthy ones, so it would otherwise take as many away from the cards that are well."""
         counted = {name for name, t in self._table.tenants.items() if not t.claim}
         held, takes_none = self._slices_of(counted.difference(self._over)), self._config.api == "dra"
-        barred, cards = self._slices_of(self._lingering), self._inventory.cards
-        for gpu, count in self._inventory.withheld_slices.items():
-            if gpu in cards:
-                barred.update(slices.free_ids(cards[gpu], self._table.tenants.values())[-count:])
+        barred, cards = self._slices_of(self._lingering) | self._withheld_ids(), self._inventory.cards
         return {
             slice_id: slice_id in held or not (card.fault or takes_none or slice_id in barred)
             for card in cards.values()
             for slice_id in slices.slice_ids(card.uuid, card.slice_count)
         }
+
+    def _withheld_growth(self) -> Counter[str]:
+        """A controller books resizes itself. Without one, the scheduler learns of them from the kubelet."""
+        return slices.count_growth(self._table.tenants.values() if self._config.mode == "node" else ())
+
+    def _withheld_ids(self) -> set[str]:
+        cards, ids = self._inventory.cards, set[str]()
+        for gpu, count in (self._inventory.withheld_slices + self._withheld_growth()).items():
+            if gpu in cards:
+                ids.update(slices.free_ids(cards[gpu], self._table.tenants.values())[-count:])
+        return ids
 
     async def prefer(self, available: Collection[str], required: Collection[str], count: int) -> list[str]:
         """After a lost checkpoint or a deletion by force, the kubelet takes slices for free that are not.
@@ -101,12 +109,16 @@ class SliceAllocator:
             raise InputError(". ".join([str(error), *self._obstacles(running)])) from None
 
     def _without_unnamed(self, ids: list[str], released: Collection[str]) -> list[str]:
-        """The kubelet takes for free the slices that fractions hold beyond their IDs."""
+        """The kubelet takes for free the slices that fractions and resizes hold beyond their IDs."""
         unnamed = Counter[str]()
+        if growth := self._withheld_growth():
+            withheld = self._withheld_ids()
+            ids = [each for each in ids if each not in withheld]
+            unnamed.subtract(growth)
         for tenant in self._table.tenants.values():
             for gpu in tenant.quota_bytes if tenant.name not in released else ():
                 unnamed[gpu] += slices.count_unnamed(gpu, tenant)
-        if not unnamed.total():
+        if not +unnamed:
             return ids
         kept = []
         for each in ids:
@@ -125,9 +137,24 @@ class SliceAllocator:
         # An init container hands its slices on only at admission, when it has not yet run.
         if running := self._slices_of(t.name for t in self._holders(ids) if self._table.is_running(t.name)):
             raise InputError(". ".join(self._obstacles(running)))
+        self._check_growth(ids)
         fraction_ppm = self._planned_fraction_ppm if frozenset(ids) == self._planned else 0
         self._planned_fraction_ppm = 0
         return self._table.admit(slices.grants_of_fraction(ids, fraction_ppm, self._inventory.cards), ids)
+
+    def _check_growth(self, ids: Collection[str]) -> None:
+        """The kubelet may not have heard of a resize yet."""
+        tenants = self._table.tenants.values()
+        if not (growth := slices.count_growth(each for each in tenants if each.name not in self._over)):
+            return
+        replaced = {*self._over, *(each.name for each in self._holders(ids))}
+        staying, capacity = (
+            [each for each in tenants if each.name not in replaced],
+            self._inventory.capacity(),
+        )
+        for gpu, count in slices.count_by_gpu(ids).items():
+            if gpu in growth and slices.count_reserved(gpu, staying) + count > capacity[gpu]:
+                raise InputError("a container has just grown into these slices: create the pod again")
 
     def _obstacles(self, running: Collection[str]) -> Iterator[str]:
         if running:

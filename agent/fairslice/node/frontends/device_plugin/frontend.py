@@ -65,9 +65,9 @@ class DevicePluginFrontend:
             if beneath_kai
             else SliceAllocator(table, inventory, config, lambda: source.pods)
         )
-        self._plugin = DevicePlugin(
-            self, self._allocator.resource, config.kubelet_root, beneath_kai or config.confirm_before_start
-        )
+        # Only a process that starts with its container's consent known can ever be suspended.
+        confirms = beneath_kai or config.confirm_before_start or bool(config.elastic.gpus)
+        self._plugin = DevicePlugin(self, self._allocator.resource, config.kubelet_root, confirms)
         self._reconciler = Reconciler(
             table, usage, inventory, store, config, source, self._allocator, warn, self.on_offer_changed
         )

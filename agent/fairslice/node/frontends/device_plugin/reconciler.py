@@ -15,6 +15,7 @@ from fairslice.core.errors import InputError
 from fairslice.core.requests.pods import Pod
 from fairslice.core.tenants.tenant import Owner, Tenant
 from fairslice.core.tenants.violations import FILES_LOST, WarningEvent
+from fairslice.core.units import SLICE_BYTES
 from fairslice.kubelet.channel import KubeletError
 from fairslice.kubelet.podresources import list_containers
 from fairslice.node.config import AgentConfig
@@ -200,11 +201,19 @@ class Reconciler:
                 or not (pod := self._source.pods.get(owner.pod_uid or ""))
             ):
                 continue
+            if tenant.elasticity.consents and self._config.elastic.gpus:
+                sizes_bytes = {gpu: self._most_bytes(tenant, gpu) for gpu in sizes_bytes}
             if tenant.enforcement != "enforce":  # the driver may still have an earlier agent's limit
                 sizes_bytes = dict.fromkeys(sizes_bytes, cgroups.NO_LIMIT_BYTES)
             for name in tenant.containers:
                 if (runtime_id := pod.containers[name].runtime_id) and not pod.ended:
                     yield cgroups.CgroupLimit(root, runtime_id, tuple(sizes_bytes.items()))
+
+    def _most_bytes(self, tenant: Tenant, gpu: str) -> int:
+        """That a borrower may come to hold, with the slice for its wake."""
+        by_ratio_bytes = int(tenant.quota_bytes[gpu] * self._config.elastic.max_ratio)
+        limit_bytes = min(tenant.elasticity.request.limit_bytes, by_ratio_bytes)
+        return max(limit_bytes, tenant.allowed_bytes(gpu)) + SLICE_BYTES
 
     def _settings(self, tenant: Tenant, pod: Pod, container: str) -> tuple[Tenant, WarningEvent | None]:
         config, tenant = self._config, replace(tenant, workload=pod.family)

@@ -5,6 +5,7 @@ import contextlib
 import logging
 from collections.abc import Callable
 
+from fairslice.core.allocation.slices import count_growth
 from fairslice.core.dra import devices
 from fairslice.core.requests.request import RESOURCE
 from fairslice.core.tenants.violations import WarningEvent
@@ -35,7 +36,7 @@ class SlicePublisher:
     ) -> None:
         self.wake = asyncio.Event()
         self._table, self._inventory, self._node, self._warn = table, inventory, node, warn
-        self._offers = config.api == "dra"
+        self._offers, self._has_no_controller = config.api == "dra", config.mode == "node"
         self._checkpoint = Checkpoint(config.kubelet_root, RESOURCE, CONTAINER_FOLDER)
 
     async def run(self, is_registered: Callable[[], bool]) -> None:
@@ -63,7 +64,11 @@ class SlicePublisher:
             return
         was_shareable = slices.is_shareable
         if is_registered:
-            offer = devices.offer(inventory.cards.values(), inventory.withheld_slices, slices.needs_padding)
+            # A controller books resizes itself.
+            growth = count_growth(self._table.tenants.values() if self._has_no_controller else ())
+            offer = devices.offer(
+                inventory.cards.values(), inventory.withheld_slices + growth, slices.needs_padding
+            )
             await slices.publish(offer, facts.uid)
         if was_shareable and not slices.is_shareable:
             self._warn(None, _NOT_SHAREABLE)
