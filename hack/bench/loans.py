@@ -22,9 +22,9 @@ from fairslice.core.units import GIB, MIB
 from fairslice.node.config import ElasticConfig
 from fairslice.sim.machine import Card
 from hack.bench import outside
+from hack.harness.notebook import NOTEBOOK
 from hack.harness.standalone import Node, Program
 
-NOTEBOOK = (sys.executable, "-m", "hack.harness.notebook")
 BORROWER, OWNER = "--memory=4Gi --memory-limit=16Gi", "--memory=16Gi"
 FILL_MIB = 16 * 1024 - 512  # with its context, and tinygrad's own
 WORK_S = 30.0
@@ -63,6 +63,7 @@ class Run:
         while not ask(program, f"gpu.take({FILL_MIB})"):
             self.counts["refused allocations"] += 1
             ask(program, "gpu.drop()")
+            time.sleep(1)
 
     def notebook(self, program: Program, seed: int, idle_part: float) -> bool:
         """Whether it finished with its bytes whole."""

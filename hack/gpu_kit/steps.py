@@ -22,7 +22,6 @@ from hack.gpu_kit.probes import array_programs, driver_programs, pace, torch_pro
 
 FIRST = "machine"
 RUNTIME = "NVIDIA's CUDA runtime does not start on the simulated GPU"
-CHECKPOINTS = "the simulated GPU cannot suspend a process"
 # A start may take a fifth longer than on the bare driver.
 LEAST_START_SPEED = 1 / 1.2
 
@@ -48,7 +47,7 @@ def _framework(name: str, program: pace.Program, kept_s: int, *imports: str) -> 
     }
 
 
-_DOCTOR = partial(examination.findings, only=examination.CHECKS.keys() - {"pytorch"})
+_DOCTOR = partial(examination.findings, only=examination.CHECKS.keys() - {"pytorch", *examination.SUSPENDING})
 _SPIN_TRAINERS = partial(
     trainers.check, name="spin-trainers", trainer=driver_programs.trainer, server=driver_programs.server
 )
@@ -105,10 +104,10 @@ STEPS = {
     "quota-jax": Step(allocators.check_jax, 10, RUNTIME, ("jax",)),
     **_framework("cupy", array_programs.cupy_fft, 15, "cupy"),
     "quota-cupy": Step(allocators.check_cupy, 8, RUNTIME, ("cupy",)),
-    "suspend": Step(suspension.check_self, 10, CHECKPOINTS),
-    "suspend-pytorch": Step(suspension.check_pytorch, 20, CHECKPOINTS, ("torch",)),
-    "suspend-speed": Step(suspension.check_speed, 15, CHECKPOINTS),
-    "suspend-cycles": Step(suspension.check_cycles, 20, CHECKPOINTS, ("torch",), may_hang=True),
-    "suspend-room": Step(suspension.check_room, 15, CHECKPOINTS, may_hang=True),
-    "suspend-endings": Step(suspension.check_endings, 12, CHECKPOINTS, may_hang=True),
+    "suspend": Step(examination.CHECKS["suspend"], 30),
+    "suspend-pytorch": Step(suspension.check_pytorch, 20, RUNTIME, ("torch",)),
+    "suspend-speed": Step(examination.CHECKS["suspend-speed"], 15),
+    "suspend-cycles": Step(suspension.check_cycles, 20, RUNTIME, ("torch",), may_hang=True),
+    "suspend-room": Step(examination.CHECKS["suspend-room"], 15, may_hang=True),
+    "suspend-endings": Step(examination.CHECKS["suspend-endings"], 12, may_hang=True),
 }

@@ -120,7 +120,7 @@ class KubernetesNode(Node):
         fitting = (
             each
             for each, count in claims.offered_slices(self.api).items()
-            if booked[each] + slice_count <= count
+            if booked[each] + slice_count <= count and each != self.kubelet.avoided_gpu
         )
         if not (gpu := gpu or next(fitting, None)):
             raise KubeletError("no GPU has room")

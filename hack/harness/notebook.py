@@ -14,6 +14,7 @@ from ctypes import c_size_t, c_uint64
 from fairslice.core.units import MIB, MS
 from fairslice.sim.workload import CudaError, Gpu
 
+NOTEBOOK = (sys.executable, "-m", "hack.harness.notebook")
 SAMPLE_BYTES = 4096
 
 

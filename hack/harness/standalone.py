@@ -43,7 +43,8 @@ class Program(subprocess.Popen[str]):
 
     def end(self) -> None:
         self.kill()
-        self.__exit__(None, None, None)
+        with contextlib.suppress(BrokenPipeError):  # it had ended before it read its last line
+            self.__exit__(None, None, None)
 
 
 def _inherited() -> dict[str, str]:

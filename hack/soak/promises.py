@@ -9,7 +9,7 @@ from fairslice.core.allocation.slices import gpu_of
 from fairslice.core.units import SECOND, SLICE_BYTES, format_bytes
 from fairslice.sim.machine import Snapshot
 from hack.harness import rogue
-from hack.soak.world import CAP, CARD_SLICES, CARDS, Pod, World
+from hack.soak.world import CAP, CARD_SLICES, CARDS, LENDING, Pod, World
 
 LOOK_S = 0.05
 WINDOW_S = 0.4
@@ -37,6 +37,8 @@ class Judge:
         self._cards = [world.machine.snapshot(gpu) for gpu in range(len(CARDS))]
         for pod in world.pods.values():
             self._check_pod(pod)
+        if self._cards[LENDING].failed_restores:
+            raise BrokenPromiseError("a borrower was woken with no room for it")
         self._check_canaries()
         self._check_cap()
         with world.log_path.open(errors="replace") as log:
@@ -125,7 +127,7 @@ class Judge:
             raise BrokenPromiseError(f"pod {pod.name} held {held}, over its quota of {quota}")
         # Until the agent knows its pod, a container is held to its part of the GPU's memory.
         is_default = abs(time_limit(pod) - pod.quota_bytes / (CARD_SLICES * SLICE_BYTES)) < 1e-5
-        if time_limit(pod) not in (1, pod.time_limit) and not is_default:
+        if time_limit(pod) not in (1, pod.time_limit) and not is_default and pod.gpu != LENDING:
             raise BrokenPromiseError(f"pod {pod.name} was given another's time limit, {time_limit(pod)}")
 
     def _check_canaries(self) -> None:

@@ -10,11 +10,13 @@ from random import Random
 from hack.soak import leaks
 from hack.soak.faults import FAULTS
 from hack.soak.faults.fault import Course, Fault
+from hack.soak.faults.memory import borrowers_swap
 from hack.soak.faults.restarts import agent_killed
 from hack.soak.promises import BrokenPromiseError, Judge, time_limit
 from hack.soak.world import World
 
 KILLS_PER_FAULT = 0.1
+SWAP_EVERY = 8  # faults
 # A restart hides a leak, so there is none after this part of the run.
 RESTARTS_UNTIL = 0.75
 MOST_AT_ONCE = 5
@@ -38,6 +40,9 @@ def schedule(seed: int, progress: Callable[[int], float]) -> Iterator[Fault]:
     chance, deck, kills = Random(seed), list[Fault](), 0
     for count in itertools.takewhile(lambda count: progress(count) < 1, itertools.count()):
         early = progress(count) < RESTARTS_UNTIL
+        if count % SWAP_EVERY == SWAP_EVERY - 1:
+            yield borrowers_swap
+            continue
         if early and kills < round((count + 1) * KILLS_PER_FAULT / RESTARTS_UNTIL):
             kills += 1
             yield agent_killed

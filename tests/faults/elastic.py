@@ -2,13 +2,12 @@
 
 import json
 import signal
-import sys
 
 from fairslice.core.units import GIB, MS
 from hack.cluster.waiting import wait_until
+from hack.harness.notebook import NOTEBOOK
 from tests.arbiter.rig import ask
 
-NOTEBOOK = (sys.executable, "-m", "hack.harness.notebook")
 ELASTIC = {"gpus": "all", "hostMemory": "64Gi", "idleSeconds": 1000, "recallSeconds": 20, "wakeSeconds": 60}
 OUT_OF_MEMORY, UNAVAILABLE, NOT_SUPPORTED = "error 2", "error 46", "error 801"
 

@@ -120,6 +120,15 @@ def test_the_processes_and_threads_of_two_busy_borrowers_take_turns(node):
     assert not node.events("GPURecallFailed", "a") + node.events("GPURecallFailed", "b")
 
 
+def test_borrowers_that_are_suspended_while_they_fill_go_on_filling_as_soon_as_they_wake(node):
+    for name in "abc":
+        consenting(node, name)
+    programs = [notebook(node, name) for name in "abc"]
+    for program in programs:
+        program.tell("gpu.take(9 * 1024, 256) and gpu.intact()")
+    assert [program.hear() for program in programs] == [True] * 3
+
+
 def test_a_capture_ends_before_the_borrower_sleeps(node):
     program = borrower(node)
     ask(program, "[s := gpu.new_stream(), gpu.call('cuStreamBeginCapture_v2', s, 0)][1]")
@@ -232,6 +241,21 @@ def test_nothing_is_lost_when_a_part_is_killed_at_each_stage_of_a_swap(node, vic
         resume(call)
     assert [first.hear(), ask(second, "gpu.intact()")] == [True, True]
     assert not node.events("GPURecallFailed", "a") + node.events("GPURecallFailed", "b")
+
+
+@pytest.mark.parametrize("lost", [["record.json"], ["record.json", "limits"]], ids=["record", "limits"])
+def test_a_sleeper_whose_files_are_damaged_does_not_wake_into_a_full_gpu(node, lost):
+    program = borrower(node)
+    owner = displace(node)
+    node.kill_agent()
+    for name in lost:
+        (node.folders["borrower"] / name).write_text("{")
+    program.tell("gpu.intact()")
+    node.start_agent()
+    wait_until("it is known to sleep", lambda: memory_of(node, "borrower").get("state") == "suspended")
+    assert is_asleep(node, program)
+    end_pod(node, "owner", owner)
+    assert program.hear() is True
 
 
 def test_at_their_bounds_calls_fail_and_nobody_is_killed(make_rig):

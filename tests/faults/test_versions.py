@@ -14,25 +14,29 @@ import pytest
 import fairslice
 from fairslice.arbiter import wire
 from fairslice.core.accounting.meter import Meter
+from fairslice.core.allocation.granted import Granted
 from fairslice.core.allocation.plans import PodPlan
 from fairslice.core.devices.health import Fault
 from fairslice.core.devices.maintenance import Maintenance
+from fairslice.core.elastic.processes import Obstacle, ProcessMemory
 from fairslice.core.placement.model import Request
 from fairslice.core.requests.pods import Pod
 from fairslice.core.scheduling.profile_store import ProfileStore, StoredProfiles
 from fairslice.core.scheduling.promises import PROMISE, promise_text, stored_promise
 from fairslice.core.shares import Share
+from fairslice.core.tenants.elasticity import RIGID, Allowance
 from fairslice.core.tenants.tenant import Owner
 from fairslice.core.units import GIB, MIB, SECOND
 from fairslice.files import config_files
 from fairslice.node.config import AgentConfig
-from fairslice.node.state.records import GpuRecord, MpsRecord, TenantRecord, UsageRecord
+from fairslice.node.state.records import GpuRecord, LoanRecord, MpsRecord, TenantRecord, UsageRecord
 from fairslice.node.state.store import Store
 from fairslice.service.sockets import short_path
 from hack.cluster.waiting import wait_until
 from tests.arbiter.rig import Rig, ask
 
 FIRST = Path(__file__).parent / "formats/1"
+SECOND_FORMATS = FIRST.with_name("2")
 GPU = "GPU-00000000-0000-0000-0000-000000000001"
 PROTOCOL = {
     name: bytes.fromhex(text) for name, text in json.loads((FIRST / "protocol.json").read_text()).items()
@@ -57,6 +61,7 @@ def test_a_state_folder_of_version_1_keeps_its_meaning(store):
     (tenant,) = store.load("enforce")
     assert (tenant.owner, tenant.quota_bytes) == (Owner("team", "server", "main", "uid-1"), {GPU: GIB})
     assert (tenant.share, tenant.intercepted) == (Share.of_time(0.05, 0.5), True)
+    assert tenant.elasticity == RIGID
 
     gpus = store.read(GpuRecord)
     assert (gpus.faults, gpus.maintenance) == ({GPU: Fault("it reported Xid 48")}, Maintenance((1,)))
@@ -90,6 +95,38 @@ def test_a_container_of_version_1_finds_its_files_as_they_were_and_where_its_rep
         assert old.name == TenantRecord.FILE or now == old.read_bytes()
     for source in json.loads((FIRST / "mounts.json").read_text()).values():
         assert Path(source.replace("/state/tenants/t", str(store.folder("t")))).exists()
+
+
+def test_a_tenant_of_version_1_is_resized_in_a_file_that_its_interposer_and_its_agent_can_read(store):
+    (tenant,) = store.load("enforce")
+    store.write_tenant(grown := tenant.with_elasticity(resized_bytes=2 * GIB, revision=1))
+    assert store.load("enforce") == [grown]
+    old, new = (
+        (folder / "t/record.json").read_text()
+        for folder in (FIRST / "state/tenants", store.state_dir / "tenants")
+    )
+    assert includes(json.loads(new), json.loads(old))
+    assert re.findall(r"^(?:gpu|mps).*", (store.folder("t") / "limits").read_text(), re.M) == [
+        f"gpu {GPU} {2 * GIB}"
+    ]
+
+
+def test_what_elastic_memory_first_stored_is_read(tmp_path):
+    store = Store(shutil.copytree(SECOND_FORMATS / "state", tmp_path / "state"))
+    (tenant,) = store.load("enforce")
+    assert (tenant.quota_bytes, tenant.elasticity.allowances) == (
+        {GPU: 2 * GIB},
+        (Allowance(GPU, 3 * GIB, 0, "suspended"),),
+    )
+    assert (store.folder("t") / "limits").read_text() == (
+        SECOND_FORMATS / "state/tenants/t/limits"
+    ).read_text()
+    assert store.read(LoanRecord).gpus[GPU].speed.fixed_s == 0.3
+    assert Granted.model_validate_json((SECOND_FORMATS / "granted.json").read_text()).slices == {"main": 8}
+    messages = json.loads((SECOND_FORMATS / "protocol.json").read_text())
+    assert wire.parse_hello(bytes.fromhex(messages["hello"])) == (False, 2)
+    assert wire.parse(bytes.fromhex(messages["memory"])).is_of_memory
+    assert wire.LIMITS.hex() == messages["limits"]
 
 
 def test_a_configuration_and_a_plan_of_version_1_are_read():
@@ -132,6 +169,11 @@ def test_an_interposer_of_version_1_is_served_and_counted_by_todays_arbiter(tmp_
         old.send(PROTOCOL["ping"])
         assert {old.recv(100), old.recv(100)} >= {PROTOCOL["alive"]}
         usage = rig.usage("old")
+        rig.ask("limits", name="old")
+        old.send(PROTOCOL["ping"])
+        assert old.recv(100) == PROTOCOL["alive"]  # and nothing of version 2, at which it would hang up
+        ((process,),) = rig.ask("memory", names=["old"])
+        assert ProcessMemory(*process).obstacle == Obstacle.VERSION_1
     assert (usage.used_bytes, usage.refusals, usage.refused_bytes) == (364 * MIB, 1, 4 * GIB)
     assert usage.dropped_connections == 0
 
@@ -148,7 +190,9 @@ def test_todays_interposer_tells_an_arbiter_of_version_1_what_it_expects(tmp_pat
         with listener.accept()[0] as connection:
             hello, (fd,), _, _ = socket.recv_fds(connection, 100, 1)
         with os.fdopen(fd, "rb") as page:
-            assert (hello, page.read(len(PROTOCOL["status"]))) == (PROTOCOL["hello"], PROTOCOL["status"])
+            assert page.read(len(PROTOCOL["status"])) == PROTOCOL["status"]
+        # It ignores the serial of a hello, in which a later interposer says what else it speaks.
+        assert hello[:4] + bytes(4) + hello[8:] == PROTOCOL["hello"]
 
 
 @pytest.mark.slow

@@ -110,9 +110,10 @@ def test_the_quota_is_read_through_one_function():
     }
     assert users == {
         "limits.c",
-        "process.h",
+        "allowance.c",
+        "suspension.c",
         "mps.c",
-    }  # the parser, that function, and the driver's own limit
+    }  # the parser, that function's source, the room for a wake, and the driver's own limit
 
 
 @pytest.mark.parametrize(

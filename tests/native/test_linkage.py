@@ -4,17 +4,21 @@ import re
 
 import pytest
 
+import hatch_build
 from tests.native import elf
 from tests.native.tools import hook_table
 
 
-@pytest.fixture(params=["installed", pytest.param("arm64", marks=pytest.mark.slow)])
+@pytest.fixture(params=["installed", "elastic", pytest.param("arm64", marks=pytest.mark.slow)])
 def library(request):
+    if request.param == "elastic":
+        return elf.INTERPOSER.with_name("libfairslice-elastic.so")
     return elf.INTERPOSER if request.param == "installed" else request.getfixturevalue("arm64_interposer")
 
 
 def test_it_exports_its_hooks_and_nothing_else(library):
     hooks = {symbol for kind, symbol, _ in hook_table() if kind != "USES"}
+    hooks |= hatch_build.driver_symbols() if "elastic" in library.name else set()
     nvml_hooks = {"nvmlDeviceGetMemoryInfo", "nvmlDeviceGetMemoryInfo_v2"}
     assert (
         elf.exports(library) == {"dlsym", "dlopen", "dlmopen", "__asan_default_options"} | hooks | nvml_hooks

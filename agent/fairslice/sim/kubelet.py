@@ -14,6 +14,7 @@ from fairslice._proto import deviceplugin_pb2 as plugin_pb
 from fairslice._proto import deviceplugin_pb2_grpc as plugin_rpc
 from fairslice._proto import podresources_pb2 as resources_pb
 from fairslice._proto import podresources_pb2_grpc as resources_rpc
+from fairslice.core.allocation.slices import gpu_of
 from fairslice.core.requests.pods import Pod
 from fairslice.core.requests.request import RESOURCE
 from fairslice.core.tenants.tenant import Owner
@@ -31,6 +32,8 @@ class Kubelet(plugin_rpc.RegistrationServicer, resources_rpc.PodResourcesListerS
         self.held: dict[Owner, list[str]] = {}  # it outlasts a restart
         self.foreign: dict[Owner, tuple[str, list[str]]] = {}  # another plugin's resource and IDs
         self.rivals: dict[str, list[str]] = {}  # the IDs that other plugins offer, by resource
+        self.confirms = True  # otherwise it acts as if no plugin had asked for PreStartContainer
+        self.avoided_gpu = ""  # `prefer` leaves its slices out
         self.checkpoint_path = root / "device-plugins/kubelet_internal_checkpoint"
         self._entries: dict[Owner, dict[str, Any]] = {}
         self._root = root
@@ -69,6 +72,7 @@ class Kubelet(plugin_rpc.RegistrationServicer, resources_rpc.PodResourcesListerS
     async def prefer(self, count: int) -> list[str]:
         taken = {slice_id for ids in self.held.values() for slice_id in ids}
         free = [slice_id for slice_id, healthy in self.offered.items() if healthy and slice_id not in taken]
+        free = [slice_id for slice_id in free if gpu_of(slice_id) != self.avoided_gpu]
         if len(free) < count:
             raise KubeletError(f"{count} slices are wanted and {len(free)} are free")
         wish = plugin_pb.PreferredAllocationRequest()
@@ -82,7 +86,7 @@ class Kubelet(plugin_rpc.RegistrationServicer, resources_rpc.PodResourcesListerS
         self.held[owner] = ids
         if pod_uid:
             self._checkpoint(owner, pod_uid, reply.SerializeToString())
-        if self._pre_start:
+        if self._pre_start and self.confirms:
             await self._call("PreStartContainer", plugin_pb.PreStartContainerRequest(ids=ids))
         return next(
             Path(m.host_path) for m in reply.mounts if m.container_path == str(store.CONTAINER_FOLDER)

@@ -8,6 +8,7 @@ import ctypes
 import itertools
 import sys
 import time
+from collections.abc import Callable
 
 from tinygrad import Context, Tensor, TinyJit, UOp, Variable, nn
 
@@ -123,6 +124,10 @@ class Notebook:
 
 
 if __name__ == "__main__":
-    {"train": train, "decode": decode, "fill": fill_memory, "notebook": lambda: notebook.serve(Notebook())}[
-        sys.argv[1]
-    ]()
+    tasks: dict[str, Callable[[], None]] = {
+        "train": train,
+        "decode": decode,
+        "fill": fill_memory,
+        "notebook": lambda: notebook.serve(Notebook()),
+    }
+    tasks[sys.argv[1]]()

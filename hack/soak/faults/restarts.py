@@ -70,6 +70,7 @@ def state_damaged(world: World, judge: Judge) -> Course:
     records = [pod.folder / "record.json" for pod in world.pods.values()] + sorted(
         world.state_dir.glob("*.json")
     )
+    records.remove(world.state_dir / "loans.json")  # the lending GPU has no room for another self-test
     path = world.chance.choice(records)
     if world.chance.randrange(2) and path.exists():
         os.truncate(path, path.stat().st_size // 2)
@@ -79,7 +80,7 @@ def state_damaged(world: World, judge: Judge) -> Course:
     world.spawn_agent()
 
 
-@fault("agent kubelet rogue card nvml arbiter sampler", restarts=True)
+@fault("agent kubelet rogue card nvml arbiter sampler borrowers grower", restarts=True)
 def reboot(world: World, judge: Judge) -> Course:
     """The agent is back before the driver. Containers start again from the replies that they first had."""
     _end_agent(world, signal.SIGKILL)

@@ -57,7 +57,7 @@ class Model:
 
     def admit(self, guarantee_bytes, limit_bytes=0, pool="", weight=1.0, **fields):
         members = [each.member for each in self.processes]
-        size_bytes = available_bytes(guarantee_bytes, members, self.gpu.capacity_bytes)
+        size_bytes = available_bytes(guarantee_bytes, members, self.gpu.usable_bytes)
         allowance, name = Allowance("gpu", size_bytes, size_bytes), f"t{self.chance.random()}"
         timing = Timing(self.now_s, self.now_s)
         member = Member(
@@ -78,7 +78,7 @@ class Model:
                 if not each.is_stopped:
                     self._advance(each, STEP_S / max(copies, 1))
             self._decide()
-            assert sum(each.on_gpu_bytes for each in self.processes) <= self.gpu.capacity_bytes
+            assert sum(each.on_gpu_bytes for each in self.processes) <= self.gpu.usable_bytes
             assert sum(each.member.allowance.held_bytes for each in self.processes) <= self.gpu.capacity_bytes
             assert sum(each.member.allowance.phase == "waking" for each in self.processes) <= 1
 
@@ -133,7 +133,7 @@ class Model:
         members = [each.member for each in self.processes]
         before = [(each.allowance.phase, each.asks) for each in members]
         is_owed = any(each.is_owed for each in members)
-        gpu = self.gpu._replace(free_bytes=self.gpu.capacity_bytes - listed_bytes)
+        gpu = self.gpu._replace(free_bytes=self.gpu.usable_bytes - listed_bytes)
         self.notices += lend(members, gpu, self.settings, self.now_s)
         for each, (phase, asked) in zip(self.processes, before, strict=True):
             member = each.member

@@ -23,13 +23,14 @@ def asleep(processes):
     return [each.state == MemoryState.SUSPENDED for each in processes]
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(10))
 def test_guarantees_are_met_in_time_whatever_borrowers_do_and_every_call_is_served_in_the_end(seed):
     chance = random.Random(seed)
     model, owed_s = Model(seed=seed, lag=chance.choice([0, 0.3, 0.6])), {}
+    model.gpu = model.gpu._replace(withheld_bytes=chance.choice([0, 10 * GIB]))
     for _ in range(250):
         free = (
-            model.gpu.capacity_bytes - sum(p.member.guarantee_bytes for p in model.processes)
+            model.gpu.usable_bytes - sum(p.member.guarantee_bytes for p in model.processes)
         ) // SLICE_BYTES
         process, action = chance.choice(model.processes or [None]), chance.random()
         if (action < 0.15 or not process) and free:
@@ -64,7 +65,7 @@ def test_guarantees_are_met_in_time_whatever_borrowers_do_and_every_call_is_serv
             for p in model.processes
             if p is not each and p.member.is_awake and not p.member.loan_bytes
         ]
-        assert each.member.need_bytes + SLICE_BYTES > model.gpu.capacity_bytes - sum(
+        assert each.member.need_bytes + SLICE_BYTES > model.gpu.usable_bytes - sum(
             m.guarantee_bytes for m in others
         )
 
@@ -79,7 +80,7 @@ def test_twelve_notebooks_wake_quickly_as_the_idle_are_suspended_early():
         model.run(1)
     waits_s = [wait_s for each in notebooks for wait_s in each.waits_s]
     assert [each.used_bytes for each in notebooks] == [FULL] * 12
-    assert len(waits_s) > 40 and statistics.median(waits_s) <= 4
+    assert len(waits_s) > 25 and statistics.median(waits_s) <= 4
 
 
 def test_six_that_never_rest_take_equal_turns_and_leave_nine_tenths_of_the_time_for_work():

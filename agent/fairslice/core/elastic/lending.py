@@ -44,9 +44,7 @@ class _Step:
             member.note_waiting(self.now_s)
         unmet_bytes = self._raise_to_guarantees()
         kept_bytes = sum(each.kept_bytes for each in self.members)
-        self.room_bytes = min(
-            self.gpu.capacity_bytes - self.gpu.withheld_bytes - kept_bytes, self.gpu.free_bytes
-        )
+        self.room_bytes = min(self.gpu.usable_bytes - kept_bytes, self.gpu.free_bytes)
         queue = sorted((each for each in self.members if each.waits), key=self._place_in_queue)
         self._cut_unused(bool(unmet_bytes) or sum(map(_extra_bytes, queue)) > max(self.room_bytes, 0))
         self.coming_bytes = sum(map(self._coming_from, self.members))
@@ -66,7 +64,7 @@ class _Step:
         """Returns what loans still keep from them."""
         for member in (each for each in self.members if each.is_owed and not each.is_growing):
             others = [each for each in self.members if each is not member]
-            size_bytes = available_bytes(member.guarantee_bytes, others, self.gpu.capacity_bytes)
+            size_bytes = available_bytes(member.guarantee_bytes, others, self.gpu.usable_bytes)
             if size_bytes > member.allowance.size_bytes:
                 member.change(
                     self.now_s, size_bytes=size_bytes, held_bytes=max(size_bytes, member.allowance.held_bytes)
@@ -74,7 +72,7 @@ class _Step:
         owed_bytes = sum(
             max(m.guarantee_bytes - m.allowance.held_bytes, 0) for m in self.members if m.is_owed
         )
-        return owed_bytes - available_bytes(owed_bytes, self.members, self.gpu.capacity_bytes)
+        return owed_bytes - available_bytes(owed_bytes, self.members, self.gpu.usable_bytes)
 
     def _place_in_queue(self, member: Member) -> tuple[bool, float]:
         """One that is in its turn goes first, or it would lose its room to sleepers between two
@@ -125,9 +123,7 @@ class _Step:
 
     def _may_be_served(self, member: Member) -> bool:
         staying = [m for m in self.members if m is not member and m.is_awake and not self._can_recall(m)]
-        most_bytes = (
-            self.gpu.capacity_bytes - self.gpu.withheld_bytes - sum(each.kept_bytes for each in staying)
-        )
+        most_bytes = self.gpu.usable_bytes - sum(each.kept_bytes for each in staying)
         if not member.is_awake:
             return member.need_bytes <= most_bytes
         if (

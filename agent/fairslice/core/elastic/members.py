@@ -37,6 +37,10 @@ class LendingGpu(NamedTuple):
     speed: SwapSpeed
     lends: bool = True
 
+    @property
+    def usable_bytes(self) -> int:
+        return self.capacity_bytes - self.withheld_bytes
+
 
 class Notice(NamedTuple):
     name: str  # of the tenant
@@ -162,6 +166,9 @@ class Member:
                 self.timing.in_s, self.timing.turn_began_s = taken_s, now_s
                 self.change(now_s, phase="awake")
                 return Notice(self.name, "woken", taken_s if since_s is None else now_s - since_s)
+        elif self.is_awake and is_gone and memory.states == {MemoryState.SUSPENDED} and taken_s > GRACE_S:
+            # It does not wake into less than it holds, which a rebuilt record may allow it.
+            self.change(now_s, phase="suspended", size_bytes=whole_slices(memory.used_bytes), held_bytes=0)
         elif self.is_awake:
             return self._release_cut(now_s, taken_s > settings.patience_s)
         return None
@@ -185,8 +192,8 @@ class Member:
         return None
 
 
-def available_bytes(guarantee_bytes: int, others: Collection[Member], capacity_bytes: int) -> int:
+def available_bytes(guarantee_bytes: int, others: Collection[Member], usable_bytes: int) -> int:
     """How much of a guarantee its tenant can have at once. Only loans can keep any of it away."""
-    over_bytes = sum(each.allowance.held_bytes for each in others) + guarantee_bytes - capacity_bytes
+    over_bytes = sum(each.allowance.held_bytes for each in others) + guarantee_bytes - usable_bytes
     lent_bytes = sum(each.loan_bytes for each in others)
     return max(guarantee_bytes - min(max(over_bytes, 0), lent_bytes), 0)

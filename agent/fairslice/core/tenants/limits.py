@@ -43,7 +43,9 @@ class Limits(NamedTuple):
 def _parse_elasticity(text: str, quotas: Mapping[str, int]) -> Elasticity:
     numbers = {key: int(value) for key, value in re.findall(r"^([a-z]+) ([0-9]{1,17})$", text, re.MULTILINE)}
     resized_bytes, ceiling_bytes = numbers.get("resized", 0), numbers.get("ceiling", 0)
-    phase: Phase = "suspending" if numbers.get("suspended") else "awake"
+    phase: Phase = (
+        "awake" if not numbers.get("suspended") else "suspending" if any(quotas.values()) else "suspended"
+    )
     return Elasticity(
         MemoryRequest(resized_bytes, ceiling_bytes),
         consents=bool(ceiling_bytes),

@@ -5,7 +5,18 @@ from collections.abc import Callable, Collection, Iterator
 from datetime import UTC, datetime
 from importlib.metadata import version
 
-from fairslice.doctor.gpu import agent_log, capture, hardware, lookups, memory, processes, pytorch, sharing
+from fairslice.doctor.gpu import (
+    agent_log,
+    capture,
+    hardware,
+    loans,
+    lookups,
+    memory,
+    processes,
+    pytorch,
+    sharing,
+    suspension,
+)
 from fairslice.doctor.gpu.harness import Harness
 from fairslice.doctor.gpu.probe import ProbeError
 from fairslice.doctor.report import DoctorReport, Finding, Verdict
@@ -20,7 +31,13 @@ CHECKS: dict[str, Callable[[Harness], Iterator[Finding]]] = {
     "shares": sharing.check_shares,
     "overhead": sharing.check_overhead,
     "pytorch": pytorch.check,
+    "suspend": suspension.where_possible("suspend", suspension.check_self, loans.check),
+    "suspend-speed": suspension.where_possible("suspend-speed", suspension.check_speed),
+    "suspend-room": suspension.where_possible("suspend-room", suspension.check_room),
+    "suspend-endings": suspension.where_possible("suspend-endings", suspension.check_endings),
 }
+# A suspension takes much host memory, and is reported to have hung a host. These run only when named.
+SUSPENDING = frozenset(name for name in CHECKS if name.startswith("suspend"))
 
 
 def begin(harness: Harness) -> DoctorReport:
@@ -39,7 +56,7 @@ def begin(harness: Harness) -> DoctorReport:
 def findings(harness: Harness, only: Collection[str] = ()) -> Iterator[Finding]:
     """A probe that crashes or hangs fails its own check, and the others go on."""
     for name, check in CHECKS.items():
-        if only and name not in only:
+        if name not in (only or CHECKS.keys() - SUSPENDING):
             continue
         try:
             yield from check(harness)

@@ -1,6 +1,7 @@
 """One card, an agent of the doctor's own, and the probes that run with and without it."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -34,7 +35,11 @@ class Harness:
         self._log_lines_read = 0
         self._probes: list[Probe] = []
         self._agent: subprocess.Popen[bytes] | None = None
-        self._config: dict[str, object] = {"version": 1, "gpus": {"include": [index]}}
+        self._config: dict[str, object] = {
+            "version": 1,
+            "gpus": {"include": [index]},
+            "elastic": {"gpus": [index]},
+        }
         self._environment = dict(os.environ)
         self.nvml_library = None
         if simulated:
@@ -56,6 +61,9 @@ class Harness:
     def __exit__(self, *_: object) -> None:
         self.end_probes()
         self._stop_agent()
+
+    def seconds_left(self) -> float:
+        return math.inf
 
     def bare(self, steps: Callable[..., Steps], *values: Any, prefix: Sequence[str] = ()) -> Probe:
         """A probe on the driver alone."""

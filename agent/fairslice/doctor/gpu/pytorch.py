@@ -26,7 +26,7 @@ UNSEEN_TOLERANCE_BYTES = 256 * MIB
 
 
 def check(harness: Harness) -> Iterator[Finding]:
-    if reason := _obstacle(harness):
+    if reason := obstacle(harness):
         yield Finding("pytorch", Verdict.SKIP, reason)
         yield Finding(
             "libraries", Verdict.SKIP, "cuBLAS and cuDNN are tried through PyTorch, which is skipped."
@@ -34,8 +34,7 @@ def check(harness: Harness) -> Iterator[Finding]:
         return
     for allocator, setting in ALLOCATORS.items():
         free_bytes = harness.survey.free_bytes()
-        variables = dict.fromkeys(["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"], setting)
-        probe = harness.tenant(train, environment=variables)
+        probe = harness.tenant(train, environment=allocator_variables(setting))
         try:
             filled = probe.step() | {"held_bytes": memory.held_by(harness, probe, free_bytes)}
             yield judge_training(allocator, filled | probe.step())
@@ -45,7 +44,11 @@ def check(harness: Harness) -> Iterator[Finding]:
     yield _check_libraries(harness)
 
 
-def _obstacle(harness: Harness) -> str | None:
+def allocator_variables(setting: str) -> dict[str, str]:
+    return dict.fromkeys(["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"], setting)
+
+
+def obstacle(harness: Harness) -> str | None:
     if harness.simulated:
         return "PyTorch needs the CUDA runtime, which does not start on the simulated GPU."
     if not importlib.util.find_spec("torch"):

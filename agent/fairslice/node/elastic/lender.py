@@ -109,14 +109,11 @@ class Lender:
         self._stepped_s[card.uuid] = now_s
         borrows = any(tenants[each.name].elasticity.consents for each in members) and not self._obstacle(card)
         result = self._tests.result(card) if borrows else None
-        withheld_bytes = (
-            self._inventory.withheld_slices[card.uuid] * SLICE_BYTES - self.stuck_bytes()[card.uuid]
-        )
         gpu = LendingGpu(
             card.slice_count * SLICE_BYTES,
-            max(withheld_bytes, 0),
+            self._withheld_bytes(card),
             0 if card.used_bytes is None else card.usable_bytes - card.used_bytes,
-            self._host_room_bytes() if any(each.asks for each in members) else 0,
+            self._host_room_bytes() if borrows else 0,
             result.speed if result else SwapSpeed(),
             lends=bool(result and not result.problem and not card.fault),
         )
@@ -133,6 +130,12 @@ class Lender:
             )
             self._table.update(tenant.with_elasticity(allowances=tuple(allowances)))
         yield from ((tenants[notice.name], notice) for notice in notices)
+
+    def _withheld_bytes(self, card: Gpu) -> int:
+        """Stuck loans are withheld too, but count among the allowances."""
+        return max(
+            self._inventory.withheld_slices[card.uuid] * SLICE_BYTES - self.stuck_bytes()[card.uuid], 0
+        )
 
     def _members(self, gpu: str, now_s: float, but: str = "") -> list[Member]:
         members = []
@@ -163,7 +166,10 @@ class Lender:
             elif card := self._inventory.cards.get(gpu):
                 others = self._members(gpu, time.monotonic(), but=tenant.name)
                 size_bytes = max(
-                    available_bytes(guarantee_bytes, others, card.slice_count * SLICE_BYTES), had_bytes
+                    available_bytes(
+                        guarantee_bytes, others, card.slice_count * SLICE_BYTES - self._withheld_bytes(card)
+                    ),
+                    had_bytes,
                 )
                 if size_bytes < guarantee_bytes:
                     yield _plain(gpu, size_bytes)

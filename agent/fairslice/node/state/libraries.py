@@ -17,12 +17,13 @@ ELASTIC_LIBRARY = "libfairslice-elastic.so"  # for tenants that may be suspended
 
 
 class Libraries:
+    _lock = threading.RLock()  # both of the disk's threads come here, and both builds share the folder
+
     def __init__(self, folder: Path, name: str = LIBRARY) -> None:
         self._folder, self._stem = folder, Path(name).stem
         self._content = (resources.files("fairslice") / "_native" / name).read_bytes()
         self._current = self._path(self._content)
         self._checked = False
-        self._lock = threading.RLock()  # both of the disk's threads come here
 
     def install(self) -> None:
         """Puts this release's build in place, or mends it."""

@@ -120,7 +120,7 @@ __attribute__((used)) CUresult wrapper_call(PARAMETERS) {
 #define CALL(name)                                                                                           \
     __asm__(".globl " #name);                                                                                \
     WRAPPER(#name, name, NULL)
-#include "unhooked_calls.def"
+#include <unhooked_calls.def>
 #define SPARE_WRAPPERS 4096
 #else
 #define SPARE_WRAPPERS 1

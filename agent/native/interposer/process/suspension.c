@@ -4,6 +4,7 @@
 #include "process/allowance.h"
 #include "process/calls.h"
 #include "process/host_room.h"
+#include "process/ledger.h"
 #include "process/process.h"
 #include "process/subsystems.h"
 
@@ -18,6 +19,7 @@
 #define REOPEN_NS (10 * MS)
 #define POLL_NS (1 * MS)
 #define NVML_LAG_NS (3 * SECOND)
+#define OVERDRAFT_BYTES (32 * MIB)   /* by which a full tenant may be over its quota */
 #define HOST_MARGIN_BYTES (64 * MIB) /* for what the program itself takes meanwhile */
 
 /* The allowance's lock guards this, and the state in the status. */
@@ -133,12 +135,19 @@ static void suspend(uint64_t revision) {
     set_state(state);
 }
 
+/* An agent that has lost its state may write limits that know nothing of this process's memory. */
+static bool has_room_to_wake(void) {
+    uint64_t quota_bytes = add_sat(allowance.limits.gpus[0].quota_bytes, OVERDRAFT_BYTES);
+    return !suspension.is_checkpointed || ledger_used_bytes(0) <= quota_bytes;
+}
+
 /* Does what is due, and returns false if nothing is. It lets go of the lock meanwhile. */
 static bool act(void) {
     enum memory_state state = process_status->memory.state;
     bool is_ordered = allowance.limits.suspended;
     uint64_t revision = allowance.limits.revision;
-    bool suspends = is_ordered && state == MEMORY_AWAKE, wakes = !is_ordered && state == MEMORY_SUSPENDED;
+    bool suspends = is_ordered && state == MEMORY_AWAKE,
+         wakes = !is_ordered && state == MEMORY_SUSPENDED && has_room_to_wake();
     bool relents = state == MEMORY_REFUSED && revision != suspension.refused_revision;
     bool rehearses = !is_ordered && state == MEMORY_AWAKE && suspension.rehearsal == ASKED;
     if (!(suspends || wakes || relents || rehearses))
@@ -169,6 +178,8 @@ static void *run(void *copy) {
         if (calls_take_activity())
             called_ns = now_ns();
         process_status->memory.idle_ns = now_ns() - called_ns;
+        if (process_status->memory.state == MEMORY_SUSPENDED && !allowance.limits.suspended)
+            ledger_reap();
         if (!act())
             allowance_sleep(now_ns() + TICK_NS);
     }
