@@ -22,6 +22,8 @@ from fairslice.core.units import GIB, MIB
 from fairslice.node.config import ElasticConfig
 from fairslice.sim.machine import Card
 from hack.bench import outside
+from hack.bench.cases import call_costs
+from hack.bench.systems import Bare, Bench, Fairslice
 from hack.harness.notebook import NOTEBOOK
 from hack.harness.standalone import Node, Program
 
@@ -219,8 +221,15 @@ def newcomers(node: Node) -> None:
     )
 
 
+def launches(node: Node, folder: Path) -> None:
+    """Over a driver that does nothing."""
+    bench = Bench(node, folder, seconds=0)
+    for system in Bare(), Fairslice(node), Fairslice(node, "with a limit", "--memory-limit=8Gi"):
+        click.echo(f"  {system.name}: {call_costs(bench, system)}")
+
+
 @click.command()
-@click.argument("case", type=click.Choice(["notebooks", "never-resting", "newcomers"]))
+@click.argument("case", type=click.Choice(["notebooks", "never-resting", "newcomers", "launches"]))
 @click.option("--seconds", default=1200.0, show_default=True)
 @click.option(
     "--idle", default=0.9, show_default=True, help="The part of the time in which a notebook rests."
@@ -243,8 +252,10 @@ def main(case: str, seconds: float, idle: float, copy_speed: float, seed: int) -
             notebooks(node, seconds, idle, seed)
         elif case == "never-resting":
             never_resting(node, seconds)
-        else:
+        elif case == "newcomers":
             newcomers(node)
+        else:
+            launches(node, Path(folder))
         click.echo(f"  failed recalls: {node.log_path.read_text().count('GPURecallFailed')}")
 
 

@@ -47,10 +47,11 @@ class Bare:
 class Fairslice:
     node: Node
     name: str = "fairslice"
+    flags: str = ""  # of `fairslice run`
 
     def environment(self, claim: Claim) -> dict[str, str]:
         flags = f"--memory {claim.memory_mib}Mi --time-share {claim.share} --time-limit {claim.limit}"
-        flags += f" --gpu {claim.gpus}" + " --latency-sensitive" * claim.latency_sensitive
+        flags += f" --gpu {claim.gpus} {self.flags}" + " --latency-sensitive" * claim.latency_sensitive
         flags += f" --name {claim.name}" if claim.name else ""
         holder = self.node.tenant(flags, "sh", "-c", 'echo "\\"$LD_PRELOAD\\""; exec cat')
         return {"LD_PRELOAD": holder.hear()}

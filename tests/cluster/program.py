@@ -11,6 +11,7 @@ import json
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 MIB = 1 << 20
@@ -48,6 +49,15 @@ def fill():
         while not (refusal := allocate(size_mib)):
             allocated_mib += size_mib
     report(total_mib=total.value // MIB, allocated_mib=allocated_mib, refusal=refusal)
+
+
+def refill(total_mib):
+    """Fills again once the GPU seems to have grown to this size."""
+    total = ctypes.c_size_t()
+    while total.value < int(total_mib) * MIB:
+        time.sleep(0.05)
+        check(cuda().cuDeviceTotalMem_v2(ctypes.byref(total), 0))
+    fill()
 
 
 def hold(size_mib):
@@ -111,6 +121,12 @@ def crash():
     os._exit(1)
 
 
+def rest():
+    """Until SIGUSR1."""
+    signal.signal(signal.SIGUSR1, lambda *_: None)
+    signal.pause()
+
+
 def wait():
     signal.pause()
 
@@ -120,7 +136,7 @@ if __name__ == "__main__":
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     steps = {
         step.__name__: step
-        for step in (fill, hold, load, spin, describe, look, libraries, unhooked, crash, wait)
+        for step in (fill, refill, hold, load, spin, describe, look, libraries, unhooked, crash, rest, wait)
     }
     for word in sys.argv[1:]:
         name, *arguments = word.split("=")

@@ -40,6 +40,9 @@ def series():
         labels = {"namespace": namespace, "pool": pool, "model": model, "workload": workload}
         for item, rate in zip(("reserved", "used", "borrowed"), gpus, strict=True):
             yield f"pool_{item}_gpu_seconds_total", labels, counter(rate, restarts=model == H100)
+    labels = {"namespace": "vision", "pool": "research", "model": T4, "workload": "Deployment/web"}
+    for item, rate in ("borrowed_memory_byte", 3 * GIB), ("suspended", 0.5), ("wake", 0.001):
+        yield f"pool_{item}_seconds_total", labels, counter(rate)
     for workload, (quota_gib, share, peak_gib, demand, refusals) in CONTAINERS.items():
         labels = {"namespace": "vision", "pod": workload[-3:], "container": "main", "gpu": "GPU-0"}
         levels = {
@@ -92,6 +95,14 @@ def test_hours_and_costs_are_those_worked_out_by_hand(report):
     assert figures(found["total"]) == pytest.approx([15, 10.2, 8, 7.8, 37.5])
     assert found["notes"] == ["The costs leave out Other: add a price for each, or one named default."]
     assert max(each["reserved_gpus"] for each in found["timeline"]) == pytest.approx(3.75)
+
+
+def test_memory_loans_have_their_own_table(report):
+    line = json.loads(report("-o", "json").stdout)["lines"][1]
+    loans = [line[key] for key in ("borrowed_memory_gib_hours", "suspended_hours", "wake_hours")]
+    assert loans == pytest.approx([12, 2, 0.004])
+    assert all("Hours suspended" in report(*words).stdout for words in ([], ["-o", "html"]))
+    assert "Memory loans" not in report("--match", f"pool={ODD}").stdout
 
 
 @pytest.mark.parametrize("by", ["pool", "namespace", "workload"])

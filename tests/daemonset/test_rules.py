@@ -79,6 +79,12 @@ NO_TROUBLES = {
     "a card is cordoned": {'fairslice_gpu_out_of_service{cause="cordon"}': "1x30"},
     "a card is at its power cap": {'fairslice_gpu_slowed{cause="power_cap"}': "1x30"},
     "a whole GPU is full": container(memory_used_bytes=f"{GIB + 2**27}x30", memory_limit_bytes=f"{GIB}x30"),
+    "a container borrows memory": container(
+        memory_used_bytes=f"{2 * GIB}x30",
+        memory_limit_bytes=f"{GIB}x30",
+        memory_borrowed_bytes=f"{GIB}x30",
+        memory_suspended_bytes="0x30",
+    ),
     "a container gets its guarantee and no spare time": busy(gpu_s=15, wait_s=45, share=0.25),
     "a container wants less than its share": busy(gpu_s=6, wait_s=20, share=0.5),
     "a container with no guarantee waits": busy(gpu_s=0.5, wait_s=59.5, share=0),

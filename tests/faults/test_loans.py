@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import pytest
 
@@ -78,6 +79,15 @@ def test_a_borrower_sleeps_for_a_guarantee_and_wakes_whole_at_its_next_call(node
         for each in node.api.objects("events")
         if each["reason"] in ("GPUMemoryOverQuota", "GPUProcessNotEnforced")
     ]
+
+
+def test_the_tutorials_notebook_finds_its_data_whole_after_a_sleep(node):
+    consenting(node, "a")
+    program = node.start("a", sys.executable, "docs/examples/notebook.py", "--gib=10", "--rest=0.2")
+    assert program.stdout.readline() == "Loaded 10 GiB\n"
+    end_pod(node, "owner", displace(node))
+    slowest = next(line for line in program.stdout if "0.0 s" not in line)
+    assert slowest.endswith("the data is whole\n")
 
 
 def test_size_queries_show_the_guarantee_unless_the_limit_is_asked_for(node):

@@ -125,18 +125,21 @@ def test_the_doctor_tries_a_claim_and_a_runtime_with_cdi_off_stops_the_offer(clu
 
 
 @pytest.mark.in_full
-def test_pods_come_back_from_a_power_cut_with_their_quotas(cluster, agent, namespace):
+def test_pods_come_back_from_a_power_cut_with_their_resized_quotas(cluster, agent, namespace):
     namespace.kubectl.apply(template("small", request(memory="1Gi"), parameters={"timeLimit": 0.3}))
     namespace.start(
         claiming(pod("claimed", container(0, "fill spin"), restartPolicy="Always"), "small"),
         pod("plain", container(8, "fill wait"), restartPolicy="Always"),
     )
+    assert [namespace.report(name) for name in ("claimed", "plain")] == [filled(4), filled(8)]
+    for name in "claimed", "plain":
+        assert User.administrator(cluster).run("resize", name, "3Gi", "-n", namespace.name).returncode == 0
     before = namespace.container_ids()
     cluster.node.power_off()
     cluster.node.power_on()
     wait_until("both run again", lambda: len(namespace.container_ids().items() - before.items()) == 2, 240)
 
-    assert [namespace.report(name, number=1) for name in ("claimed", "plain")] == [filled(4), filled(8)]
+    assert [namespace.report(name, number=1) for name in ("claimed", "plain")] == [filled(12)] * 2
     Ledger(agent, namespace).assert_limits({"claimed": 0.3})
 
 

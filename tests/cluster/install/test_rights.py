@@ -11,7 +11,7 @@ pytestmark = pytest.mark.cluster
 
 AGENT = "system:serviceaccount:fairslice:fairslice-agent"
 CONTROLLER = "system:serviceaccount:fairslice:fairslice-controller"
-GUARDED = ["fairslice.io/plan", "fairslice.io/promise"]
+GUARDED = ["fairslice.io/plan", "fairslice.io/promise", "fairslice.io/granted"]
 
 
 def permissions(kubectl, account):

@@ -126,6 +126,28 @@ def test_a_fraction_is_of_whichever_card_it_gets_and_nobody_else_is_given_that_m
     )
 
 
+def test_a_container_that_ran_out_is_resized_as_explain_says_and_within_its_pool(cluster, agent, namespace):
+    cluster.kubectl.apply(pool("lab", namespaces=[namespace.name], guarantee=0.25, maximum=0.25))
+    try:
+        wait_until("the pool is known", lambda: "status" in cluster.kubectl.get("pool", "lab"))
+        namespace.start(pod("p", container(4, "fill refill=1025 wait")))
+        user = User.administrator(cluster)
+
+        def advice():
+            return user.ask("explain", "p", "-n", namespace.name)["suggestions"]
+
+        (suggestion,) = wait_until("it has advice", advice)
+        assert user.run(*suggestion["command"].split()[1:]).returncode == 0
+        grown = namespace.report("p", number=1)
+        assert grown["allocated_mib"] == grown["total_mib"] - 1024 > 0
+
+        refused = user.run("resize", "p", "8Gi", "-n", namespace.name)
+        assert refused.returncode == 2 and "lab" in refused.stderr
+        namespace.warning("p", "8Gi", "lab")
+    finally:
+        cluster.kubectl("delete", "pool", "lab")
+
+
 def test_a_busy_node_is_taken_neither_for_broken_nor_for_idle(cluster, agent, namespace):
     cluster.kubectl("label", "node", agent.node.name, f"{autoscaler.GPU_LABEL}=nvidia-l4")
     try:

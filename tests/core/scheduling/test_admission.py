@@ -211,6 +211,37 @@ def test_hamis_limits_and_choice_of_model_are_kept(limits, wanted):
     assert pod.limits["main"].keys() == {RESOURCE}
 
 
+@pytest.mark.parametrize(
+    ("settings", "host_gib", "cause"),
+    [
+        ({}, 16, "request more `memory`"),
+        ({"gpu-memory-limit": "2Gi"}, 17, "less than the 4Gi that it asks for"),
+        ({"gpu-memory-limit": "16Ti"}, 17, "check the unit"),
+        ({"gpus": 2}, 17, "cannot borrow"),
+        ({"latency-sensitive": "true"}, 17, "cannot borrow"),
+        ({"gpu-memory-shown": "all"}, 17, "write guarantee or limit"),
+        ({"gpu-memory-resize": "lots"}, 17, "gpu-memory-resize"),
+    ],
+)
+def test_a_limit_needs_host_memory_for_its_copy_and_a_container_that_can_be_suspended(
+    settings, host_gib, cause
+):
+    def borrower(changes, host_gib):
+        pod = draft({"gpu-memory-limit": "16Gi"} | changes, main={"gpu-memory": "4Gi"})
+        pod.host_memory_bytes = {"main": host_gib << 30}
+        return pod
+
+    assert parts(borrower({}, 17))[0].slices == 16
+    with pytest.raises(InputError, match=cause):
+        parts(borrower(settings, host_gib))
+
+
+@pytest.mark.parametrize("key", ["gpu-memory-resize", "gpu-memory-limit"])
+def test_beneath_kai_memory_is_not_elastic(key):
+    with pytest.raises(InputError, match="KAI books"):
+        admit_beneath_kai(draft({key: "8Gi"}, {"gpu-fraction": "0.5"}))
+
+
 def test_a_dialect_that_is_not_switched_on_is_not_read():
     pod = draft(foreign={"gpu-fraction": "0.5"}, main={"nvidia.com/gpumem": 3000})
     assert not admit(pod, ["hkube"], CARDS, PoolPolicy())
