@@ -81,6 +81,7 @@ def test_a_booking_falls_only_once_the_node_has_shrunk_the_container(monkeypatch
     rig.show(a=16)
     assert [rig.ask("a", "12Gi"), rig.ask("a", "6Gi")] == [48, 48]  # the node may be about to grow it
     rig.show(a=48)
+    monkeypatch.setattr(module, "REPORT_PATIENCE_S", 0)
     assert rig.ask("a", "6Gi") == 48
     rig.show(a=24)
     assert rig.ask("a", "6Gi") == 24
@@ -88,9 +89,24 @@ def test_a_booking_falls_only_once_the_node_has_shrunk_the_container(monkeypatch
     assert (rig.ask("a", None), rig.free_slices) == (None, 48)
     assert GRANTED not in rig.cache.pods["a"].pod.annotations
 
-    assert rig.ask("a", "12Gi") == 48
-    monkeypatch.setattr(module, "REPORT_PATIENCE_S", 1e-9)
-    assert rig.ask("a", None) is None
+
+def test_a_report_of_an_earlier_shrink_does_not_end_a_booking():
+    rig = Resizing()
+    rig.start("a")
+    rig.ask("a", "12Gi")
+    rig.show(a=48)
+    for size in None, "12Gi", None:
+        rig.ask("a", size)
+    rig.show(a=16)
+    assert rig.ask("a", None) == 48
+
+
+def test_growth_from_before_there_was_a_controller_is_booked_though_the_pool_would_refuse_it():
+    rig = Resizing(pool("a", namespaces=["a"], maximum=0.5))
+    rig.start("a")
+    rig.show(a=48)
+    assert (rig.ask("a", "12Gi"), rig.free_slices) == (48, 16)
+    assert ("maximum" in rig.ask("a", "13Gi"), rig.free_slices) == (True, 16)
 
 
 def test_a_pool_is_charged_and_two_growths_do_not_spend_the_same_headroom():

@@ -101,7 +101,7 @@ def test_memory_loans_have_their_own_table(report):
     line = json.loads(report("-o", "json").stdout)["lines"][1]
     loans = [line[key] for key in ("borrowed_memory_gib_hours", "suspended_hours", "wake_hours")]
     assert loans == pytest.approx([12, 2, 0.004])
-    assert all("Hours suspended" in report(*words).stdout for words in ([], ["-o", "html"]))
+    assert all("hours suspended" in report(*words).stdout.lower() for words in ([], ["-o", "html"]))
     assert "Memory loans" not in report("--match", f"pool={ODD}").stdout
 
 

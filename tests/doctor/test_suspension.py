@@ -36,7 +36,8 @@ def test_a_driver_without_the_calls_is_skipped(machine):
 
 def test_a_tenant_sleeps_by_itself_and_as_a_borrower_and_wakes_whole(machine):
     found = examine(machine, "suspend")
-    assert [found[name]["verdict"] for name in ("suspend/self", "suspend/wake")] == ["pass"] * 2, found
+    for name in "suspend/self", "suspend/wake":
+        assert found[name]["verdict"] == "pass", found[name]["summary"]
     assert found["suspend/wake"]["figures"].keys() == {"a launch", "a copy"}
 
 

@@ -62,7 +62,7 @@ def look_after(state_dir):
     assert released or (not store.damaged and (tenants or not answered))
     for tenant in tenants:
         assert not store.missing_files("t")
-        assert store.limits("t") == (tenant.share.limit, tenant.granted_bytes)
+        assert store.limits("t") == Limits(tenant.share.limit, tenant.granted_bytes)
 
 
 @pytest.mark.slow

@@ -139,6 +139,37 @@ def test_borrowers_that_are_suspended_while_they_fill_go_on_filling_as_soon_as_t
     assert [program.hear() for program in programs] == [True] * 3
 
 
+def test_an_allocation_in_a_capture_does_not_hold_up_the_recall_that_waits_for_it(node):
+    program = borrower(node)
+    ask(program, "[s := gpu.new_stream(), gpu.call('cuStreamBeginCapture_v2', s, 2)][1]")
+    node.pod("owner", 36)
+    wait_until("it is recalled", lambda: memory_of(node, "borrower").get("state") == "suspending")
+    ends = "gpu.call('cuStreamEndCapture', s, ctypes.byref(ctypes.c_void_p()))"
+    assert ask(program, f"[gpu.allocate(1024 * MIB), {ends}][0]") is None
+    wait_until("it sleeps", lambda: is_asleep(node, program))
+    assert not node.events("GPURecallFailed", "borrower")
+
+
+def test_a_sleepers_exit_handlers_do_not_wait_for_a_wake(node):
+    program = borrower(node)
+    ask(program, "(c := ctypes.CDLL(None))['__cxa_atexit'](c.cuCtxSynchronize, None, None)")
+    displace(node)
+    program.tell("sys.exit(0)")
+    assert program.wait(elastic.ELASTIC["wakeSeconds"] / 2) == 0
+
+
+def test_after_a_gpu_stops_lending_a_borrower_with_a_new_process_still_sleeps(make_rig):
+    rig = start_lending(make_rig())
+    program = borrower(rig, size_gib=11)
+    ask(program, "gpu.free(gpu.blocks.popitem()[0])")
+    rig.stop_agent()
+    start_lending(rig, gpus=[])
+    wait_until("it is lent no more", lambda: memory_of(rig, "borrower").get("loanProblem"))
+    sibling = notebook(rig, "borrower")
+    displace(rig)
+    assert is_asleep(rig, program) and is_asleep(rig, sibling)
+
+
 def test_a_capture_ends_before_the_borrower_sleeps(node):
     program = borrower(node)
     ask(program, "[s := gpu.new_stream(), gpu.call('cuStreamBeginCapture_v2', s, 0)][1]")

@@ -85,12 +85,15 @@ def test_growth_outlasts_the_container_the_agent_and_the_loss_of_its_record(node
     node.see_offer(63)
 
 
-def test_a_claim_grows_and_its_gpu_offers_less(make_rig):
+def test_a_claim_grows_once_starting_pods_have_theirs_and_its_gpu_offers_less(make_rig):
     rig = make_rig(api="dra")
     rig.start_agent()
     rig.pod("a", 8)
     program = notebook(rig, "a")
+    claim = rig.create_claim("b", {rig.machine.uuids[0]: 8})
     rig.annotate_pod("a", RESIZE, "6Gi")
+    see_state(rig, "a", "waiting", "a pod is starting")
+    rig.background.run(rig.dra.prepare(claim))
     see_size(program, 6)
     rig.see_offer(63 - 16)
 
@@ -100,11 +103,14 @@ def test_under_a_controller_only_what_it_has_granted_counts(make_rig):
     rig.start_agent()
     rig.pod("a", 8, gpu_memory_resize="6Gi")
     see_state(rig, "a", "waiting", "controller")
-    rig.annotate_pod("a", "granted", json.dumps({"version": 1, "refusals": {"main": "the pool is full"}}))
+    refusal = {"version": 1, "refusals": {"main": "the pool is full"}, "refused": {"main": 24}}
+    rig.annotate_pod("a", "granted", json.dumps(refusal))
     rig.see_event("GPUResizeRefused", "as the pool is full", about="a")
     assert rig.quota_bytes("a") == 2 * GIB
-    rig.annotate_pod("a", "granted", json.dumps({"version": 1, "slices": {"main": 24}}))
-    see_size(notebook(rig, "a"), 6)
+    rig.annotate_pod("a", RESIZE, "7Gi")
+    see_state(rig, "a", "waiting", "controller")
+    rig.annotate_pod("a", "granted", json.dumps({"version": 1, "slices": {"main": 28}}))
+    see_size(notebook(rig, "a"), 7)
     with pytest.raises(KubeletError, match="do not fit"):
         rig.admit_pod("unplanned", 40)
 

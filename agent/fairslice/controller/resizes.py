@@ -15,7 +15,7 @@ from fairslice.core.scheduling.objects import PodInfo
 from fairslice.kube.api import STRATEGIC_MERGE, Api, pod_path
 from fairslice.kube.writer import RateLimitedWriter
 
-# A node that has not reported a growth may be about to, so the booking stays this long whatever is asked.
+# A node's report may be older than its latest growth, so a booking falls only this long after a request.
 REPORT_PATIENCE_S = 15.0
 _ROUNDING_GPUS = 1e-5
 
@@ -24,21 +24,26 @@ class ResizeController:
     def __init__(self, api: Api, cluster: ClusterCache, pools: PoolController) -> None:
         self.writer = RateLimitedWriter(4)
         self._api, self._cluster, self._cache, self._pools = api, cluster, cluster.cache, pools
-        self._raised_s: dict[str, float] = {}  # by UID; or when we first saw it
+        self._asked: dict[str, tuple[object, float]] = {}  # by UID: its request, and since when
         self._spent: object = None  # the pass whose headroom a growth has taken from
 
     def catch_up(self, may_act: bool) -> None:
         cache, now_s = self._cache, time.monotonic()
         uids = cache.index.resizing | cache.unseen_grants.keys() if may_act else ()
-        self._raised_s = {uid: self._raised_s.get(uid, now_s) for uid in uids}
+        self._asked = {uid: self._request_of(cache.pods[uid], now_s) for uid in uids}
         for uid in () if may_act else list(cache.unseen_grants):
             cache.grant(uid, None)
-        for uid in sorted(uids, key=self._raised_s.__getitem__):
+        for uid in sorted(uids, key=lambda uid: self._asked[uid][1]):
             self._answer(cache.pods[uid], now_s)
         self.writer.want(
             (uid, each.text(), functools.partial(self._store, cache.pods[uid], each))
             for uid, each in cache.unseen_grants.items()
         )
+
+    def _request_of(self, workload: PodInfo, now_s: float) -> tuple[object, float]:
+        sizes = [resizes.wanted_slices(workload.pod, name) for name in workload.pod.containers]
+        known = self._asked.get(workload.uid)
+        return known if known and known[0] == sizes else (sizes, now_s)
 
     def _answer(self, workload: PodInfo, now_s: float) -> None:
         """Each container's answer is booked before the next is judged."""
@@ -49,35 +54,21 @@ class ResizeController:
                     continue
                 before, first = cache.granted(uid), resizes.first_slices(workload.pod, place, container)
                 booked, refusal = max(before.slices.get(container, 0), first), ""
-                if wanted > booked:
+                reported = resizes.reported_slices(cache.reports.get(workload.node), uid, container)
+                if wanted > max(booked, reported):
                     found = self._refusal(workload, cache.places_of(uid)[index], wanted - booked)
                     if found is None:
                         self._cluster.changed.set()
                         continue
                     if not (refusal := found):
-                        booked, self._raised_s[uid], self._spent = wanted, now_s, self._pools.decisions
-                elif now_s - self._raised_s[uid] >= REPORT_PATIENCE_S or self._is_reported(
-                    workload, container, booked
-                ):
-                    reported = resizes.reported_slices(cache.reports.get(workload.node), uid, container)
-                    booked = min(booked, max(wanted, reported or booked))
-                slices, refusals = (
-                    before.slices | {container: booked * (booked > first)},
-                    before.refusals | {container: refusal},
-                )
-                after = Granted(
-                    slices={name: count for name, count in slices.items() if count},
-                    refusals={name: text for name, text in refusals.items() if text},
-                )
+                        booked, self._spent = wanted, self._pools.decisions
+                elif reported and now_s - self._asked[uid][1] >= REPORT_PATIENCE_S:
+                    booked = wanted
+                booked = max(booked, reported)
+                after = before.with_answer(container, booked * (booked > first), refusal, wanted)
                 if after != before:
                     cache.grant(uid, after)
                     self._cluster.changed.set()
-
-    def _is_reported(self, workload: PodInfo, container: str, booked: int) -> bool:
-        """Once its node has shown the growth, any lower figure is of a shrink."""
-        if resizes.reported_slices(self._cache.reports.get(workload.node), workload.uid, container) >= booked:
-            self._raised_s[workload.uid] = -REPORT_PATIENCE_S
-        return self._raised_s[workload.uid] < 0
 
     def _refusal(self, workload: PodInfo, place: Place, more: int) -> str | None:
         """Empty if it may grow, and None if only the next pass can tell."""

@@ -4,6 +4,7 @@ short but for a guarantee."""
 
 import random
 import statistics
+from dataclasses import replace
 
 import pytest
 
@@ -194,3 +195,26 @@ def test_a_sleeper_that_has_no_room_sleeps_on_and_holds_up_nobody():
     model.processes.remove(owner)
     model.run(5)
     assert large.state == MemoryState.AWAKE
+
+
+def test_a_sleeper_whose_allocation_can_never_fit_is_refused_it_so_that_it_can_wake():
+    model = Model(24 * GIB)
+    sleeper = borrower(model, target_bytes=9 * GIB, block_bytes=9 * GIB)
+    model.run(10)
+    large = model.admit(16 * GIB)
+    model.run(10)
+    model.processes.remove(large)
+    model.admit(12 * GIB)
+    sleeper.target_bytes = sleeper.wanted_bytes = 15 * GIB
+    model.run(STEP_S)
+    assert model.notices[-1][1:] == ("no-room", 12 * GIB - SLICE_BYTES)
+
+
+def test_an_unused_loan_whose_holder_never_confirms_is_found_to_be_stuck():
+    model = Model(20 * GIB)
+    silent = borrower(model)
+    model.run(10)
+    silent.is_stopped, silent.used_bytes, silent.heard = True, GIB, replace(silent.heard, size_bytes=0)
+    model.admit(16 * GIB)
+    model.run(DEFAULTS.recall_s)
+    assert [each.kind for each in model.notices] == ["stuck"]

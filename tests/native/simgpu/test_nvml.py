@@ -7,7 +7,9 @@ import time
 
 import pynvml as nvml
 
+from fairslice.core.devices.gpus import Sensors
 from fairslice.core.units import GIB, MIB
+from fairslice.gpu import readings
 from fairslice.sim.machine import Card, Machine
 from tests.native.simgpu.children import in_child
 from tests.native.simgpu.client import CONTEXT_BYTES, MS, allocate, open_context, spin
@@ -172,3 +174,19 @@ def test_the_driver_unloads_only_when_nobody_has_it_open(machine):
     nvml.nvmlShutdown()
     open_context()
     assert not machine.unload_driver()
+
+
+def set_readings(simulated, **values):
+    for name, value in values.items():
+        simulated.set_reading(0, name, value)
+
+
+@in_child
+def test_the_agents_sensors_are_in_base_units_and_unknown_if_absent_or_impossible(machine):
+    set_readings(machine, busy_percent=40, memory_percent=10, milliwatts=250_500, celsius=88)
+    machine.set_slowdown(0, nvml.nvmlClocksEventReasonGpuIdle | nvml.nvmlClocksEventReasonSwThermalSlowdown)
+    assert readings.sensors(card()) == Sensors(0.4, 0.1, 250.5, 88, {"thermal"})
+
+    set_readings(machine, busy_percent=250, memory_percent=101, milliwatts=2**32 - 1, celsius=65535)
+    machine.fail_nvml(0, "nvmlDeviceGetCurrentClocks", nvml.NVML_ERROR_NOT_SUPPORTED)
+    assert readings.sensors(card()) == Sensors()

@@ -153,7 +153,7 @@ def _with_memory_request(tenant: Tenant, pod: Pod, container: str, request: Memo
         consents=consents,
         in_gang=consents and (tenant.elasticity.in_gang or GANG in pod.labels),
         booked_bytes=granted.slices.get(container, 0) * SLICE_BYTES,
-        booking_refusal=granted.refusals.get(container, ""),
+        booking_refusal=granted.refusal_of(container, request.size_bytes // SLICE_BYTES),
     )
 
 

@@ -4,6 +4,7 @@ What is held for the tenants never exceeds the GPU. Guarantees are served first,
 wakes in order, and idle borrowers then make room for the next wake.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -18,8 +19,7 @@ from fairslice.core.elastic.members import (
 )
 from fairslice.core.units import SLICE_BYTES
 
-# A borrower that was stuck is tried again after this many times the bound of a recall, if nobody else will
-# do.
+# If nobody else will do, a stuck borrower is tried again after this many times the bound of a recall.
 RETRY_IN_RECALLS = 2
 
 
@@ -89,8 +89,10 @@ class _Step:
             memory = member.memory
             size_bytes = max(member.guarantee_bytes, whole_slices(memory.used_bytes))
             is_due = is_short or self._is_idle(member) or size_bytes == member.guarantee_bytes
-            is_quiet = not memory.wanted_bytes and self.now_s - member.timing.changed_s >= GRACE_S
-            if size_bytes < member.allowance.size_bytes and is_due and is_quiet and memory.is_confirmed:
+            # One that does not answer is cut too, and so is found to be stuck.
+            quiet_s = GRACE_S if memory.is_confirmed else self.settings.patience_s if is_short else math.inf
+            is_quiet = not memory.wanted_bytes and self.now_s - member.timing.changed_s >= quiet_s
+            if size_bytes < member.allowance.size_bytes and is_due and is_quiet:
                 member.change(self.now_s, size_bytes=size_bytes)
 
     def _coming_from(self, member: Member) -> int:
@@ -125,6 +127,10 @@ class _Step:
         staying = [m for m in self.members if m is not member and m.is_awake and not self._can_recall(m)]
         most_bytes = self.gpu.usable_bytes - sum(each.kept_bytes for each in staying)
         if not member.is_awake:
+            if min(member.memory.wanted_bytes, member.ceiling_bytes) > max(
+                most_bytes, member.guarantee_bytes
+            ):
+                self.notices.append(Notice(member.name, "no-room", most_bytes - SLICE_BYTES))
             return member.need_bytes <= most_bytes
         if (
             not self.gpu.lends
@@ -176,9 +182,8 @@ class _Step:
         def cost(member: Member) -> tuple[bool, bool, int, float, float]:
             is_protected = member.is_in_turn(self.now_s, self.gpu.speed) and not self._is_idle(member)
             debt = by_pool[member.pool] / member.pool_weight
-            turn_s = member.timing.turn_began_s * (
-                -1 if member.waits else 1
-            )  # of those that wait, the latest
+            # Of those that wait, the latest goes first.
+            turn_s = member.timing.turn_began_s * (-1 if member.waits else 1)
             return member.allowance.is_stuck, is_protected, -int(member.memory.idle_s), -debt, turn_s
 
         victims, freed_bytes = [], 0

@@ -176,7 +176,11 @@ class Lender:
 
     def _with_terms(self, tenant: Tenant, known: _Known) -> Tenant:
         card, ceiling_bytes = self._card_of(tenant), min(tenant.quota_bytes.values())
-        rehearsal: Rehearsal = "none"
+        # Even on a GPU that has stopped lending, a new process must not keep a borrower from sleeping.
+        is_borrower = any(
+            each.phase != "awake" or each.held_bytes > ceiling_bytes for each in tenant.elasticity.allowances
+        )
+        rehearsal: Rehearsal = "due" if is_borrower else "none"
         if card and not self._gpu_problem(card) and not eligibility.tenant_obstacle(tenant, 0):
             result, elastic = self._tests.result(card), self._config.elastic
             rehearsal, speed = ("due", result.speed) if result else ("after-self-test", SwapSpeed())

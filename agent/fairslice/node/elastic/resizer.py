@@ -87,5 +87,5 @@ class Resizer:
         return any(
             pod.started_s is None and not pod.ended and pod.uid not in served
             for pod in self._pods.pods.values()
-            if any(each.slice_count for each in pod.containers.values())
+            if any(each.slice_count or each.claims for each in pod.containers.values())
         )

@@ -85,7 +85,9 @@ static bool ends_capture(CUresult result) {
 static __attribute__((noinline)) CUresult call_with_care(PARAMETERS) {
     struct wrapper *wrapper = wrapper_selected;
     struct driver_copy *copy = driver_current();
-    enum kind kind = wrapper->kind ?: sort(wrapper);
+    enum kind kind = wrapper->kind;
+    if (kind == UNSORTED)
+        kind = sort(wrapper);
     if (kind == UNSORTED)
         return CUDA_ERROR_NOT_FOUND;
     if (kind == UNCOUNTED || calls_depth)

@@ -58,7 +58,8 @@ static bool wait_for_room(int gpu, uint64_t bytes, int64_t *end_ns) {
         uint64_t wanted_bytes = add_sat(ledger_used_bytes(gpu), bytes);
         if (wanted_bytes <= allowance_bytes(gpu))
             return true;
-        if (!ask(gpu, wanted_bytes))
+        /* A recall waits for the capture, which must then not wait for a loan. */
+        if ((limits->suspended && calls_open_captures > 0) || !ask(gpu, wanted_bytes))
             return false;
         if (wanted_bytes > allowance_bytes(gpu))
             allowance_sleep(min64(*end_ns, now + POLL_NS));

@@ -9,6 +9,7 @@
 #include "process/subsystems.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/file.h>
 #include <sys/prctl.h>
 #include <unistd.h>
@@ -121,6 +122,11 @@ static void rehearse(void) {
     set_state(state == MEMORY_LOST ? state : MEMORY_AWAKE);
 }
 
+static void stop_if_asleep(void) {
+    if (calls_closed)
+        suspension_stop();
+}
+
 static void suspend(uint64_t revision) {
     if (!close_calls()) {
         pause_for(REOPEN_NS);
@@ -130,6 +136,8 @@ static void suspend(uint64_t revision) {
     pthread_mutex_lock(&allowance.lock);
     bool is_wanted = allowance.limits.suspended;
     pthread_mutex_unlock(&allowance.lock);
+    if (is_wanted) /* again each time, to run before all the program's handlers, which may call CUDA */
+        atexit(stop_if_asleep);
     enum memory_state state = is_wanted ? checkpoint() : MEMORY_AWAKE;
     suspension.refused_revision = revision;
     set_state(state);
