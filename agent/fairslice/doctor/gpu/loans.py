@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from fairslice.core.units import GIB, MIB, MS, SLICE_BYTES
 from fairslice.doctor.gpu import loads, pytorch
 from fairslice.doctor.gpu.harness import Harness
-from fairslice.doctor.gpu.probe import ProbeError, Steps
+from fairslice.doctor.gpu.probe import Probe, ProbeError, Steps
 from fairslice.doctor.report import Finding, Verdict
 
 GUARANTEE_BYTES, HELD_BYTES = GIB, 2 * GIB
@@ -39,7 +39,7 @@ def _wakes(harness: Harness, name: str, steps: Callable[[], Steps], variables: M
     try:
         for operation in borrower.step():
             doing = f"it was suspended before {operation}"
-            (owner := harness.tenant(exist, quota_bytes=owner_bytes)).step()
+            owner = _admitted(harness, owner_bytes)
             until_s = time.monotonic() + PATIENCE_S
             while borrower.pid in harness.survey.processes():
                 if time.monotonic() > until_s:
@@ -55,6 +55,19 @@ def _wakes(harness: Harness, name: str, steps: Callable[[], Steps], variables: M
     return Finding(
         name, Verdict.PASS, f"A suspended borrower woke whole for each of: {', '.join(times_s)}.", times_s
     )
+
+
+def _admitted(harness: Harness, quota_bytes: int) -> Probe:
+    """The memory of the agent's self-test is withheld until it next reads NVML."""
+    until_s = time.monotonic() + PATIENCE_S
+    while True:
+        try:
+            (probe := harness.tenant(exist, quota_bytes=quota_bytes)).step()
+            return probe
+        except ProbeError:
+            if time.monotonic() > until_s:
+                raise
+            time.sleep(0.5)
 
 
 def exist() -> Steps:
