@@ -224,8 +224,13 @@ def newcomers(node: Node) -> None:
 def launches(node: Node, folder: Path) -> None:
     """Over a driver that does nothing."""
     bench = Bench(node, folder, seconds=0)
-    for system in Bare(), Fairslice(node), Fairslice(node, "with a limit", "--memory-limit=8Gi"):
-        click.echo(f"  {system.name}: {call_costs(bench, system)}")
+    systems = Bare(), Fairslice(node), Fairslice(node, "with a limit", "--memory-limit=8Gi")
+    fastest_ns = dict[str, float]()
+    for system in systems * 12:
+        launch_ns = call_costs(bench, system)["launch_ns"]
+        fastest_ns[system.name] = min(launch_ns, fastest_ns.get(system.name, math.inf))
+        node.end_programs()
+    click.echo(f"  the fastest launch, in ns: {fastest_ns}")
 
 
 @click.command()
