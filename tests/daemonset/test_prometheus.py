@@ -77,7 +77,7 @@ def prometheus(_prometheus_is_installed, node, controller, tmp_path_factory):
         yield prometheus
 
 
-def run(node, name, gpu, slices, *command, pool="research", settings={}):
+def run(node, name, gpu, slices, *command, pool="research", **settings):
     """As if the controller had placed it."""
     plan = PodPlan(places=[Place(containers=[CONTAINER], gpus=[node.gpus[gpu]], slices=slices)], pool=pool)
     folder = node.admit_pod(name, slices, {"plan": plan.text(), **settings})
@@ -100,7 +100,7 @@ def fires(prometheus, name, meanwhile=lambda: None, **labels):
 def _tenants(node, prometheus):
     """The first card is shared fairly, the second is not, and the third's tenants have other troubles."""
     for name in "one", "two":
-        run(node, name, 0, 16, *WORKLOAD, "--kernel-us=5000", settings={"gpu-memory-limit": "8Gi"})
+        run(node, name, 0, 16, *WORKLOAD, "--kernel-us=5000", **{"gpu-memory-limit": "8Gi"})
     run(node, "victim", 1, 50, *WORKLOAD, "--kernel-us=5000").hear()
     run(node, "hog", 1, 4, *WORKLOAD, "--kernel-us=600e6")
     run(node, "refused", 2, 4, *WORKLOAD, "--fill-mib=64", "--seconds=600")
