@@ -8,6 +8,8 @@ import pytest
 from hack.cluster.waiting import wait_until
 from hack.harness.standalone import FAIRSLICE, WORKLOAD
 
+pytestmark = pytest.mark.slow
+
 
 def run(command, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=60, **options)

@@ -14,6 +14,8 @@ from hack.harness.standalone import FAIRSLICE
 from tests.pythons import at_start
 from tests.splits import assert_limits, assert_split
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def doctor(tmp_path):
@@ -36,7 +38,6 @@ def findings(result):
     return {finding["name"]: finding for finding in json.loads(result.stdout)["findings"]}
 
 
-@pytest.mark.slow
 @pytest.mark.alone
 def test_every_check_runs_on_the_simulated_gpu_and_the_report_says_that_it_is_simulated(doctor, tmp_path):
     result = doctor("--gpu --simulate --seconds 2 -o json")
@@ -77,7 +78,6 @@ def test_it_examines_the_chosen_card_of_the_installed_driver_and_sets_nothing_on
     assert machine.snapshot(1).used_bytes == 0 and not machine.cgroup_limits(1)
 
 
-@pytest.mark.slow
 def test_a_check_that_cannot_finish_fails_and_the_rest_go_on(doctor, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # only --index chooses
     machine = Machine.create(tmp_path / "machine", [Card(16 * GIB)])
@@ -96,7 +96,6 @@ if "fairslice.arbiter" in sys.orig_argv:
 """
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("method", "told"), [("serve", "The arbiter died"), ("_greet", "logged an error")])
 def test_an_arbiter_that_dies_or_errs_is_a_failure_that_shows_its_log(
     doctor, tmp_path, monkeypatch, method, told

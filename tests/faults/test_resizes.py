@@ -11,6 +11,8 @@ from hack.cluster.waiting import wait_until
 from tests.arbiter.rig import ask
 from tests.faults.elastic import end_pod, memory_of, notebook, stop
 
+pytestmark = pytest.mark.slow
+
 RESIZE = "gpu-memory-resize"
 
 

@@ -14,6 +14,8 @@ from hack.cluster.tools import CACHE
 from tests.native.elf import INTERPOSER, exports
 from tests.native.tools import PROGRAMS, hook_table, unavailable
 
+pytestmark = pytest.mark.slow
+
 DRIVERS = {"old": "old/usr/lib/x86_64-linux-gnu/nvidia/current", "new": "new/cuda-compat"}
 LOOK_UPS = ("cuGetProcAddress", "cuGetProcAddress_v2")
 NVML_HOOKS = ("nvmlDeviceGetMemoryInfo", "nvmlDeviceGetMemoryInfo_v2")

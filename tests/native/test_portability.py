@@ -23,6 +23,8 @@ from tests.native.tools import (
     zig,
 )
 
+pytestmark = pytest.mark.slow
+
 LIMITS = "--memory 2Gi --time-limit 0.25 --gpu 0"
 OUT_OF_MEMORY = 2
 CUDA_10_2 = 10020
@@ -104,7 +106,6 @@ def test_a_program_on_glibc_2_17_is_enforced(node, client, as_in_a_container, tm
     assert_enforced_in_isolation(node, zig(platform.machine()), node.machine.library_dir, tmp_path, wrap)
 
 
-@pytest.mark.slow
 def test_a_program_on_arm64_is_enforced(node, arm64_interposer, tmp_path):
     qemu, glibc = unpacked("debian/usr/bin/qemu-aarch64-static"), unpacked("debian/usr/aarch64-linux-gnu")
     driver = build_driver(zig("aarch64"), tmp_path, node.machine)
@@ -116,7 +117,6 @@ def test_a_program_on_arm64_is_enforced(node, arm64_interposer, tmp_path):
     assert_enforced_in_isolation(node, zig("aarch64"), driver, tmp_path, wrap)
 
 
-@pytest.mark.slow
 def test_a_program_on_an_old_driver_is_enforced_and_is_offered_nothing_newer(node, client, tmp_path):
     newer = sorted({symbol for _, symbol, version in hook_table() if version > CUDA_10_2})
     (tmp_path / "exports").write_text(f"{{ local: {'; '.join(newer)}; }};")

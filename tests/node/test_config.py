@@ -38,7 +38,7 @@ def test_a_file_is_read_however_it_was_saved(read, content):
     ("text", "wanted"),
     [
         ("mps: [1]", ["turns", "mps"]),
-        ("mps: all", ["mps", "mps"]),
+        ("mps: All", ["mps", "mps"]),
         ("mps: all\nhybrid: [0]", ["hybrid", "mps"]),
         ("mps: [0]\nhybrid: all", ["mps", "hybrid"]),
         ("mps: [GPU-1]\nhybrid: [0, 1]", ["hybrid", "mps"]),

@@ -32,9 +32,11 @@ class GpuChoice(Section):
 
 def _list_or_all(value: object) -> object:
     """Checked here, since a union's errors would name each of its branches."""
-    if not (isinstance(value, list | tuple) or value == "all"):
+    if isinstance(value, list | tuple):
+        return tuple(map(parse_name, value))
+    if str(value).lower() != "all":
         raise ValueError("write a list of GPUs, or the word all")
-    return value if value == "all" else tuple(map(parse_name, value))
+    return "all"
 
 
 GpuList = Annotated[tuple[int | str, ...] | Literal["all"], BeforeValidator(_list_or_all)]

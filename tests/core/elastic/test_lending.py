@@ -71,6 +71,7 @@ def test_guarantees_are_met_in_time_whatever_borrowers_do_and_every_call_is_serv
         )
 
 
+@pytest.mark.slow
 def test_twelve_notebooks_wake_quickly_as_the_idle_are_suspended_early():
     model, chance = Model(), random.Random(1)
     notebooks = [borrower(model, target_bytes=0) for _ in range(12)]
@@ -84,6 +85,7 @@ def test_twelve_notebooks_wake_quickly_as_the_idle_are_suspended_early():
     assert len(waits_s) > 25 and statistics.median(waits_s) <= 4
 
 
+@pytest.mark.slow
 def test_six_that_never_rest_take_equal_turns_and_leave_nine_tenths_of_the_time_for_work():
     model = Model()
     borrowers = [borrower(model, is_busy=True) for _ in range(6)]

@@ -62,14 +62,15 @@ def own_use(machine, gpu=0):
 def work_beside_a_kernel_that_waits(machine):
     open_context()
     flag, side = new_flag(), new_stream()
-    launch(b"spin", 200 * US)
+    kernel_ns = 500 * US  # longer than a slow host takes over the loop below
+    launch(b"spin", kernel_ns)
     synchronize()
     wait_for(flag, side)
     time.sleep(0.1)
     # A stream that is held until it is empty never has more than one kernel queued.
     for _ in range(200):
-        launch(b"spin", 200 * US)
-        if own_use(machine).queued_ns > 600 * US:
+        launch(b"spin", kernel_ns)
+        if own_use(machine).queued_ns > 2 * kernel_ns:
             break
     else:
         raise AssertionError("the stream was held to one launch at a time")
