@@ -16,6 +16,8 @@ import pytest
 import hatch_build
 from tests.native.tools import INTERPOSER_SOURCES, gcc, program
 
+pytestmark = pytest.mark.slow
+
 # time/ and memory/ have the same height, so neither may use the other.
 HEIGHTS = {"exports": 4, "hooks": 3, "time": 2, "memory": 2, "process": 1, "base": 0}
 UPWARD_TABLE = "subsystems"

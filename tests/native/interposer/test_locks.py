@@ -17,6 +17,8 @@ from tests.native.interposer.launchers import Launchers
 from tests.native.interposer.rig import Tenant
 from tests.native.simgpu.client import ok, open_context, synchronize
 
+pytestmark = pytest.mark.slow
+
 LAUNCHES = [hook.symbol for hook in HOOKS if re.match("cu(Launch|GraphLaunch|Memset|Memcpy)", hook.symbol)]
 MODULES = test_contexts, test_graphs, test_pools, test_quota, test_virtual
 BODIES = [test.body for module in MODULES for test in vars(module).values() if hasattr(test, "body")]

@@ -14,6 +14,8 @@ from fairslice.sim.contention import Demand, speeds
 from tests.native.simgpu.client import MS, US, allocate, error, kernel, ok, open_context, spin
 from tests.native.simgpu.daemon import Control, daemon_on
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def control(machine):
