@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from fairslice.doctor.gpu import examination
+from fairslice.doctor.gpu.suspension import where_possible
 from fairslice.doctor.report import Finding
 from hack.gpu_kit.checks import (
     allocators,
@@ -107,6 +108,7 @@ STEPS = {
     "suspend": Step(examination.CHECKS["suspend"], 30),
     "suspend-pytorch": Step(suspension.check_pytorch, 20, RUNTIME, ("torch",)),
     "suspend-speed": Step(examination.CHECKS["suspend-speed"], 15),
+    "suspend-constants": Step(where_possible("suspend-constants", constants.check_checkpoints), 8),
     "suspend-cycles": Step(suspension.check_cycles, 20, RUNTIME, ("torch",), may_hang=True),
     "suspend-room": Step(examination.CHECKS["suspend-room"], 15, may_hang=True),
     "suspend-endings": Step(examination.CHECKS["suspend-endings"], 12, may_hang=True),

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pynvml
 
-from fairslice.core.units import MS, SECOND, US, format_bytes
-from fairslice.doctor.gpu import loads, memory
+from fairslice.core.units import GIB, MIB, MS, SECOND, US, format_bytes
+from fairslice.doctor.gpu import checkpoints, loads, memory
+from fairslice.doctor.gpu.harness import Harness
 from fairslice.doctor.gpu.probe import ProbeError, Steps
 from fairslice.doctor.report import Finding, Verdict
 from fairslice.sim.machine import Card
@@ -21,6 +22,14 @@ from hack.gpu_kit.probes import measurements
 
 HEADER = Path(__file__).with_name("constants.h")  # the archive has a copy here
 _UNITS = {"US": US, "MS": MS, "SECOND": SECOND}
+# These have a step of their own, among those that suspend a process.
+OF_CHECKPOINTS = (
+    "CHECKPOINT_LATENCY_NS",
+    "CHECKPOINT_BYTES_PER_US",
+    "RESTORE_BYTES_PER_US",
+    "CHECKPOINT_NVML_LAG_NS",
+)
+SWAPPED_BYTES = 2 * GIB
 
 Figures = Mapping[str, float | None]
 
@@ -36,8 +45,9 @@ def definitions(header: str) -> dict[str, float]:
 
 
 def check(harness: KitHarness) -> Iterator[Finding]:
-    where = "The simulated GPU" if harness.simulated else "The card"
-    unmeasured = definitions(HEADER.read_text())
+    unmeasured = {
+        name: each for name, each in definitions(HEADER.read_text()).items() if name not in OF_CHECKPOINTS
+    }
     subjects: dict[str, Callable[[], Figures]] = {
         "host-costs": lambda: harness.bare(measurements.host_costs).step(),
         "card-costs": lambda: harness.bare(measurements.card_costs).step(),
@@ -48,9 +58,7 @@ def check(harness: KitHarness) -> Iterator[Finding]:
         try:
             for name, value in measure().items():
                 if value is not None and name in unmeasured:
-                    assumed = unmeasured.pop(name)
-                    summary = f"{where} gives {_show(name, value)}; {HEADER.name} has {_show(name, assumed)}."
-                    yield Finding(name, Verdict.NOTE, summary, {"measured": value, "constant": assumed})
+                    yield _compare(harness, name, value, unmeasured.pop(name))
         except ProbeError as error:
             yield Finding(f"constants/{subject}", Verdict.FAIL, f"The probe could not finish: {error}")
         harness.end_probes()
@@ -60,8 +68,46 @@ def check(harness: KitHarness) -> Iterator[Finding]:
 
     for name, size_bytes in _sizes(harness).items():
         assumed_bytes = getattr(Card, name)
-        summary = f"{where} gives {format_bytes(size_bytes)}; cards.py has {format_bytes(assumed_bytes)}."
+        summary = (
+            f"{_where(harness)} gives {format_bytes(size_bytes)}; cards.py has {format_bytes(assumed_bytes)}."
+        )
         yield Finding(name, Verdict.NOTE, summary, {"measured": size_bytes, "constant": assumed_bytes})
+
+
+def check_checkpoints(harness: Harness) -> Iterator[Finding]:
+    """A speed is from the difference between a small process and a large one."""
+    assumed = definitions(HEADER.read_text())
+    (out_s, in_s, _), (large_out_s, large_in_s, lag_s) = (
+        _swap_s(harness, n * SWAPPED_BYTES + 4 * MIB) for n in (0, 1)
+    )
+    speeds = [SWAPPED_BYTES / 1e6 / max(each, 1e-6) for each in (large_out_s - out_s, large_in_s - in_s)]
+    for name, value in zip(
+        OF_CHECKPOINTS, ((out_s + in_s) / 2 * SECOND, *speeds, lag_s * SECOND), strict=True
+    ):
+        yield _compare(harness, name, value, assumed[name])
+
+
+def _swap_s(harness: Harness, size_bytes: int) -> tuple[float, float, float]:
+    """The copy out, the copy in, and the time between them for which NVML still listed the process."""
+    probe = harness.bare(checkpoints.hold, size_bytes)
+    probe.step()
+    out, asleep_s = probe.step(), time.monotonic()
+    while probe.pid in harness.survey.processes() and time.monotonic() < asleep_s + 5:
+        time.sleep(0.02)
+    lag_s, back = time.monotonic() - asleep_s, probe.step()
+    probe.end()
+    if error := out["error"] or back["error"]:
+        raise ProbeError(error)
+    return out["seconds"], back["seconds"], lag_s
+
+
+def _where(harness: Harness) -> str:
+    return "The simulated GPU" if harness.simulated else "The card"
+
+
+def _compare(harness: Harness, name: str, value: float, assumed: float) -> Finding:
+    summary = f"{_where(harness)} gives {_show(name, value)}; {HEADER.name} has {_show(name, assumed)}."
+    return Finding(name, Verdict.NOTE, summary, {"measured": value, "constant": assumed})
 
 
 def check_locks(harness: KitHarness) -> Iterator[Finding]:

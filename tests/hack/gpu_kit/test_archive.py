@@ -43,7 +43,7 @@ def test_the_archive_is_under_40_mb_and_has_wheels_for_another_python_than_the_b
 
 @pytest.mark.timeout(500)
 def test_every_step_runs_with_no_network_and_no_root_or_says_that_it_needs_a_card(stranger: Stranger) -> None:
-    result = stranger.run("--simulate --seconds 0.5 -o json")
+    result = stranger.run("--simulate --may-hang --seconds 0.5 -o json")
 
     found, report = findings(result), json.loads(result.stdout)
     assert report["simulated"] and report["finished"]
