@@ -35,9 +35,13 @@ def _shared_rig():
 def rig(_shared_rig):
     """A running agent with two cards and no pods. Tests must leave it in good health."""
     yield _shared_rig
-    _shared_rig.end_programs()
-    for pod in _shared_rig.api.objects("pods"):
-        _shared_rig.delete_pod(pod["metadata"]["name"])
-    _shared_rig.see_metric("agent_tenants", 0)
-    for event in _shared_rig.api.objects("events"):
-        _shared_rig.api.remove("events", event["metadata"]["name"], event["metadata"]["namespace"])
+    _clear(_shared_rig)
+
+
+def _clear(rig):
+    rig.end_programs()
+    for pod in rig.api.objects("pods"):
+        rig.delete_pod(pod["metadata"]["name"])
+    rig.see_metric("agent_tenants", 0)
+    for event in rig.api.objects("events"):
+        rig.api.remove("events", event["metadata"]["name"], event["metadata"]["namespace"])

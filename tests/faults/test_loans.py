@@ -10,7 +10,7 @@ from fairslice.core.units import GIB, MIB
 from hack.cluster.waiting import wait_until
 from tests.arbiter.rig import ask
 from tests.faults import elastic
-from tests.faults.conftest import _rig
+from tests.faults.conftest import _clear, _rig
 from tests.faults.elastic import (
     borrower,
     consenting,
@@ -34,14 +34,9 @@ def _lending():
 @pytest.fixture
 def node(_lending):
     yield _lending
-    _lending.end_programs()
-    for pod in _lending.api.objects("pods"):
-        _lending.delete_pod(pod["metadata"]["name"])
-    _lending.see_metric("agent_tenants", 0)
+    _clear(_lending)
     _lending.see_offer(63)
     assert _lending.machine.snapshot().failed_restores == 0
-    for event in _lending.api.objects("events"):
-        _lending.api.remove("events", event["metadata"]["name"], event["metadata"]["namespace"])
 
 
 def test_a_borrower_sleeps_for_a_guarantee_and_wakes_whole_at_its_next_call(node):

@@ -110,12 +110,8 @@ def _admit_from_child(state_dir: Path, request: pb.AdmitRequest) -> pb.AdmitResp
     reader_fd, writer_fd = os.pipe()
     if (child := os.fork()) == 0:
         try:
-            answer, status = (
-                ask_standalone(
-                    state_dir, lambda agent: agent.Admit(request, timeout=TIMEOUT_S)
-                ).SerializeToString(),
-                0,
-            )
+            response = ask_standalone(state_dir, lambda agent: agent.Admit(request, timeout=TIMEOUT_S))
+            answer, status = response.SerializeToString(), 0
         except BaseException as error:
             answer, status = str(error).encode(errors="replace"), 2
         os.write(writer_fd, answer)

@@ -77,3 +77,8 @@ def parse_duration_s(text: object) -> int:
         )
     units_s = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
     return sum(int(count) * units_s[unit] for count, unit in re.findall(r"([0-9]+) ?(\w)", words))
+
+
+def whole_slices(size_bytes: int) -> int:
+    """The bytes, rounded up to slices."""
+    return slices_for(size_bytes) * SLICE_BYTES

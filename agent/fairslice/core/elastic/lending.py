@@ -15,9 +15,8 @@ from fairslice.core.elastic.members import (
     Member,
     Notice,
     available_bytes,
-    whole_slices,
 )
-from fairslice.core.units import SLICE_BYTES
+from fairslice.core.units import SLICE_BYTES, whole_slices
 
 # If nobody else will do, a stuck borrower is tried again after this many times the bound of a recall.
 RETRY_IN_RECALLS = 2

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from fairslice.core.elastic.eligibility import SwapSpeed
 from fairslice.core.elastic.processes import MemoryState, Obstacle, TenantMemory
 from fairslice.core.tenants.elasticity import Allowance
-from fairslice.core.units import SLICE_BYTES, slices_for
+from fairslice.core.units import SLICE_BYTES, whole_slices
 
 TURN_IN_SWAPS = 11  # so that over 90% of a place's time is of use
 # A loan is not taken back sooner, so that the allocation which asked for it can be made. And one that asks
@@ -58,10 +58,6 @@ class Timing:
     last_waited_s: float = 0
     out_s: float = 0  # of its last swap
     in_s: float = 0
-
-
-def whole_slices(size_bytes: int) -> int:
-    return slices_for(size_bytes) * SLICE_BYTES
 
 
 @dataclass(eq=False)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fairslice.core.errors import InputError, quoted
 from fairslice.core.requests.pods import Pod
 from fairslice.core.requests.request import PREFIX, container_values
-from fairslice.core.units import GIB, SLICE_BYTES, format_bytes, parse_bytes, slices_for
+from fairslice.core.units import GIB, format_bytes, parse_bytes, whole_slices
 
 RESIZE, LIMIT, SHOWN = "gpu-memory-resize", "gpu-memory-limit", "gpu-memory-shown"
 # Well above the largest GPU. More than this is a mistake of units.
@@ -33,7 +33,7 @@ def parse_size(name: str, text: str) -> int:
         raise InputError(f"{name}: {error}") from None
     if size_bytes > LARGEST_BYTES:
         raise InputError(f"{name} is {quoted(text)}, more than {format_bytes(LARGEST_BYTES)}: check the unit")
-    return slices_for(size_bytes) * SLICE_BYTES
+    return whole_slices(size_bytes)
 
 
 def parse_memory(values: Mapping[str, str], prefix: str = PREFIX) -> MemoryRequest:

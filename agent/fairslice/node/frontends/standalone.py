@@ -22,7 +22,7 @@ from fairslice.core.tenants.edits import can_be_preloaded
 from fairslice.core.tenants.grants import Grant
 from fairslice.core.tenants.tenant import Owner, Runner, Tenant
 from fairslice.core.tenants.violations import WarningEvent
-from fairslice.core.units import SLICE_BYTES, format_bytes, slices_for
+from fairslice.core.units import format_bytes, whole_slices
 from fairslice.node.devices.inventory import Inventory
 from fairslice.node.elastic.manager import MemoryManager
 from fairslice.node.state.store import LOCKS, Store, library_of
@@ -144,7 +144,7 @@ class StandaloneFrontend(rpc.AgentServicer):
         await self._sweep()
         try:
             tenant = self._named(request.name)
-            status = await self._memory.resize(tenant.name, slices_for(request.memory_bytes) * SLICE_BYTES)
+            status = await self._memory.resize(tenant.name, whole_slices(request.memory_bytes))
         except InputError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         size_bytes = min(self._table.tenants.get(tenant.name, tenant).quota_bytes.values())

@@ -1,15 +1,18 @@
 """The state folder.
 
-        agent.lock                 held by the agent that uses this folder gpus.json, usage.json      the
-        cards and their faults; the counters loans.json                 how each card did in the self-test of
-        loans driver/, merge-preload     links to the node's driver; the hook that the agent's CDI file names
-        mps.json, mps/             the GPUs that need an MPS daemon; their pipes, logs and problems
-        lib/libfairslice-HASH.so   each build of the interposer that a tenant still uses; never changed
-        tenants/NAME/              mounted read-only in the tenant's container record.json            the
-        Tenant; the other files follow from it libfairslice.so        a hard link into lib/; likewise
-        libfairslice-elastic.so, if the tenant may be suspended limits                 what the interposer
-        enforces locks                  empty: the tenant's processes hold locks on it ld.so.preload
-        mounted as /etc/ld.so.preload. No container starts without it, so it is made last and removed first.
+    agent.lock                 held by the agent that uses this folder
+    gpus.json, usage.json      the cards and their faults; the counters
+    loans.json                 how each card did in the self-test of loans
+    driver/, merge-preload     links to the node's driver; the hook that the agent's CDI file names
+    mps.json, mps/             the GPUs that need an MPS daemon; their pipes, logs and problems
+    lib/libfairslice-HASH.so   each build of the interposer that a tenant still uses; never changed
+    tenants/NAME/              mounted read-only in the tenant's container
+        record.json            the Tenant; the other files follow from it
+        libfairslice.so        a hard link into lib/; likewise libfairslice-elastic.so, if it may sleep
+        limits                 what the interposer enforces
+        locks                  empty: the tenant's processes hold locks on it
+        ld.so.preload          mounted as /etc/ld.so.preload. No container starts without it,
+                               so it is made last and removed first.
         guard, etc, cdi/       an empty file, a link to /etc and an empty folder: places for mounts
         arbiter.sock           made by the arbiter
 
@@ -142,9 +145,8 @@ class Store:
     def save(self, tenant: Tenant) -> None:
         def save() -> None:
             record = TenantRecord(version=1, tenant=tenant)
-            if (
-                tenant.elasticity.revision
-            ):  # no process may read of an allowance that the next agent would not
+            # No process may read of an allowance that the next agent would not.
+            if tenant.elasticity.revision:
                 _write(self._make_tenants_folder(tenant), record, durable=True)
                 self._write_files(tenant)
             else:
